@@ -1,0 +1,5 @@
+find_package(CLI11 REQUIRED)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(trainer ${sources})
+target_compile_definitions(trainer PRIVATE TRAINER_VERSION="${PROJECT_VERSION}")
+target_link_libraries(trainer PRIVATE CLI11::CLI11 trainer_base)

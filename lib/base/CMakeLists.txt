@@ -1,0 +1,2 @@
+find_package(spdlog REQUIRED)
+trainer_library(base PUBLIC Threads::Threads PRIVATE spdlog::spdlog)

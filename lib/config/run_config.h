@@ -1,0 +1,21 @@
+#pragma once
+
+#include "config/sections.h"
+
+namespace trainer {
+
+/// One experiment. Only lib/train and the commands see all of it; everything else takes its section.
+struct RunConfig {
+  std::string output;
+  std::optional<DeviceKind> device;
+  ModelConfig model;
+  DataConfig data;
+  TrainConfig train;
+  OptimizerConfig optimizer;
+  ParallelConfig parallel;
+  MemoryConfig memory;
+  CheckpointConfig checkpoint;
+  std::optional<LoraConfig> lora;
+};
+
+}  // namespace trainer

@@ -1,0 +1,124 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+/// The sections of a run config, as plain values. An empty optional stands for `auto` or `null`; lib/train fills those
+/// in once it knows the model, the data and the ranks. Keys, limits and help are declared in options.cpp.
+namespace trainer {
+
+enum class DeviceKind { cpu, cuda };
+enum class Precision { fp32, bf16, fp16 };
+enum class Init { pretrained, random };
+enum class Packing { concat, documents };
+enum class OptimizerKind { adamw, sgd };
+enum class Schedule { linear, constant, cosine };
+enum class Sharding { none, zero1, zero2, zero3 };
+enum class Recompute { none, light, full };
+enum class PipelineSchedule { one_forward_one_backward, zero_bubble };
+enum class BaseStorage { native, nf4 };
+
+/// A model made from its shape rather than read from a folder.
+struct NewModelConfig {
+  std::string family;
+  int64_t layers = 0;
+  int64_t hidden = 0;
+  int64_t heads = 0;
+  std::optional<int64_t> kv_heads;
+  std::optional<int64_t> mlp;
+  std::optional<int64_t> vocabulary;
+  std::optional<int64_t> context;
+  std::optional<int64_t> rotary;
+  std::optional<bool> tied;
+  std::optional<bool> parallel_residual;
+};
+
+struct ModelConfig {
+  std::string path;  ///< empty for a new model
+  std::string revision = "main";
+  Init init = Init::pretrained;
+  std::optional<std::string> tokenizer;
+  double dropout = 0;
+  NewModelConfig shape;
+};
+
+struct DataConfig {
+  std::vector<std::string> train;
+  std::vector<std::string> validation;
+  double validation_fraction = 0;  ///< when data.validation is a number
+  std::optional<int64_t> sequence_length;
+  std::string text_field = "text";
+  bool append_eos = true;
+  Packing packing = Packing::concat;
+  bool shuffle = true;
+  std::optional<int64_t> max_sequences;
+  std::string cache = "~/.cache/trainer";
+};
+
+struct TrainConfig {
+  std::optional<double> epochs = 1;  ///< exactly one of `epochs` and `steps` is set
+  std::optional<int64_t> steps;
+  std::optional<int64_t> batch_size;
+  std::optional<int64_t> micro_batch_size;
+  std::optional<Precision> precision;
+  double clip_norm = 1;
+  uint64_t seed = 42;
+  std::vector<std::string> freeze;
+  std::vector<std::string> unfreeze;
+  std::optional<double> time_limit;  ///< seconds
+  std::optional<int64_t> eval_every;
+};
+
+struct OptimizerConfig {
+  OptimizerKind name = OptimizerKind::adamw;
+  double lr = 5e-5;
+  std::array<double, 2> betas{0.9, 0.999};
+  double eps = 1e-8;
+  double momentum = 0;
+  double weight_decay = 0;
+  Schedule schedule = Schedule::linear;
+  double min_lr = 0;
+  double warmup = 0;  ///< steps, or a fraction below 1
+};
+
+/// What is gathered and reduced at once.
+struct UnitSize {
+  enum class Kind { sublayer, block, parameters };
+  Kind kind = Kind::block;
+  int64_t parameters = 0;
+};
+
+struct ParallelConfig {
+  std::optional<Sharding> sharding;
+  std::optional<int64_t> shard_group;
+  UnitSize unit;
+  Precision reduce_dtype = Precision::fp32;
+  int64_t tensor = 1;
+  int64_t pipeline = 1;
+  PipelineSchedule schedule = PipelineSchedule::zero_bubble;
+  double timeout = 600;  ///< seconds that a rank may stay silent
+};
+
+struct MemoryConfig {
+  std::optional<Recompute> recompute;
+  std::optional<int64_t> limit;  ///< bytes per rank
+};
+
+struct CheckpointConfig {
+  std::optional<int64_t> every_steps;  ///< at most one of the two is set; neither for `never`
+  std::optional<double> every_seconds = 1800;
+  int64_t keep = 2;
+};
+
+struct LoraConfig {
+  int64_t rank = 16;
+  double alpha = 32;
+  double dropout = 0;
+  std::vector<std::string> targets{"all-linear"};
+  BaseStorage base = BaseStorage::native;
+};
+
+}  // namespace trainer

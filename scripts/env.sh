@@ -1,0 +1,13 @@
+# shellcheck shell=bash
+# Puts the built trainer, its mpirun and cmake on PATH. Usage: source scripts/env.sh
+
+trainer_build=${TRAINER_BUILD:-$(cd "$(dirname "${BASH_SOURCE[0]:-$0}")/.." && pwd)/build}
+if [[ -e $trainer_build/prefix ]]; then
+  PATH=$trainer_build/bin:$(< "$trainer_build/prefix")/bin:$PATH
+  export PATH
+  unset trainer_build
+else
+  echo "There is no build in $trainer_build. Run scripts/setup.sh first." >&2
+  unset trainer_build
+  false
+fi

@@ -1,0 +1,44 @@
+# shellcheck shell=bash
+# Makes the conda-forge environments that the other scripts use. Sourced, not run.
+
+trainer_root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+trainer_cache=${XDG_CACHE_HOME:-$HOME/.cache}/trainer
+
+# Prints the path of a conda-compatible installer, fetching micromamba if there is none.
+find_installer() {
+  local name
+  for name in micromamba mamba conda "$trainer_cache/micromamba"; do
+    command -v "$name" && return
+  done
+  local release=https://github.com/mamba-org/micromamba-releases/releases/download/2.3.3-0/micromamba-linux-64
+  local checksum=9496f94a8b78c536573c93d946ec9bba74bd9ff79ee55aaa4b546e30db8f511b
+  local download="$trainer_cache/micromamba.$$"
+  curl --fail --location --silent --show-error --output "$download" "$release" || return
+  echo "$checksum  $download" | sha256sum --check --quiet >&2 || return
+  chmod +x "$download" && mv "$download" "$trainer_cache/micromamba" && echo "$trainer_cache/micromamba"
+}
+
+# environment LIST... prints the folder of an environment with the packages of scripts/packages/LIST.txt, making it
+# first if need be. The folder is named after the lists' content, so checkouts share it until a list changes.
+environment() (
+  set -euo pipefail
+  local list packages=() prefix installer
+  for list; do
+    mapfile -t -O "${#packages[@]}" packages < <(grep -v '^#' "$trainer_root/scripts/packages/$list.txt")
+  done
+  prefix="$trainer_cache/envs/$list-$(printf '%s\n' "${packages[@]}" | sha256sum | cut -c1-8)"
+  mkdir -p "$trainer_cache/envs"
+  exec 9> "$trainer_cache/envs/lock"
+  [[ -e $prefix/.complete ]] || flock 9
+  if [[ ! -e $prefix/.complete ]]; then
+    echo "Installing the $list packages into $prefix" >&2
+    installer=$(find_installer) || exit
+    rm -rf "$prefix"
+    # The override lets a login node with no NVIDIA driver install the CUDA packages.
+    [[ $list != cuda ]] || export CONDA_OVERRIDE_CUDA=13.0
+    MAMBA_ROOT_PREFIX=$trainer_cache/conda "$installer" create --yes --quiet --prefix "$prefix" \
+      --override-channels --channel conda-forge "${packages[@]}" >&2 || exit
+    touch "$prefix/.complete"
+  fi
+  echo "$prefix"
+)

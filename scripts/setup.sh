@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Installs the dependencies if need be, and builds into build/ (or $TRAINER_BUILD).
+# Usage: scripts/setup.sh [--cpu | --cuda] [TARGET...]     The default target is the trainer; `all` adds the tests.
+set -euo pipefail
+# shellcheck source=scripts/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
+build=${TRAINER_BUILD:-$trainer_root/build}
+
+case ${1:-} in
+  --cpu | --cuda) kind=${1#--} && shift ;;
+  -*) echo "usage: scripts/setup.sh [--cpu | --cuda] [TARGET...]" >&2 && exit 2 ;;
+  *)
+    if [[ -e $build/kind ]]; then
+      kind=$(< "$build/kind")
+    elif [[ -e /proc/driver/nvidia/version ]] || nvidia-smi -L &> /dev/null; then
+      kind=cuda
+    else
+      kind=cpu
+    fi
+    ;;
+esac
+
+prefix=$(environment build "$kind")
+export PATH=$prefix/bin:$PATH CCACHE_DIR=${CCACHE_DIR:-$trainer_cache/ccache} CCACHE_BASEDIR=$trainer_root
+# Toolkits that the shell has loaded must not mix with the environment's.
+unset CUDA_HOME CUDA_PATH LIBRARY_PATH CPATH CFLAGS CXXFLAGS LDFLAGS
+
+if [[ ! -e $build/prefix || $(< "$build/prefix") != "$prefix" ]]; then
+  compiler=$prefix/bin/x86_64-conda-linux-gnu
+  options=(-DCMAKE_PREFIX_PATH="$prefix" -DCMAKE_C_COMPILER="$compiler-gcc" -DCMAKE_CXX_COMPILER="$compiler-g++"
+    -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_EXE_LINKER_FLAGS="-Wl,-rpath,$prefix/lib -Wl,-rpath-link,$prefix/lib"
+    -DTRAINER_WERROR="${TRAINER_WERROR:-OFF}")
+  [[ $kind == cpu ]] || options+=(-DTRAINER_CUDA=ON -DCMAKE_CUDA_COMPILER="$prefix/bin/nvcc"
+    -DCMAKE_CUDA_HOST_COMPILER="$compiler-g++" -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
+  cmake --fresh -S "$trainer_root" -B "$build" -G Ninja --log-level=WARNING "${options[@]}" >&2
+  echo "$kind" > "$build/kind"
+  echo "$prefix" > "$build/prefix"
+fi
+cmake --build "$build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target "${@:-trainer}" >&2
+echo "The ${kind^^} build is in $build. \`source scripts/env.sh\` puts it on PATH." >&2

@@ -1,0 +1,21 @@
+find_package(Catch2 3 REQUIRED)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(test_support STATIC ${support_sources})
+target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(test_support PUBLIC trainer_base Catch2::Catch2)
+
+# Builds the C++ files of tests/NAME into the program test_NAME, which tests the library of that name.
+# Tests are compiled without optimisation, which is several times faster; the code under test is optimised.
+function(trainer_test name)
+  file(GLOB sources CONFIGURE_DEPENDS ${name}/*_test.cpp)
+  if(sources)
+    add_executable(test_${name} ${sources})
+    target_compile_options(test_${name} PRIVATE -O0)
+    target_link_libraries(test_${name} PRIVATE trainer_${name} test_support Catch2::Catch2WithMain ${ARGN})
+  endif()
+endfunction()
+
+foreach(name base config hub text data report device model state checkpoint plan)
+  trainer_test(${name})
+endforeach()
