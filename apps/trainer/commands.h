@@ -1,0 +1,9 @@
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+/// Each command is a file of its own, which adds one subcommand with a callback. A callback that returns has succeeded;
+/// failure.h says what becomes of an exception.
+namespace trainer {
+
+}  // namespace trainer
