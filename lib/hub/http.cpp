@@ -1,0 +1,201 @@
+#include "hub/http.h"
+
+#include <curl/curl.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <thread>
+
+#include "base/log.h"
+#include "hub/names.h"
+
+namespace trainer::hub {
+namespace {
+
+constexpr long connect_seconds = 5;
+constexpr int max_redirects = 10;
+constexpr size_t max_text_bytes = size_t{64} << 20;
+
+/// "scheme host port", or empty for a malformed address.
+std::string origin_of(const std::string& url) {
+  const std::unique_ptr<CURLU, void (*)(CURLU*)> parsed(curl_url(), curl_url_cleanup);
+  if (curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0) != CURLUE_OK) return "";
+  std::string origin;
+  for (const CURLUPart part : {CURLUPART_SCHEME, CURLUPART_HOST, CURLUPART_PORT}) {
+    char* text = nullptr;
+    if (curl_url_get(parsed.get(), part, &text, CURLU_DEFAULT_PORT) != CURLUE_OK) return "";
+    origin.append(text).push_back(' ');
+    curl_free(text);
+  }
+  return origin;
+}
+
+void read_status_and_headers(CURL* curl, Response& response) {
+  curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &response.status);
+  for (curl_header* header = curl_easy_nextheader(curl, CURLH_HEADER, -1, nullptr); header != nullptr;
+       header = curl_easy_nextheader(curl, CURLH_HEADER, -1, header)) {
+    std::string name = header->name;
+    std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+    response.headers[name] = header->value;
+  }
+}
+
+/// Carries a body from libcurl to a sink, and the sink's exception back around libcurl's C frames.
+struct Receiver {
+  CURL* curl;
+  const Http::Sink* sink;
+  Response response;
+  std::exception_ptr thrown;
+  bool declined = false;
+
+  static size_t receive(char* data, size_t /*one*/, size_t bytes, void* context) {
+    auto& self = *static_cast<Receiver*>(context);
+    try {
+      if (self.response.status == 0) read_status_and_headers(self.curl, self.response);
+      self.declined = !self.response.ok();
+      if (self.declined) return 0;
+      (*self.sink)(self.response, {data, bytes});
+      return bytes;
+    } catch (...) {
+      self.thrown = std::current_exception();
+      return 0;
+    }
+  }
+};
+
+}  // namespace
+
+std::string Response::header(const std::string& name) const {
+  const auto found = headers.find(name);
+  return found == headers.end() ? "" : found->second;
+}
+
+std::string Response::describe() const {
+  if (!failure.empty()) return failure;
+  const std::string message = printable(header("x-error-message"));
+  return std::format("HTTP status {}{}{}", status, message.empty() ? "" : ": ", message);
+}
+
+bool Retries::pause_after(const Response& failed) {
+  if (used_ == limit_) return false;
+  const double asked = std::min(std::strtod(failed.header("retry-after").c_str(), nullptr), 300.0);
+  const double seconds = std::max(0.1 * (1 << used_++), asked);
+  if (seconds > 1) log::warning("{}; trying again in {:.0f}s", failed.describe(), seconds);
+  std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
+  return true;
+}
+
+Http::Http(Settings settings) : settings_(std::move(settings)), curl_(curl_easy_init(), curl_easy_cleanup) {
+  if (!curl_) throw Error("cannot start libcurl");
+}
+
+Response Http::exchange(const Request& request) {
+  CURL* curl = curl_.get();
+  Receiver receiver{curl, request.sink};
+  std::array<char, CURL_ERROR_SIZE> explanation{};
+  curl_easy_setopt(curl, CURLOPT_URL, request.url.c_str());
+  curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
+  curl_easy_setopt(curl, CURLOPT_USERAGENT, "trainer");
+  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, connect_seconds);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, request.timeout);
+  curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 1L << 20);
+  curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, explanation.data());
+  curl_easy_setopt(curl, CURLOPT_NOBODY, request.sink == nullptr ? 1L : 0L);
+  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, &Receiver::receive);
+  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &receiver);
+  if (request.offset > 0) curl_easy_setopt(curl, CURLOPT_RANGE, std::format("{}-", request.offset).c_str());
+  if (!settings_.certificates.empty()) curl_easy_setopt(curl, CURLOPT_CAINFO, settings_.certificates.c_str());
+  if (!settings_.token.empty() && origin_of(request.url) == origin_of(settings_.endpoint)) {
+    curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+    curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, settings_.token.c_str());
+  }
+
+  const CURLcode code = curl_easy_perform(curl);
+  Response& response = receiver.response;
+  read_status_and_headers(curl, response);
+  answered_ = answered_ || response.status != 0;
+  if (code != CURLE_OK && !receiver.declined) {
+    response.failure = printable(explanation[0] != '\0' ? explanation.data() : curl_easy_strerror(code));
+  }
+  if (response.status / 100 == 3) response.headers["location"] = url_joined(request.url, response.header("location"));
+  curl_easy_reset(curl);
+  if (receiver.thrown) std::rethrow_exception(receiver.thrown);
+  return response;
+}
+
+Response Http::follow(Request request) {
+  std::map<std::string, std::string> from_hub;
+  for (int hop = 0; hop <= max_redirects; ++hop) {
+    Response response = exchange(request);
+    for (const auto& [name, value] : response.headers) {
+      if (name.starts_with("x-")) from_hub.emplace(name, value);
+    }
+    for (const auto& [name, value] : from_hub) response.headers[name] = value;
+    if (response.status / 100 != 3 || response.header("location").empty()) return response;
+    // A storage server's signed address need not be valid for HEAD.
+    if (request.sink == nullptr && from_hub.contains("x-linked-etag") && from_hub.contains("x-linked-size")) {
+      response.status = 200;
+      return response;
+    }
+    request.url = response.header("location");
+  }
+  throw Unreachable("the hub at {} redirects more than {} times", settings_.endpoint, max_redirects);
+}
+
+Response Http::insist(const std::function<Response()>& attempt) {
+  for (Retries retries(4);;) {
+    const auto start = std::chrono::steady_clock::now();
+    Response response = attempt();
+    if (!response.transient()) return response;
+    // A node with no network learns so from one timeout, not from five.
+    const bool silent = !answered_ && std::chrono::steady_clock::now() - start > std::chrono::seconds(1);
+    if (silent || !retries.pause_after(response)) {
+      throw Unreachable("the hub at {} is unreachable ({})", settings_.endpoint, response.describe());
+    }
+  }
+}
+
+Response Http::head(const std::string& url) {
+  return insist([&] { return follow({url, settings_.question_timeout}); });
+}
+
+Response Http::get(const std::string& url, std::string& body) {
+  const Sink append = [&](const Response&, std::string_view piece) {
+    if (body.append(piece).size() > max_text_bytes) throw InputError("the answer from {} is above 64 MiB", url);
+  };
+  return insist([&] {
+    body.clear();
+    return follow({url, settings_.question_timeout, &append});
+  });
+}
+
+Response Http::stream(const std::string& url, int64_t offset, const Sink& sink) {
+  return follow({url, settings_.download_timeout, &sink, offset});
+}
+
+std::string url_joined(const std::string& base, const std::string& reference) {
+  const std::unique_ptr<CURLU, void (*)(CURLU*)> url(curl_url(), curl_url_cleanup);
+  char* text = nullptr;
+  if (reference.empty() || curl_url_set(url.get(), CURLUPART_URL, base.c_str(), 0) != CURLUE_OK ||
+      curl_url_set(url.get(), CURLUPART_URL, reference.c_str(), 0) != CURLUE_OK ||
+      curl_url_get(url.get(), CURLUPART_URL, &text, 0) != CURLUE_OK) {
+    return "";
+  }
+  return std::unique_ptr<char, void (*)(void*)>(text, curl_free).get();
+}
+
+std::string url_encoded(std::string_view text, std::string_view keep) {
+  std::string encoded;
+  for (const char c : text) {
+    const auto byte = static_cast<unsigned char>(c);
+    const bool plain = (byte < 128 && std::isalnum(byte) != 0) || c == '-' || c == '_' || c == '.' || c == '~' ||
+                       keep.find(c) != std::string_view::npos;
+    encoded += plain ? std::string(1, c) : std::format("%{:02X}", byte);
+  }
+  return encoded;
+}
+
+}  // namespace trainer::hub

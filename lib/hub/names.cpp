@@ -1,0 +1,79 @@
+#include "hub/names.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <ranges>
+
+namespace trainer::hub {
+namespace {
+
+bool is_control(unsigned char c) { return c < 0x20 || c == 0x7F; }
+
+std::vector<std::string> parts_of(std::string_view name) {
+  std::vector<std::string> parts;
+  for (const auto part : std::views::split(name, '/')) parts.emplace_back(part.begin(), part.end());
+  return parts;
+}
+
+bool is_id_part(const std::string& part) {
+  const auto is_word = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
+  // The cache joins owner and name with "--".
+  return !part.empty() && part.size() <= 96 && is_word(part.front()) && is_word(part.back()) &&
+         part.find("--") == std::string::npos && part.find("..") == std::string::npos &&
+         std::ranges::all_of(part, [&](char c) { return is_word(c) || c == '-' || c == '.'; });
+}
+
+}  // namespace
+
+bool is_repository_id(std::string_view text) {
+  const auto parts = parts_of(text);
+  return !parts.empty() && parts.size() <= 2 && std::ranges::all_of(parts, is_id_part);
+}
+
+bool is_hex(std::string_view text, size_t digits) {
+  return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+bool stays_inside(std::string_view name) {
+  const auto is_plain = [](const std::string& part) {
+    return !part.empty() && part.size() <= 255 && part != "." && part != "..";
+  };
+  return !name.empty() && std::ranges::none_of(name, is_control) && std::ranges::all_of(parts_of(name), is_plain);
+}
+
+bool matches_glob(std::string_view glob, std::string_view name) {
+  const auto parts = parts_of(name);
+  // reached[i]: the patterns so far can consume exactly the first i parts.
+  std::vector<bool> reached(parts.size() + 1);
+  reached[0] = true;
+  for (const std::string& pattern : parts_of(glob)) {
+    const bool spans = pattern == "**";
+    std::vector<bool> next = spans ? reached : std::vector<bool>(reached.size());
+    for (size_t i = 0; i < parts.size(); ++i) {
+      if ((spans ? next[i] : reached[i]) && fnmatch(pattern.c_str(), parts[i].c_str(), FNM_PERIOD) == 0) {
+        next[i + 1] = true;
+      }
+    }
+    reached = std::move(next);
+  }
+  return reached.back();
+}
+
+std::vector<std::string> names_below(const fs::path& folder) {
+  std::vector<std::string> names;
+  if (!fs::is_directory(folder)) return names;
+  for (const auto& entry : fs::recursive_directory_iterator(folder, fs::directory_options::skip_permission_denied)) {
+    std::error_code broken_link;
+    if (entry.is_regular_file(broken_link)) names.push_back(entry.path().lexically_relative(folder).string());
+  }
+  return names;
+}
+
+std::string printable(std::string_view text) {
+  std::string shown(text.substr(0, 300));
+  std::ranges::replace_if(shown, is_control, '?');
+  return shown;
+}
+
+}  // namespace trainer::hub
