@@ -6,3 +6,4 @@ target_compile_definitions(trainer PRIVATE TRAINER_VERSION="${PROJECT_VERSION}" 
 target_link_libraries(trainer PRIVATE CLI11::CLI11)
 target_link_libraries(trainer PRIVATE trainer_base)
 set_source_files_properties(cli11.cpp PROPERTIES COMPILE_OPTIONS -O0)
+target_link_libraries(trainer PRIVATE trainer_config)

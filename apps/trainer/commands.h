@@ -6,4 +6,6 @@
 /// failure.h says what becomes of an exception.
 namespace trainer {
 
+void add_check_command(CLI::App& app);
+void add_options_command(CLI::App& app);
 }  // namespace trainer

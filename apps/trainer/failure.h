@@ -19,7 +19,8 @@ struct Exit {
 /// Prints what went wrong and returns the exit status: `bad_input` for an InputError, else `failed`.
 ///
 /// Bad input is usually the same on every rank, and MPI may not have started. So rank 0 speaks at once, and the others
-/// wait some seconds for the launcher to end them. One that is still alive then has met an error of its own, and speaks.
+/// wait some seconds for the launcher to end them. One that is still alive then has met an error of its own, and
+/// speaks.
 int report_failure(const std::exception& error);
 
 }  // namespace trainer

@@ -9,6 +9,8 @@ namespace {
 
 void add_commands(CLI::App& app) {
   app.require_subcommand(1);
+  add_check_command(app);
+  add_options_command(app);
 }
 
 /// The arguments, starting with a command's name: `train` if they start with one of its flags.

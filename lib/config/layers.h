@@ -1,0 +1,25 @@
+#pragma once
+
+#include <map>
+#include <span>
+
+#include "config/yaml.h"
+
+namespace trainer {
+
+struct Setting {
+  Yaml value;
+  std::string origin;  ///< "FILE:LINE" or "--set"
+};
+
+/// By full key, such as "train.steps". A section that is present has an entry too, with no value.
+using Settings = std::map<std::string, Setting, std::less<>>;
+
+/// What remains set after the files that `file` extends, then `file`, then each "KEY=VALUE". Maps merge, lists
+/// replace, null removes, and train.steps and train.epochs replace each other. Keys are checked, values are not.
+Settings merge_layers(const fs::path& file, std::span<const std::string> overrides);
+
+/// "did you mean train.steps?", for a key that does not exist.
+std::string suggest_key(std::string_view key);
+
+}  // namespace trainer

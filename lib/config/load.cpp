@@ -1,0 +1,146 @@
+#include "config/load.h"
+
+#include "config/layers.h"
+#include "config/options.h"
+
+namespace trainer {
+namespace {
+
+/// The start of a value, for a message.
+std::string shown(const Yaml& value) {
+  constexpr size_t longest = 80;
+  if (value.kind == Yaml::Kind::null) return "null";
+  std::string text = value.quoted ? yaml_scalar(value.text) : value.text;
+  for (const Yaml& item : value.items) {
+    if (text.size() > longest) break;
+    text += (text.empty() ? "" : ", ") + (value.kind == Yaml::Kind::map ? item.key + ": " : "") + shown(item);
+  }
+  if (text.size() > longest) text = text.substr(0, longest) + "...";
+  if (value.kind == Yaml::Kind::scalar) return text;
+  return value.kind == Yaml::Kind::list ? "[" + text + "]" : "{" + text + "}";
+}
+
+RunConfig read_values(const Settings& settings) {
+  RunConfig config;
+  if (settings.contains("lora")) config.lora.emplace();
+  for (const Option& option : all_options()) {
+    const auto setting = settings.find(option.key);
+    if (setting == settings.end() || option.type.read(setting->second.value, config)) continue;
+    const Yaml& value = setting->second.value;
+    const bool wants_quotes = value.kind == Yaml::Kind::map && option.type.expects.starts_with("text");
+    throw SettingError(option.key, "is {}; it must be {}{}", shown(value), option.type.expects,
+                       wants_quotes ? ", in quotes if it holds braces or a colon" : "");
+  }
+  if (config.train.steps) config.train.epochs.reset();
+  if (!config.model.shape.family.empty()) config.model.init = Init::random;
+  return config;
+}
+
+void check_model_source(const ModelConfig& model) {
+  if (model.path.empty() && model.shape.family.empty()) {
+    throw SettingError("model", "needs either path, to read a model, or family, layers, hidden and heads, to make one");
+  }
+  if (!model.path.empty() && !model.shape.family.empty()) {
+    throw SettingError("model.family", "makes a new model, but model.path names one to read; set one of them to null");
+  }
+}
+
+void check_conditions(const RunConfig& config, const Settings& settings) {
+  for (const Option& option : all_options()) {
+    const bool applies = option.condition.holds(config);
+    if (!(applies ? option.required : settings.contains(option.key))) continue;
+    const std::string value = option.type.write(config);
+    if (applies && value == option.default_text()) {
+      throw SettingError(option.key, "is required; set it to {}. {}", option.type.expects, option.help);
+    }
+    if (!applies && value != option.default_text()) {
+      throw SettingError(option.key, "is {}, but has an effect only with {}; remove it, or set it to null", value,
+                         option.condition.text);
+    }
+  }
+}
+
+void check_combinations(const RunConfig& config, const Settings& settings) {
+  const double lr = config.optimizer.lr;
+  const double min_lr = config.optimizer.min_lr;
+  if (min_lr > lr) {
+    throw SettingError("optimizer.min_lr", "is {}, above optimizer.lr; use at most {}", spell_number(min_lr),
+                       spell_number(lr));
+  }
+  const TrainConfig& train = config.train;
+  if (train.batch_size && train.micro_batch_size > train.batch_size) {
+    throw SettingError("train.micro_batch_size", "is {}, above train.batch_size; use at most {}, or auto",
+                       *train.micro_batch_size, *train.batch_size);
+  }
+  if (const auto sharding = settings.find("parallel.sharding"); sharding != settings.end()) {
+    if (lower_case(sharding->second.value.text).starts_with("hybrid") && !config.parallel.shard_group) {
+      throw SettingError("parallel.sharding", "is {}, which needs parallel.shard_group; set it to the ranks on a host",
+                         sharding->second.value.text);
+    }
+  }
+  if (config.lora && config.lora->targets.empty()) {
+    throw SettingError("lora.targets", "is empty; name some modules, or use all-linear");
+  }
+}
+
+/// An option's value as part of one folder name: "5e-5", "EleutherAI-gpt-j-6b", "0.9-0.999".
+std::string name_part(const Yaml& value) {
+  std::string name = value.kind == Yaml::Kind::null ? "null" : value.text;
+  if (const size_t point = name.find(".0e"); point != std::string::npos && !value.quoted && parse_number(name)) {
+    name.erase(point, 2);
+  }
+  for (const Yaml& item : value.items) name += (name.empty() ? "" : "-") + name_part(item);
+  std::ranges::replace(name, '/', '-');
+  return name;
+}
+
+std::string filled_output(const RunConfig& config) {
+  constexpr size_t longest_path = 4096;
+  std::string filled;
+  for (std::string_view rest = config.output; !rest.empty();) {
+    if (filled.size() > longest_path) throw SettingError("output", "is longer than a path can be; shorten it");
+    if (!rest.starts_with('{') || rest.starts_with("{{")) {
+      filled += rest.front();
+      rest.remove_prefix(rest.starts_with("{{") || rest.starts_with("}}") ? 2 : 1);
+      continue;
+    }
+    const size_t end = rest.find('}');
+    if (end == std::string_view::npos)
+      throw SettingError("output", "has a {{ that is never closed; write {{{{ for one");
+    const std::string_view key = rest.substr(1, end - 1);
+    const Option* option = find_option(key);
+    if (option == nullptr) throw SettingError("output", "holds {{{}}}, which is no key; {}", key, suggest_key(key));
+    if (key == "output") throw SettingError("output", "holds {{output}}, which is itself; remove that");
+    if (!option->condition.holds(config)) {
+      throw SettingError("output", "holds {{{}}}, which has a value only with {}", key, option->condition.text);
+    }
+    filled += name_part(parse_yaml(option->type.write(config), option->key));
+    rest.remove_prefix(end + 1);
+  }
+  return expand_home(filled).string();
+}
+
+}  // namespace
+
+InputError LoadedConfig::located(const SettingError& error) const {
+  const auto origin = origins.find(error.key());
+  return InputError("{}: {}", origin == origins.end() ? file.string() : origin->second, error.what());
+}
+
+LoadedConfig load_config(const fs::path& file, std::span<const std::string> overrides) {
+  const Settings settings = merge_layers(file, overrides);
+  LoadedConfig loaded{.file = file, .overrides = {overrides.begin(), overrides.end()}};
+  for (const auto& [key, setting] : settings) loaded.origins[key] = setting.origin;
+  try {
+    loaded.config = read_values(settings);
+    check_model_source(loaded.config.model);
+    check_conditions(loaded.config, settings);
+    check_combinations(loaded.config, settings);
+    loaded.config.output = filled_output(loaded.config);
+  } catch (const SettingError& error) {
+    throw loaded.located(error);
+  }
+  return loaded;
+}
+
+}  // namespace trainer

@@ -1,0 +1,215 @@
+#include "config/options.h"
+
+#include <type_traits>
+
+#define FIELD(member) [](RunConfig& config) -> auto& { return config.member; }
+
+namespace trainer {
+namespace {
+
+using namespace option_types;
+using enum Affects;
+
+constexpr int64_t thousands = 1 << 16;
+constexpr int64_t millions = 1 << 24;
+constexpr int64_t trillion = 1'000'000'000'000;
+
+template <class T>
+Option row(const char* key, std::type_identity_t<T& (*)(RunConfig&)> field, const Type<T>& type, Affects affects,
+           const char* help, const Condition& condition = {}) {
+  const auto read = [=](const Yaml& value, RunConfig& config) { return type.read(value, field(config)); };
+  // `field` only finds the member, which is then read.
+  const auto write = [=](const RunConfig& config) { return type.write(field(const_cast<RunConfig&>(config))); };
+  return {key, help, affects, {type.expects, read, write, type.absence}, condition};
+}
+
+Option required(Option option) {
+  option.required = true;
+  return option;
+}
+
+Type<Precision> precision() {
+  return choice<Precision>({{"fp32", Precision::fp32}, {"bf16", Precision::bf16}, {"fp16", Precision::fp16}});
+}
+
+// clang-format off
+std::vector<Option> top_options() {
+  return {
+    required(row("output", FIELD(output), text(), run,
+        "The folder for results. A key in braces, such as {optimizer.lr}, is filled in.")),
+    row("device", FIELD(device), or_auto(choice<DeviceKind>({{"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}})), run,
+        "auto takes a GPU if there is one, and refuses to fall back to the CPU if that GPU is unusable."),
+  };
+}
+
+std::vector<Option> model_options() {
+  const Condition loaded{"model.path", [](const RunConfig& c) { return !c.model.path.empty(); }};
+  const Condition made{"model.family", [](const RunConfig& c) { return !c.model.shape.family.empty(); }};
+  return {
+    row("model.path", FIELD(model.path), text(), experiment,
+        "A Hugging Face id or a folder. Either this or model.family is required."),
+    row("model.revision", FIELD(model.revision), text(), experiment, "A branch, tag or commit on the hub.", loaded),
+    row("model.init", FIELD(model.init), choice<Init>({{"pretrained", Init::pretrained}, {"random", Init::random}}), experiment,
+        "random reads only config.json. A new model is always random."),
+    row("model.tokenizer", FIELD(model.tokenizer), or_auto(text(), "null"), experiment,
+        "A file, a folder, a hub id, or bytes. By default the model's own."),
+    row("model.dropout", FIELD(model.dropout), fraction(), experiment,
+        "Embedding and residual dropout. It replaces every rate in config.json."),
+    row("model.family", FIELD(model.shape.family), word({"gptj", "neox", "gpt2", "llama", "mistral", "qwen2", "qwen3"}), experiment,
+        "Makes a new model of this family, instead of reading model.path."),
+    required(row("model.layers", FIELD(model.shape.layers), whole(1, thousands), experiment, "The number of blocks.", made)),
+    required(row("model.hidden", FIELD(model.shape.hidden), whole(1, millions), experiment, "The width.", made)),
+    required(row("model.heads", FIELD(model.shape.heads), whole(1, thousands), experiment, "Attention heads.", made)),
+    row("model.kv_heads", FIELD(model.shape.kv_heads), or_auto(whole(1, thousands)), experiment,
+        "Key and value heads, for grouped-query attention.", made),
+    row("model.mlp", FIELD(model.shape.mlp), or_auto(whole(1, millions)), experiment, "The MLP's inner width.", made),
+    row("model.vocabulary", FIELD(model.shape.vocabulary), or_auto(whole(1, millions)), experiment,
+        "Rows of the embedding.", made),
+    row("model.context", FIELD(model.shape.context), or_auto(whole(2, millions)), experiment, "The longest sequence.", made),
+    row("model.rotary", FIELD(model.shape.rotary), or_auto(whole(0, millions)), experiment,
+        "How many dimensions of each head are rotated.", made),
+    row("model.tied", FIELD(model.shape.tied), or_auto(boolean()), experiment,
+        "Whether the head shares the embedding's weights.", made),
+    row("model.parallel_residual", FIELD(model.shape.parallel_residual), or_auto(boolean()), experiment,
+        "Whether attention and the MLP read the same input.", made),
+  };
+}
+
+std::vector<Option> data_options() {
+  return {
+    required(row("data.train", FIELD(data.train), texts(), experiment, "Paths, globs or hf://datasets/OWNER/NAME/GLOB.")),
+    row("data.validation", FIELD(data), validation(), experiment,
+        "What the validation loss is measured on. A fraction is held out of data.train."),
+    row("data.sequence_length", FIELD(data.sequence_length), or_auto(whole(2, millions), "null"), experiment,
+        "Tokens in a sequence. By default the model's context, at most 2048."),
+    row("data.text_field", FIELD(data.text_field), text(), experiment, "The column that holds a row's text."),
+    row("data.append_eos", FIELD(data.append_eos), boolean(), experiment, "Ends each document with the EOS token."),
+    row("data.packing", FIELD(data.packing), choice<Packing>({{"concat", Packing::concat}, {"documents", Packing::documents}}), experiment,
+        "concat joins the documents and cuts blocks. documents packs whole ones, with attention and positions kept apart."),
+    row("data.shuffle", FIELD(data.shuffle), boolean(), experiment, "Permutes the sequences in each epoch."),
+    row("data.max_sequences", FIELD(data.max_sequences), or_null(whole(1, trillion)), experiment,
+        "Trains on at most this many sequences."),
+    row("data.cache", FIELD(data.cache), text(), run, "The folder for tokenized data."),
+  };
+}
+
+std::vector<Option> train_options() {
+  const Condition frozen{"train.freeze or lora", [](const RunConfig& c) { return !c.train.freeze.empty() || c.lora; }};
+  return {
+    row("train.epochs", FIELD(train.epochs), or_null(positive()), run, "Passes over the data."),
+    row("train.steps", FIELD(train.steps), or_null(whole(1, trillion)), run,
+        "Optimizer steps, instead of train.epochs. They run on across epochs."),
+    row("train.batch_size", FIELD(train.batch_size), or_auto(whole(1, millions), "null"), experiment,
+        "Sequences in an optimizer step, over all ranks. By default 8, or one a rank if that is more."),
+    row("train.micro_batch_size", FIELD(train.micro_batch_size), or_auto(whole(1, millions)), run,
+        "Sequences that a rank runs at once."),
+    row("train.precision", FIELD(train.precision), or_auto(precision()), experiment,
+        "auto is bf16 on a GPU that has it, fp16 on other GPUs and fp32 on the CPU."),
+    row("train.clip_norm", FIELD(train.clip_norm), non_negative(), experiment, "The largest gradient norm; 0 turns clipping off."),
+    row("train.seed", FIELD(train.seed), seed(), experiment, "Decides new weights, the order of the data and dropout."),
+    row("train.freeze", FIELD(train.freeze), texts(), experiment,
+        "Globs over Hugging Face tensor names, such as \"transformer.h.0.*\", that are not trained."),
+    row("train.unfreeze", FIELD(train.unfreeze), texts(), experiment, "Globs of tensors that are trained all the same.", frozen),
+    row("train.time_limit", FIELD(train.time_limit), or_null(duration()), run,
+        "After this long, saves a checkpoint and exits with status 75."),
+    row("train.eval_every", FIELD(train.eval_every), or_null(whole(1, trillion)), run,
+        "Steps between evaluations. There is always one at the end."),
+  };
+}
+
+std::vector<Option> optimizer_options() {
+  const Condition adamw{"optimizer.name: adamw", [](const RunConfig& c) { return c.optimizer.name == OptimizerKind::adamw; }};
+  const Condition sgd{"optimizer.name: sgd", [](const RunConfig& c) { return c.optimizer.name == OptimizerKind::sgd; }};
+  const Condition decays{"optimizer.schedule: linear or cosine", [](const RunConfig& c) { return c.optimizer.schedule != Schedule::constant; }};
+  return {
+    row("optimizer.name", FIELD(optimizer.name), choice<OptimizerKind>({{"adamw", OptimizerKind::adamw}, {"sgd", OptimizerKind::sgd}}), experiment,
+        "The update rule."),
+    row("optimizer.lr", FIELD(optimizer.lr), non_negative(), experiment, "The peak learning rate."),
+    row("optimizer.betas", FIELD(optimizer.betas), two_fractions(), experiment, "The decay rates of the two moments.", adamw),
+    row("optimizer.eps", FIELD(optimizer.eps), positive(), experiment, "Added to the denominator.", adamw),
+    row("optimizer.momentum", FIELD(optimizer.momentum), fraction(), experiment, "The decay rate of the velocity.", sgd),
+    row("optimizer.weight_decay", FIELD(optimizer.weight_decay), non_negative(), experiment, "Never applied to biases and norms."),
+    row("optimizer.schedule", FIELD(optimizer.schedule),
+        choice<Schedule>({{"linear", Schedule::linear}, {"constant", Schedule::constant}, {"cosine", Schedule::cosine}}), experiment,
+        "How the learning rate falls after the warm-up."),
+    row("optimizer.min_lr", FIELD(optimizer.min_lr), non_negative(), experiment, "The rate that the schedule ends at.", decays),
+    row("optimizer.warmup", FIELD(optimizer.warmup), steps_or_fraction(), experiment, "How long the rate takes to rise to its peak."),
+  };
+}
+
+std::vector<Option> parallel_options() {
+  using enum Sharding;
+  const Condition sharded{"a parallel.sharding other than none", [](const RunConfig& c) { return c.parallel.sharding != none; }};
+  return {
+    row("parallel.sharding", FIELD(parallel.sharding),
+        or_auto(choice<Sharding>({{"none", none}, {"zero1", zero1}, {"zero2", zero2}, {"zero3", zero3}, {"fsdp", zero3},
+                                  {"no_shard", none}, {"shard_grad_op", zero2}, {"full_shard", zero3},
+                                  {"hybrid_shard", zero3}, {"hybrid_shard_zero2", zero2}})), run,
+        "zero1 shards the optimizer's state, zero2 also the gradients, zero3 also the weights. The rest are FSDP's names "
+        "for these; the hybrid ones need parallel.shard_group."),
+    row("parallel.shard_group", FIELD(parallel.shard_group), or_auto(whole(1, millions), "null"), run,
+        "Ranks that share one copy; by default all. Fewer is hybrid sharding.", sharded),
+    row("parallel.unit", FIELD(parallel.unit), unit_size(), run, "What is gathered and reduced at once."),
+    row("parallel.reduce_dtype", FIELD(parallel.reduce_dtype), precision(), run, "The type in which gradients travel."),
+    row("parallel.tensor", FIELD(parallel.tensor), whole(1, thousands), run, "Ranks that split each layer."),
+    row("parallel.pipeline", FIELD(parallel.pipeline), whole(1, thousands), run, "Stages that the layers are divided into."),
+    row("parallel.schedule", FIELD(parallel.schedule),
+        choice<PipelineSchedule>({{"1f1b", PipelineSchedule::one_forward_one_backward}, {"zb-h1", PipelineSchedule::zero_bubble}}), run,
+        "The order of a pipeline's work. zb-h1 fills idle time with weight gradients."),
+    row("parallel.timeout", FIELD(parallel.timeout), duration(), run, "How long a rank may stay silent before the run fails."),
+  };
+}
+
+std::vector<Option> storage_options() {
+  return {
+    row("memory.recompute", FIELD(memory.recompute),
+        or_auto(choice<Recompute>({{"none", Recompute::none}, {"light", Recompute::light}, {"full", Recompute::full}})), run,
+        "What the backward pass computes again: light is norms and activation functions, full is whole blocks."),
+    row("memory.limit", FIELD(memory.limit), or_auto(bytes(), "null"), run,
+        "Memory for each rank. By default what is free, within the cgroup's limit."),
+    row("checkpoint.every", FIELD(checkpoint), checkpoint_interval(), run,
+        "Also after the last step. never saves only when the run is told to stop."),
+    row("checkpoint.keep", FIELD(checkpoint.keep), whole(1, millions), run, "How many are kept while the run lasts."),
+  };
+}
+
+std::vector<Option> lora_options() {
+  const Condition present{"a lora section", [](const RunConfig& c) { return c.lora.has_value(); }};
+  return {
+    row("lora.rank", FIELD(lora->rank), whole(1, thousands), experiment, "The rank of the adapters.", present),
+    row("lora.alpha", FIELD(lora->alpha), positive(), experiment, "Adapters are scaled by alpha / rank.", present),
+    row("lora.dropout", FIELD(lora->dropout), fraction(), experiment, "Dropout on the adapters' input.", present),
+    row("lora.targets", FIELD(lora->targets), texts(), experiment, "Names of the modules to adapt, or all-linear.", present),
+    row("lora.base", FIELD(lora->base), choice<BaseStorage>({{"native", BaseStorage::native}, {"nf4", BaseStorage::nf4}}), experiment,
+        "How the frozen weights are stored: nf4 takes four bits each.", present),
+  };
+}
+// clang-format on
+
+}  // namespace
+
+std::string Option::default_text() const { return type.write(RunConfig{.lora = LoraConfig{}}); }
+
+const std::vector<Option>& all_options() {
+  static const std::vector<Option> options = [] {
+    std::vector<Option> all;
+    for (const auto part : {top_options, model_options, data_options, train_options, optimizer_options,
+                            parallel_options, storage_options, lora_options}) {
+      std::ranges::move(part(), std::back_inserter(all));
+    }
+    return all;
+  }();
+  return options;
+}
+
+const Option* find_option(std::string_view key) {
+  const auto found = std::ranges::find(all_options(), key, &Option::key);
+  return found == all_options().end() ? nullptr : &*found;
+}
+
+std::string_view section_of(std::string_view key) {
+  const size_t dot = key.rfind('.');
+  return key.substr(0, dot == std::string_view::npos ? 0 : dot);
+}
+
+}  // namespace trainer

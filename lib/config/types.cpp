@@ -1,0 +1,150 @@
+#include "config/types.h"
+
+#include <cmath>
+
+#include "base/sizes.h"
+
+namespace trainer::option_types {
+namespace {
+
+Type<double> number(std::string expects, bool (*allowed)(double)) {
+  const auto parse = [allowed](std::string_view text) {
+    const auto value = parse_number(text);
+    return value && allowed(*value) ? std::optional(*value + 0.0) : std::nullopt;  // the sum turns -0 into 0
+  };
+  return scalar<double>(std::move(expects), parse, spell_number);
+}
+
+}  // namespace
+
+Type<bool> boolean() {
+  auto type =
+      choice<bool>({{"true", true}, {"false", false}, {"yes", true}, {"no", false}, {"on", true}, {"off", false}});
+  type.expects = "true or false";
+  return type;
+}
+
+Type<int64_t> whole(int64_t least, int64_t most) {
+  const auto parse = [=](std::string_view text) -> std::optional<int64_t> {
+    const auto value = parse_whole(text);
+    if (!value || std::cmp_less(*value, least) || std::cmp_greater(*value, most)) return std::nullopt;
+    return static_cast<int64_t>(*value);
+  };
+  return scalar<int64_t>(std::format("a whole number from {} to {}", least, format_count(most)), parse,
+                         [](int64_t value) { return std::to_string(value); });
+}
+
+Type<uint64_t> seed() {
+  return scalar<uint64_t>("a whole number from 0 to below 2^64", parse_whole,
+                          [](uint64_t value) { return std::to_string(value); });
+}
+
+Type<double> non_negative() {
+  return number("a number from 0 up", [](double x) { return x >= 0; });
+}
+
+Type<double> positive() {
+  return number("a number above 0", [](double x) { return x > 0; });
+}
+
+Type<double> fraction() {
+  return number("a number from 0 to below 1", [](double x) { return x >= 0 && x < 1; });
+}
+
+Type<std::array<double, 2>> two_fractions() {
+  using Pair = std::array<double, 2>;
+  const auto read = [](const Yaml& value, Pair& pair) {
+    return value.kind == Yaml::Kind::list && value.items.size() == 2 && fraction().read(value.items[0], pair[0]) &&
+           fraction().read(value.items[1], pair[1]);
+  };
+  return {"a list of two numbers from 0 to below 1", read,
+          [](const Pair& pair) { return std::format("[{}, {}]", spell_number(pair[0]), spell_number(pair[1])); }};
+}
+
+Type<double> steps_or_fraction() {
+  return number("a whole number of steps or a fraction below 1",
+                [](double x) { return x >= 0 && x <= 1e12 && (x < 1 || x == std::floor(x)); });
+}
+
+Type<double> duration() {
+  return scalar<double>("a duration with units, such as 90s or 3h50m", parse_duration, spell_duration);
+}
+
+Type<int64_t> bytes() { return scalar<int64_t>("a size with a unit, such as 38GiB", parse_bytes, spell_bytes); }
+
+Type<std::string> any_text() {
+  const auto parse = [](const std::string& text) {
+    return text.find('\0') == std::string::npos ? std::optional(text) : std::nullopt;
+  };
+  return scalar<std::string>("text", parse, yaml_scalar);
+}
+
+Type<std::string> text() {
+  return {"text", [](const Yaml& value, std::string& field) { return any_text().read(value, field) && !field.empty(); },
+          [](const std::string& field) { return field.empty() ? "null" : yaml_scalar(field); }};
+}
+
+Type<std::string> word(const std::vector<std::string>& words) {
+  std::vector<std::pair<std::string, std::string>> choices;
+  choices.reserve(words.size());
+  for (const std::string& each : words) choices.emplace_back(each, each);
+  return choice(choices);
+}
+
+Type<std::vector<std::string>> texts() {
+  const auto read = [item = text()](const Yaml& value, std::vector<std::string>& field) {
+    field.clear();
+    const auto add = [&](const Yaml& each) { return item.read(each, field.emplace_back()); };
+    return value.kind == Yaml::Kind::list ? std::ranges::all_of(value.items, add) : add(value);
+  };
+  const auto write = [](const std::vector<std::string>& field) {
+    std::string items;
+    for (const std::string& item : field) items += (items.empty() ? "" : ", ") + yaml_scalar(item);
+    return "[" + items + "]";
+  };
+  return {"text or a list of texts", read, write, Absence::allowed};
+}
+
+Type<DataConfig> validation() {
+  const auto read = [](const Yaml& value, DataConfig& data) {
+    const bool is_share = !value.quoted && (parse_number(value.text) || value.text.ends_with('%'));
+    return is_share ? fraction().read(value, data.validation_fraction) : texts().read(value, data.validation);
+  };
+  const auto write = [](const DataConfig& data) -> std::string {
+    if (data.validation_fraction > 0) return spell_number(data.validation_fraction);
+    return data.validation.empty() ? "null" : texts().write(data.validation);
+  };
+  return {"files as for data.train, or a fraction below 1 such as 0.05", read, write, Absence::allowed};
+}
+
+Type<UnitSize> unit_size() {
+  using Kind = UnitSize::Kind;
+  const auto parse = [](std::string_view text) -> std::optional<UnitSize> {
+    if (lower_case(text) == "sublayer") return UnitSize{Kind::sublayer};
+    if (lower_case(text) == "block") return UnitSize{Kind::block};
+    const auto count = parse_count(text);
+    return count ? std::optional(UnitSize{Kind::parameters, *count}) : std::nullopt;
+  };
+  const auto write = [](const UnitSize& unit) -> std::string {
+    if (unit.kind == Kind::parameters) return std::to_string(unit.parameters);
+    return unit.kind == Kind::sublayer ? "sublayer" : "block";
+  };
+  return scalar<UnitSize>("sublayer, block, or a number of parameters such as 500M", parse, write);
+}
+
+Type<CheckpointConfig> checkpoint_interval() {
+  const auto read = [](const Yaml& value, CheckpointConfig& checkpoint) {
+    checkpoint.every_seconds = parse_duration(value.text);
+    if (int64_t steps = 0; whole(1, std::numeric_limits<int64_t>::max()).read(value, steps)) {
+      checkpoint.every_steps = steps;
+    }
+    return checkpoint.every_steps || checkpoint.every_seconds || lower_case(value.text) == "never";
+  };
+  const auto write = [](const CheckpointConfig& checkpoint) -> std::string {
+    if (checkpoint.every_steps) return std::to_string(*checkpoint.every_steps);
+    return checkpoint.every_seconds ? spell_duration(*checkpoint.every_seconds) : "never";
+  };
+  return {"a number of steps, a duration such as 30m, or never", read, write};
+}
+
+}  // namespace trainer::option_types
