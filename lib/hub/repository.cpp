@@ -27,7 +27,7 @@ class LocalFolder final : public hub::Source {
   fs::path path_;
 };
 
-const std::string& checked(const std::string& name, const std::string& origin) {
+std::string checked(const std::string& name, const std::string& origin) {
   if (!hub::stays_inside(name)) {
     throw InputError("{}: '{}' is not the name of a file inside that folder", origin, hub::printable(name));
   }
