@@ -14,6 +14,7 @@ enum class DeviceKind { cpu, cuda };
 enum class Precision { fp32, bf16, fp16 };
 enum class Init { pretrained, random };
 enum class Packing { concat, documents };
+enum class ChatPreset { chatml, llama3 };
 enum class OptimizerKind { adamw, sgd };
 enum class Schedule { linear, constant, cosine };
 enum class Sharding { none, zero1, zero2, zero3 };
@@ -45,12 +46,25 @@ struct ModelConfig {
   NewModelConfig shape;
 };
 
+/// How a message of each role is written. Each holds {content} once, and replaces the preset's.
+struct RoleTemplates {
+  std::optional<std::string> system;
+  std::optional<std::string> user;
+  std::optional<std::string> assistant;
+  std::optional<std::string> tool;
+};
+
 struct DataConfig {
   std::vector<std::string> train;
   std::vector<std::string> validation;
   double validation_fraction = 0;  ///< when data.validation is a number
   std::optional<int64_t> sequence_length;
   std::string text_field = "text";
+  std::optional<std::string> prompt;  ///< templates over a row's fields
+  std::optional<std::string> completion;
+  std::optional<ChatPreset> chat;
+  RoleTemplates roles;
+  std::string messages_field = "messages";
   bool append_eos = true;
   Packing packing = Packing::concat;
   bool shuffle = true;
