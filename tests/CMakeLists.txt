@@ -20,3 +20,6 @@ foreach(name base config hub text data report device model state checkpoint plan
   trainer_test(${name})
 endforeach()
 add_subdirectory(hub)
+
+add_executable(text_driver text/driver.cpp)
+target_link_libraries(text_driver PRIVATE trainer_text nlohmann_json::nlohmann_json)
