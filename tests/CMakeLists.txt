@@ -23,3 +23,11 @@ add_subdirectory(hub)
 
 add_executable(text_driver text/driver.cpp)
 target_link_libraries(text_driver PRIVATE trainer_text nlohmann_json::nlohmann_json)
+# Builds tests/FOLDER/NAME.cpp into a program through which Python tests reach the library FOLDER.
+function(trainer_probe folder name)
+  add_executable(${name} ${folder}/${name}.cpp)
+  target_compile_options(${name} PRIVATE -O0)
+  target_link_libraries(${name} PRIVATE trainer_${folder} nlohmann_json::nlohmann_json)
+endfunction()
+
+trainer_probe(model description_probe)
