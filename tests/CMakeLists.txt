@@ -23,6 +23,7 @@ add_subdirectory(hub)
 
 add_executable(text_driver text/driver.cpp)
 target_link_libraries(text_driver PRIVATE trainer_text nlohmann_json::nlohmann_json)
+
 # Builds tests/FOLDER/NAME.cpp into a program through which Python tests reach the library FOLDER.
 function(trainer_probe folder name)
   add_executable(${name} ${folder}/${name}.cpp)
@@ -31,3 +32,4 @@ function(trainer_probe folder name)
 endfunction()
 
 trainer_probe(model description_probe)
+trainer_probe(checkpoint weights_probe)

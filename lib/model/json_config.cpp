@@ -124,6 +124,8 @@ void JsonConfig::erase(const std::string& key) { object_->erase(key); }
 
 std::string JsonConfig::dump() const { return object_->dump(2, ' ', true, json::error_handler_t::replace) + "\n"; }
 
+std::string JsonConfig::dump_compact() const { return object_->dump(-1, ' ', true, json::error_handler_t::replace); }
+
 std::string read_config_text(const fs::path& file) { return read_text(file, int64_t{4} << 20); }
 
 InputError locate(const SettingError& error, const fs::path& file, std::string_view text) {

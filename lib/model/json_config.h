@@ -13,11 +13,12 @@
 
 namespace trainer {
 
-/// The object in a Hugging Face config file. A getter returns nothing for a key that is missing or null, and throws a
-/// SettingError for a value of the wrong type or size.
+/// The object in a Hugging Face config, index or header. A getter returns nothing for a key that is missing or null,
+/// and throws a SettingError for a value of the wrong type or size.
 class JsonConfig {
  public:
-  using Value = std::variant<std::nullptr_t, bool, int64_t, double, std::string, std::vector<std::string>>;
+  using Value =
+      std::variant<std::nullptr_t, bool, int64_t, double, std::string, std::vector<std::string>, std::vector<int64_t>>;
 
   /// `origin` names the text in the InputError thrown if it is not a JSON object.
   explicit JsonConfig(std::string_view text = "{}", std::string_view origin = "config.json");
@@ -45,6 +46,7 @@ class JsonConfig {
   void set(const std::string& key, const JsonConfig& section);
   void erase(const std::string& key);
   std::string dump() const;
+  std::string dump_compact() const;
 
  private:
   const nlohmann::json* find(const std::string& key) const;
