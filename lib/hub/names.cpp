@@ -48,6 +48,7 @@ bool matches_glob(std::string_view glob, std::string_view name) {
   std::vector<bool> reached(parts.size() + 1);
   reached[0] = true;
   for (const std::string& pattern : parts_of(glob)) {
+    reached.back() = false;  // Nothing lies below a file, so "a/**" does not match "a".
     const bool spans = pattern == "**";
     std::vector<bool> next = spans ? reached : std::vector<bool>(reached.size());
     for (size_t i = 0; i < parts.size(); ++i) {
