@@ -16,9 +16,10 @@ function(trainer_test name)
   endif()
 endfunction()
 
-foreach(name base config hub text data report device model state checkpoint plan)
+foreach(name apps base config hub text data report device model state checkpoint plan)
   trainer_test(${name})
 endforeach()
+add_subdirectory(apps)
 add_subdirectory(hub)
 
 add_executable(text_driver text/driver.cpp)

@@ -1,9 +1,17 @@
 find_package(CLI11 REQUIRED)
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(trainer ${sources})
+find_package(MPI REQUIRED COMPONENTS C) # for the path of its mpirun
+
+# What the commands share, and the launcher: a library, so that the tests can put a mock in place of training.
+file(GLOB shared_sources CONFIGURE_DEPENDS cli11.cpp config_command.cpp failure.cpp launch*.cpp program.cpp)
+add_library(trainer_apps STATIC ${shared_sources})
+target_include_directories(trainer_apps PUBLIC .)
+target_link_libraries(trainer_apps PUBLIC CLI11::CLI11 trainer_config PRIVATE ${CMAKE_DL_LIBS})
 # CLI11_COMPILE leaves CLI11's function bodies to cli11.cpp, which makes every other file quick to compile.
-target_compile_definitions(trainer PRIVATE TRAINER_VERSION="${PROJECT_VERSION}" CLI11_COMPILE)
-target_link_libraries(trainer PRIVATE CLI11::CLI11)
-target_link_libraries(trainer PRIVATE trainer_base)
-set_source_files_properties(cli11.cpp PROPERTIES COMPILE_OPTIONS -O0)
-target_link_libraries(trainer PRIVATE trainer_config)
+target_compile_definitions(trainer_apps PUBLIC CLI11_COMPILE
+                           PRIVATE TRAINER_VERSION="${PROJECT_VERSION}" TRAINER_MPIRUN="${MPIEXEC_EXECUTABLE}")
+target_compile_options(trainer_apps PRIVATE -O0)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+list(REMOVE_ITEM sources ${shared_sources})
+add_executable(trainer ${sources})
+target_link_libraries(trainer PRIVATE trainer_apps)

@@ -1,0 +1,68 @@
+#include <unistd.h>
+
+#include <iostream>
+#include <set>
+
+#include "commands.h"
+#include "config/spelling.h"
+#include "config_command.h"
+#include "failure.h"
+#include "launch_binding.h"
+#include "launch_plan.h"
+#include "launch_process.h"
+
+namespace trainer {
+namespace {
+
+struct Flags {
+  std::optional<int> ranks;
+  std::optional<std::string> hostfile;
+  bool dry_run = false;
+};
+
+Launch launch_here(const Flags& flags) {
+  Launch launch{.mpirun = TRAINER_MPIRUN, .ranks = flags.ranks, .as_root = geteuid() == 0};
+  if (flags.hostfile) launch.hosts = read_hostfile(*flags.hostfile);
+  if (const char* nodes = std::getenv("SLURM_JOB_NUM_NODES")) launch.slurm_nodes = parse_whole(nodes).value_or(0);
+  if (!flags.ranks) launch.gpus = count_gpus();
+  std::set<int> sockets;
+  for (const Core& core : allowed_cores()) sockets.insert(core.socket);
+  launch.sockets = std::ssize(sockets);
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    launch.variables.emplace_back(*entry, std::string_view(*entry).find('='));
+  }
+  return launch;
+}
+
+/// Flag and value are one word, so that mpirun cannot take a value for its own ":".
+std::vector<std::string> rank_command(const LoadedConfig& loaded, const std::vector<std::string>& other_flags) {
+  std::vector<std::string> command{fs::read_symlink("/proc/self/exe"), "train", "--config=" + loaded.file.string()};
+  for (const std::string& assignment : loaded.overrides) command.push_back("--set=" + assignment);
+  command.insert(command.end(), other_flags.begin(), other_flags.end());
+  return command;
+}
+
+}  // namespace
+
+void add_launch_command(CLI::App& app) {
+  const auto flags = std::make_shared<Flags>();
+  const auto action = [flags, &app](const LoadedConfig& loaded) {
+    if (std::getenv("OMPI_COMM_WORLD_RANK") != nullptr) {
+      throw InputError("launch starts mpirun itself; under mpirun, run trainer --config {}", loaded.file.string());
+    }
+    Launch launch = launch_here(*flags);
+    launch.rank_command = rank_command(loaded, app.get_subcommand("launch")->remaining());
+    const std::vector<std::string> command = mpirun_command(launch, loaded.config);
+    if (!flags->dry_run) throw Exit{run_mpirun(command)};
+    for (const std::string& word : command) std::cout << word << '\n';
+  };
+  CLI::App& command = add_config_command(app, "launch", "Checks a config, then trains on several ranks", action);
+  command.add_option("--ranks", flags->ranks, "How many, over all hosts; by default one a GPU, or one a CPU socket")
+      ->check(CLI::Range(1, most_ranks));
+  command.add_option("--hostfile", flags->hostfile, "Lines of NAME or NAME slots=N")->type_name("FILE");
+  command.add_flag("--dry-run", flags->dry_run,
+                   "Prints mpirun's command line, a word on each line, and starts nothing");
+  command.allow_extras()->footer("Other flags go to `trainer train`.");
+}
+
+}  // namespace trainer

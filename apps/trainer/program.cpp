@@ -1,0 +1,60 @@
+#include "program.h"
+
+#include <algorithm>
+#include <iostream>
+
+#include "base/error.h"
+#include "failure.h"
+#include "launch_binding.h"
+
+namespace trainer {
+namespace {
+
+/// The arguments, starting with a command's name: `train` if they start with one of its flags.
+std::vector<std::string> with_command(CLI::App& app, std::vector<std::string> arguments) {
+  if (arguments.empty()) throw InputError("nothing to do; `trainer --config FILE` trains, `trainer --help` says more");
+  const std::string& first = arguments.front();
+  if (first.starts_with('-')) {
+    if (app.get_option_no_throw(first) == nullptr) arguments.insert(arguments.begin(), "train");
+  } else if (app.get_subcommand_no_throw(first) == nullptr) {
+    if (first.ends_with(".yaml") || first.ends_with(".yml")) throw InputError("write --config before {}", first);
+    std::vector<std::string> names;
+    for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
+    throw InputError("there is no command \"{}\"; did you mean {}? See trainer --help", first, nearest(first, names));
+  }
+  return arguments;
+}
+
+void run(std::vector<std::string> arguments, AddCommands add_commands) {
+  CLI::App app("Fine-tunes large language models. Without a command, it trains.", "trainer");
+  app.set_version_flag("--version", TRAINER_VERSION);
+  app.require_subcommand(1);
+  add_commands(app);
+  arguments = with_command(app, std::move(arguments));
+  const std::string command = arguments.front();
+  std::ranges::reverse(arguments);  // CLI11 takes them from the back
+  try {
+    app.parse(arguments);
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    throw InputError("{}; see trainer {} --help", error.what(), command);
+  }
+}
+
+}  // namespace
+
+int run_program(std::vector<std::string> arguments, AddCommands add_commands) {
+  try {
+    take_share_of_cores();
+    run(std::move(arguments), add_commands);
+    if (!std::cout.flush()) throw Error("cannot write to standard output");
+    return exit_status::done;
+  } catch (const Exit& exit) {
+    return exit.status;
+  } catch (const std::exception& error) {
+    return report_failure(error);
+  }
+}
+
+}  // namespace trainer
