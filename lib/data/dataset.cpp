@@ -1,0 +1,142 @@
+#include "data/dataset.h"
+
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/random.h"
+#include "data/digest.h"
+#include "data/example.h"
+#include "data/packing.h"
+#include "data/sources.h"
+#include "data/token_cache.h"
+
+namespace trainer {
+
+using Side = Dataset::Selection::Side;
+
+Dataset::Dataset(std::shared_ptr<const Packed> corpus, const Selection& selection)
+    : corpus_(std::move(corpus)),
+      selection_(selection),
+      size_(std::min(selection.side == Side::kept ? corpus_->size() - selection.held_out : selection.held_out,
+                     selection.limit.value_or(corpus_->size()))),
+      tokens_(count_tokens()) {}
+
+int64_t Dataset::held_out_position(int64_t stretch) const {
+  const Range range = even_part(corpus_->size(), selection_.held_out, stretch);
+  const uint64_t draw = Random(selection_.seed, Purpose::validation_split).bits(stretch);
+  return range.begin + static_cast<int64_t>(draw % range.size());
+}
+
+int64_t Dataset::position(int64_t index) const {
+  if (selection_.side == Side::held_out) return held_out_position(index);
+  // The held-out sequence of stretch s has position - s kept ones before it, a number that never falls as s grows.
+  const auto stretches = std::views::iota(int64_t{0}, selection_.held_out);
+  const auto after =
+      std::ranges::partition_point(stretches, [&](int64_t s) { return held_out_position(s) - s <= index; });
+  return index + static_cast<int64_t>(after - stretches.begin());
+}
+
+int64_t Dataset::count_tokens() const {
+  const int64_t end = position(size_ - 1) + 1;
+  int64_t held_out = 0;
+  for (int64_t stretch = 0; stretch < (selection_.side == Side::kept ? end - size_ : size_); ++stretch) {
+    const int64_t at = held_out_position(stretch);
+    held_out += corpus_->tokens({at, at + 1});
+  }
+  return selection_.side == Side::kept ? corpus_->tokens({0, end}) - held_out : held_out;
+}
+
+Sequence Dataset::sequence(int64_t index) const {
+  ensure(index >= 0 && index < size_, "a sequence's index is within its data set");
+  return corpus_->sequence(position(index));
+}
+
+std::string Dataset::fingerprint() const {
+  Digest digest;
+  digest.add(corpus_->fingerprint()).add(size_).add(static_cast<int64_t>(selection_.side)).add(selection_.held_out);
+  return digest.add(selection_.held_out > 0 ? static_cast<int64_t>(selection_.seed) : 0).hex();
+}
+
+namespace {
+
+std::string counted(int64_t count, std::string_view noun) {
+  return std::format("{} {}{}", format_count(count), noun, count == 1 ? "" : "s");
+}
+
+std::shared_ptr<const Packed> open_corpus(const std::string& key, const std::vector<std::string>& entries,
+                                          const Encoding& encoding, int64_t length) {
+  TokenStore store = cached_tokens(find_data_files(key, entries), encoding);
+  const TokenStore::Summary summary = store.summary();
+  if (summary.tokens == 0) {
+    throw SettingError(key, "is empty: {} has no text, ids or completions", list_of(entries, "and"));
+  }
+  if (summary.skipped > 0) log::warning("{}: skipped {} with no completion", key, counted(summary.skipped, "row"));
+  auto corpus = std::make_shared<const Packed>(std::move(store), encoding.config.packing, length);
+  if (const auto& cut = corpus->truncation(); cut.documents > 0) {
+    log::warning("{}: truncated {} of {} to {} tokens, which drops {}{}; raise data.sequence_length to keep more", key,
+                 format_count(cut.documents), counted(summary.documents, "example"), length,
+                 counted(cut.tokens, "token"),
+                 cut.emptied > 0 ? std::format(" and leaves {} with no target", format_count(cut.emptied)) : "");
+  }
+  return corpus;
+}
+
+int64_t held_out_count(double fraction, int64_t sequences) {
+  if (fraction <= 0) return 0;
+  if (sequences < 2) {
+    throw SettingError("data.validation",
+                       "is {}, but data.train makes only one sequence; add data, lower "
+                       "data.sequence_length, or name a validation file",
+                       fraction);
+  }
+  return std::clamp<int64_t>(std::llround(fraction * static_cast<double>(sequences)), 1, sequences - 1);
+}
+
+/// Refuses a data set with no target, and describes any other.
+std::string check(const std::string& key, const Dataset& data) {
+  for (int64_t i = 0; i < data.size(); ++i) {
+    if (std::ranges::max(data.sequence(i).targets) < 0) continue;
+    return std::format("{}: {} in {}", key, counted(data.tokens(), "token"), counted(data.size(), "sequence"));
+  }
+  throw SettingError(key,
+                     "has no token to predict among its {}; add data, or raise data.sequence_length so that "
+                     "completions fit",
+                     counted(data.tokens(), "token"));
+}
+
+}  // namespace
+
+int64_t sequence_length(const DataConfig& config, int64_t context) {
+  constexpr int64_t longest_default = 2048;
+  const int64_t length = config.sequence_length.value_or(std::min(context, longest_default));
+  if (length <= context) return length;
+  throw SettingError("data.sequence_length", "is {}, but the model's context is {}; use that or less", length, context);
+}
+
+DataSets open_data(const DataConfig& config, const DataRequest& request) {
+  ensure(request.sequence_length > 0 && request.vocabulary > 0, "the sequence length and the vocabulary are known");
+  example_reader(config);  // faulty templates are refused before anything is downloaded
+  const Encoding encoding{config, loaded_once(request.tokenizer), request.vocabulary};
+
+  DataSets sets;
+  if (!config.validation.empty()) {
+    sets.validation.emplace(open_corpus("data.validation", config.validation, encoding, request.sequence_length),
+                            Dataset::Selection{});
+  }
+  if (!request.validation_only || config.validation_fraction > 0) {
+    const auto corpus = open_corpus("data.train", config.train, encoding, request.sequence_length);
+    const int64_t held_out = held_out_count(config.validation_fraction, corpus->size());
+    if (held_out > 0) sets.validation = Dataset(corpus, {Side::held_out, held_out, request.seed});
+    if (!request.validation_only)
+      sets.train = Dataset(corpus, {Side::kept, held_out, request.seed, config.max_sequences});
+  }
+  std::string summary = sets.train ? check("data.train", *sets.train) : "";
+  if (sets.validation) summary += (sets.train ? "; " : "") + check("data.validation", *sets.validation);
+  if (!summary.empty()) log::info("{}", summary);
+  return sets;
+}
+
+}  // namespace trainer

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "config/sections.h"
+#include "text/tokenizer.h"
+
+namespace trainer {
+
+struct Sequence {
+  std::vector<int32_t> tokens;   ///< at least one, at most sequence_length
+  std::vector<int32_t> targets;  ///< targets[i]: the token that position i must predict, or -1; all may be -1
+  std::vector<int32_t> starts;   ///< offsets where attention and positions start afresh; always begins with 0
+};
+
+class Packed;
+
+/// Sequences read from the token cache on demand. Copies are cheap, and threads may share one.
+class Dataset {
+ public:
+  /// Which of a corpus's sequences a data set holds. The corpus is cut into `held_out` equal stretches, and the seed
+  /// picks one sequence of each for validation.
+  struct Selection {
+    enum class Side { kept, held_out };
+    Side side = Side::kept;
+    int64_t held_out = 0;
+    uint64_t seed = 0;
+    std::optional<int64_t> limit;
+  };
+
+  Dataset(std::shared_ptr<const Packed> corpus, const Selection& selection);
+
+  int64_t size() const { return size_; }
+  Sequence sequence(int64_t index) const;
+
+  /// The input tokens of all sequences.
+  int64_t tokens() const { return tokens_; }
+
+  /// Of the content, not of paths or times.
+  std::string fingerprint() const;
+
+ private:
+  int64_t held_out_position(int64_t stretch) const;
+  int64_t position(int64_t index) const;
+  int64_t count_tokens() const;
+
+  std::shared_ptr<const Packed> corpus_;
+  Selection selection_;
+  int64_t size_;
+  int64_t tokens_;
+};
+
+struct DataSets {
+  std::optional<Dataset> train;
+  std::optional<Dataset> validation;
+};
+
+struct DataRequest {
+  int64_t sequence_length = 0;
+  int64_t vocabulary = 0;
+  uint64_t seed = 0;
+  std::function<Tokenizer()> tokenizer;  ///< called at most once, on any thread, and only if some row holds text
+  bool validation_only = false;
+};
+
+/// data.sequence_length, or its default, for a model that takes `context` tokens. A longer one is a SettingError.
+int64_t sequence_length(const DataConfig& config, int64_t context);
+
+/// Builds the token cache if need be, and logs a summary. A data set that is returned has at least one target.
+DataSets open_data(const DataConfig& config, const DataRequest& request);
+
+}  // namespace trainer

@@ -1,0 +1,39 @@
+#pragma once
+
+#define XXH_STATIC_LINKING_ONLY
+#include <xxhash.h>
+
+#include <cstdint>
+#include <format>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace trainer {
+
+/// A 128-bit hash of a series of values. Not cryptographic.
+class Digest {
+ public:
+  Digest() { XXH3_128bits_reset(&state_); }
+
+  /// The result does not depend on how a run of values is divided between calls.
+  template <class T>
+  Digest& add_run(std::span<const T> values) {
+    XXH3_128bits_update(&state_, values.data(), values.size_bytes());
+    return *this;
+  }
+
+  Digest& add(int64_t value) { return add_run<int64_t>({&value, 1}); }
+  Digest& add(std::string_view text) { return add(std::ssize(text)).add_run<char>(text); }
+
+  /// 32 hexadecimal digits.
+  std::string hex() const {
+    const XXH128_hash_t hash = XXH3_128bits_digest(&state_);
+    return std::format("{:016x}{:016x}", hash.high64, hash.low64);
+  }
+
+ private:
+  XXH3_state_t state_{};
+};
+
+}  // namespace trainer

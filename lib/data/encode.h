@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <vector>
+
+#include "config/sections.h"
+#include "data/token_store.h"
+#include "text/tokenizer.h"
+
+namespace trainer {
+
+struct Encoding {
+  DataConfig config;                     ///< says how rows are read; its lists of files are not used
+  std::function<Tokenizer()> tokenizer;  ///< called at most once, and only if some row holds text
+  int64_t vocabulary = std::numeric_limits<int32_t>::max();
+  bool add_bos = true;  ///< where the tokenizer has one to add
+};
+
+/// Calls `load` the first time that the result is called, from any thread, and repeats its outcome from then on.
+std::function<Tokenizer()> loaded_once(std::function<Tokenizer()> load);
+
+/// Reads and tokenizes `files` on every usable core, in memory that does not grow with them. `sink` gets the tokens in
+/// order, on one thread at a time. The first bad row in that order is an InputError, after the rows before it.
+void encode_files(const std::vector<fs::path>& files, const Encoding& encoding, const TokenSink& sink);
+
+}  // namespace trainer

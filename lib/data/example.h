@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "config/sections.h"
+#include "data/rows.h"
+
+namespace trainer {
+
+/// Text that the model is given, and text that it learns to write after it.
+struct Turn {
+  std::string prompt;
+  std::string completion;
+};
+
+/// What a record says, before tokenizing. It holds text, turns or ids; a record with nothing to learn holds none.
+struct Example {
+  std::string_view text;
+  std::vector<Turn> turns;
+  std::string_view closing;  ///< what the template put after the last completion's content
+  bool unanswered = false;   ///< it has a prompt or messages, but no completion
+  std::vector<int64_t> ids;
+  std::vector<bool> ignored;  ///< for each id, whether `labels` excludes it; empty without labels
+};
+
+/// Reads records in the way that the data section asks. One serves one thread.
+struct ExampleReader {
+  WantedFields wanted;
+
+  /// The result's views last until the next call. A record that does not fit is a RowError.
+  std::function<Example(const Row&)> read;
+};
+
+/// Settings that contradict each other, and faulty templates, are a SettingError.
+ExampleReader example_reader(const DataConfig& config);
+
+}  // namespace trainer

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <simdjson.h>
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/error.h"
+
+namespace trainer {
+
+using JsonValue = simdjson::dom::element;
+
+/// What is wrong with a row, worded to follow "a.jsonl:7: row 5". Whoever knows the row puts that in front.
+class RowError : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+/// A field of a row: "text", or a nested one such as "instances.0.output" or "instances[0].output".
+/// A name that is not there as written matches in any letter case.
+class Field {
+ public:
+  explicit Field(std::string name);
+
+  const std::string& name() const { return name_; }
+
+  /// The top-level fields that `find` may look at.
+  std::vector<std::string> roots() const { return {name_, steps_.front()}; }
+
+  /// Null if the way to it leads through a null.
+  std::optional<JsonValue> find(JsonValue row) const;
+
+  /// A missing field is a RowError that lists those present, and ends in `remedy`.
+  JsonValue get(JsonValue row, std::string_view remedy) const;
+
+ private:
+  /// Goes as deep as it can, and returns the number of steps taken.
+  size_t descend(JsonValue& value) const;
+
+  std::string name_;
+  std::vector<std::string> steps_;
+};
+
+/// "a list", "a number" and so on.
+std::string_view kind_of(JsonValue value);
+
+/// Text with fields in braces; {{ and }} stand for braces.
+class Template {
+ public:
+  /// `key` is the setting that holds `source`, and is blamed for its faults.
+  Template(std::string key, std::string_view source);
+
+  const std::vector<Field>& fields() const { return fields_; }
+
+  /// The text before each field, and after the last.
+  const std::vector<std::string>& literals() const { return literals_; }
+
+  /// A string goes in as it is, a null as nothing, and any other value as JSON.
+  std::string fill(JsonValue row) const;
+
+ private:
+  std::string remedy_;
+  std::vector<std::string> literals_;
+  std::vector<Field> fields_;
+};
+
+}  // namespace trainer

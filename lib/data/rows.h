@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+
+namespace trainer {
+
+/// A row of a data file, or a piece of a long one. Every format with fields is read as JSON.
+struct Row {
+  enum class Kind {
+    record,     ///< `content` is a JSON object
+    text,       ///< `content` is text; the document goes on in the next row unless `last`
+    ids,        ///< `ids` are tokens; likewise
+    remainder,  ///< `content` is a record whose long text has been handed over in pieces; only its syntax matters
+  };
+
+  Kind kind = Kind::record;
+  std::string content;
+  std::vector<int64_t> ids;
+  bool last = true;
+  int64_t line = 0;    ///< where the row starts, from 1; 0 in a binary file
+  int64_t number = 1;  ///< counts the rows of the file, without headers and blank lines
+};
+
+/// The most bytes in a record, apart from the text field of a JSON row.
+constexpr int64_t largest_row = int64_t{64} << 20;
+
+/// "a.csv:7: row 5", the start of a message about a row.
+std::string place_of(const fs::path& path, const Row& row);
+
+/// What the caller will read of each record.
+struct WantedFields {
+  std::vector<std::string> names;  ///< top-level fields; a reader may give null for the others
+  std::string streamed;            ///< the field, if any, that may be handed over as pieces of text when it is long
+};
+
+/// Reads a file once, front to back, in memory that does not grow with it. Bad input is an InputError.
+class RowReader {
+ public:
+  virtual ~RowReader() = default;
+  virtual std::optional<Row> next() = 0;
+};
+
+/// The reader for the file's extension. An extension that names no format stands for text.
+std::unique_ptr<RowReader> open_rows(const fs::path& path, const WantedFields& wanted);
+
+std::unique_ptr<RowReader> open_json(const fs::path& path, const WantedFields& wanted);
+std::unique_ptr<RowReader> open_csv(const fs::path& path, const WantedFields& wanted);
+std::unique_ptr<RowReader> open_parquet(const fs::path& path, const WantedFields& wanted);
+std::unique_ptr<RowReader> open_megatron(File index, File tokens);
+
+/// The files that reading `path` opens: a Megatron data set's .idx and .bin, named by either; else `path` alone.
+std::vector<fs::path> files_behind(const fs::path& path);
+
+}  // namespace trainer

@@ -1,0 +1,53 @@
+#include "data/transcript.h"
+
+#include <simdjson.h>
+
+#include <algorithm>
+#include <bit>
+#include <format>
+
+namespace trainer {
+namespace {
+
+std::string printable(std::string_view text) {
+  std::string shown;
+  while (!text.empty()) {
+    const auto lead = static_cast<uint8_t>(text[0]);
+    const std::string_view character = text.substr(0, std::clamp(std::countl_one(lead), 1, 4));
+    const bool is_control = (lead < 0x20 && lead != '\n' && lead != '\t') || lead == 0x7F ||
+                            (character >= "\xC2\x80" && character <= "\xC2\x9F");
+    const bool is_plain = !is_control && simdjson::validate_utf8(character.data(), character.size());
+    shown += is_plain ? std::string(character) : std::format("\\x{:02x}", lead);
+    text.remove_prefix(is_plain ? character.size() : 1);
+  }
+  return shown;
+}
+
+std::string spell(std::span<const int32_t> ids, const std::optional<Tokenizer>& tokenizer) {
+  if (tokenizer) return printable(tokenizer->decode(ids, Piece::continuation));
+  std::string text;
+  for (const int32_t id : ids) text += std::format(" {}", id);
+  return text + " ";
+}
+
+}  // namespace
+
+std::string transcript(const Sequence& sequence, const std::optional<Tokenizer>& tokenizer, const Marks& marks) {
+  const std::span<const int32_t> tokens = sequence.tokens;
+  const auto targets = std::ranges::count_if(sequence.targets, [](int32_t target) { return target >= 0; });
+  std::string text = std::format("{} tokens, {} targets\n", tokens.size(), targets);
+  for (size_t part = 0; part < sequence.starts.size(); ++part) {
+    if (part > 0) text += "--- attention and positions start afresh\n";
+    const size_t end = part + 1 < sequence.starts.size() ? sequence.starts[part + 1] : tokens.size();
+    const auto is_target = [&](size_t i) { return i > 0 && sequence.targets[i - 1] >= 0; };
+    for (size_t from = sequence.starts[part], to = from; from < end; from = to) {
+      while (to < end && is_target(to) == is_target(from)) ++to;
+      const std::string run = spell(tokens.subspan(from, to - from), tokenizer);
+      text += is_target(from) ? marks.open + run + marks.close : run;
+    }
+    text += '\n';
+  }
+  return text;
+}
+
+}  // namespace trainer
