@@ -71,7 +71,8 @@ Type<std::optional<T>> or_auto(const Type<T>& type, const char* word = "auto") {
     field.reset();
     return lower_case(value.text) == "auto";
   };
-  return {type.expects, read, [type, word](const std::optional<T>& field) { return field ? type.write(*field) : word; },
+  return {type.expects + ", or auto", read,
+          [type, word](const std::optional<T>& field) { return field ? type.write(*field) : word; },
           Absence::automatic};
 }
 
