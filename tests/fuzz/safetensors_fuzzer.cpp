@@ -1,0 +1,7 @@
+#include "checkpoint/safetensors.h"
+#include "fuzz/weights.h"
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  trainer::test::fuzz_weights(data, size, trainer::list_safetensors);
+  return 0;
+}
