@@ -8,6 +8,7 @@
 #include <numeric>
 #include <random>
 
+#include "base/log.h"
 #include "data/sampler.h"
 #include "support/folders.h"
 
@@ -25,6 +26,7 @@ struct Corpus {
 
   explicit Corpus(std::string_view content, const char* name = "a.jsonl") {
     config.train = {folder.write(name, content)};
+    log::set_level(log::Level::error);
   }
 
   DataSets open() const { return open_data(config, request); }

@@ -1,0 +1,75 @@
+#include <unistd.h>
+
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "commands.h"
+#include "config_command.h"
+#include "data/dataset.h"
+#include "data/encode.h"
+#include "data/sampler.h"
+#include "data/tokenizer_source.h"
+#include "data/transcript.h"
+#include "hub/repository.h"
+#include "model/description.h"
+
+namespace trainer {
+namespace {
+
+struct PreviewFlags {
+  int64_t count = 3;
+  bool validation = false;
+  bool json = false;
+};
+
+Architecture architecture_of(const ModelConfig& model, const std::function<Tokenizer()>& tokenizer) {
+  if (model.path.empty()) return describe_new_model(model.shape, tokenizer().size(), tokenizer().eos()).architecture;
+  return read_description(Repository::open(model.path, model.revision).get("config.json")).architecture;
+}
+
+void print_json(const Dataset& data, const std::vector<int64_t>& indices) {
+  nlohmann::ordered_json all{{"size", data.size()}, {"tokens", data.tokens()}, {"fingerprint", data.fingerprint()}};
+  for (const int64_t index : indices) {
+    const Sequence sequence = data.sequence(index);
+    all["sequences"].push_back(
+        {{"index", index}, {"tokens", sequence.tokens}, {"targets", sequence.targets}, {"starts", sequence.starts}});
+  }
+  std::cout << all << '\n';
+}
+
+void preview(const RunConfig& config, const PreviewFlags& flags) {
+  bool has_text = config.model.tokenizer.has_value();
+  const auto tokenizer = loaded_once([&] { return open_tokenizer(config.model); });
+  const Architecture model = architecture_of(config.model, tokenizer);
+  const auto for_text = [&] {
+    has_text = true;
+    return tokenizer();
+  };
+  const DataSets sets = open_data(config.data, {sequence_length(config.data, model.context), model.vocabulary,
+                                                config.train.seed, for_text, flags.validation});
+  const std::optional<Dataset>& data = flags.validation ? sets.validation : sets.train;
+  if (!data) throw SettingError("data.validation", "is not set; set it, or leave out --validation");
+
+  const bool shuffle = config.data.shuffle && !flags.validation;
+  const std::vector<int64_t> indices = Sampler(data->size(), flags.count, shuffle, config.train.seed).batch(0);
+  if (flags.json) return print_json(*data, indices);
+  const Marks marks = ::isatty(STDOUT_FILENO) != 0 ? Marks{"\x1b[32m⟦", "⟧\x1b[0m"} : Marks{"⟦", "⟧"};
+  std::cout << std::format("The model learns to predict what is {}in these brackets{}.\n", marks.open, marks.close);
+  for (const int64_t index : indices) {
+    std::cout << std::format("\n=== Sequence {} of {}: ", index + 1, data->size())
+              << transcript(data->sequence(index), has_text ? std::optional(tokenizer()) : std::nullopt, marks);
+  }
+}
+
+}  // namespace
+
+void add_preview_command(CLI::App& app) {
+  const auto flags = std::make_shared<PreviewFlags>();
+  CLI::App& command = add_config_command(app, "preview", "Shows the first sequences of a run, with the targets marked",
+                                         [flags](const LoadedConfig& loaded) { preview(loaded.config, *flags); });
+  command.add_option("--count", flags->count, "How many sequences to show")->check(CLI::Range(1, 1'000'000));
+  command.add_flag("--validation", flags->validation, "Shows data.validation instead of data.train");
+  command.add_flag("--json", flags->json, "Prints the ids, targets and starts as JSON");
+}
+
+}  // namespace trainer
