@@ -1,7 +1,7 @@
 find_package(simdjson REQUIRED)
 pkg_check_modules(data_packages REQUIRED IMPORTED_TARGET zlib libzstd libxxhash)
-trainer_library(data PUBLIC trainer_base trainer_text
-  PRIVATE trainer_config trainer_hub simdjson::simdjson PkgConfig::data_packages ${CMAKE_DL_LIBS})
+trainer_library(data PUBLIC trainer_base trainer_hub trainer_text
+  PRIVATE trainer_config simdjson::simdjson PkgConfig::data_packages ${CMAKE_DL_LIBS})
 
 # Arrow brings dozens of shared libraries, so it lives in a module beside the programs that is loaded on first use.
 if(TRAINER_PARQUET)

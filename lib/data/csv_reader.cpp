@@ -27,6 +27,8 @@ class CsvReader final : public RowReader {
       append_json_string(keys_.emplace_back(), name);
       wanted_.push_back(is_wanted);
     }
+    const auto is_spaced = [](const std::string& name) { return name.starts_with(' '); };
+    spaced_ = cells_.size() > 1 && std::all_of(cells_.begin() + 1, cells_.end(), is_spaced);
     named_columns_ = std::find_if_not(cells_.rbegin(), cells_.rend(), is_blank).base() - cells_.begin();
   }
 
@@ -91,6 +93,7 @@ class CsvReader final : public RowReader {
 
   /// Appends a cell, and returns what ended it: the separator or "\n".
   char read_cell() {
+    if (spaced_ && !cells_.empty() && stream_.peek().starts_with(' ')) stream_.skip(1);
     std::string& cell = cells_.emplace_back();
     const auto ends_cell = [this](char c) { return c == separator_ || c == '\n'; };
     char end = copy_until(cell, [&](char c) { return c != ' '; }).value_or('\n');
@@ -137,6 +140,7 @@ class CsvReader final : public RowReader {
 
   TextStream stream_;
   char separator_ = ',';
+  bool spaced_ = false;  ///< the header has a space after each separator, so that space is no part of a cell
   std::vector<std::string> keys_;  ///< the header, as JSON strings
   std::vector<bool> wanted_;
   size_t named_columns_ = 0;  ///< the columns up to the last that has a name

@@ -67,8 +67,9 @@ std::string counted(int64_t count, std::string_view noun) {
 }
 
 std::shared_ptr<const Packed> open_corpus(const std::string& key, const std::vector<std::string>& entries,
-                                          const Encoding& encoding, int64_t length) {
-  TokenStore store = cached_tokens(find_data_files(key, entries), encoding);
+                                          const Encoding& encoding, const DataRequest& request) {
+const int64_t length = request.sequence_length;
+  TokenStore store = cached_tokens(find_data_files(key, entries, request.network), encoding);
   const TokenStore::Summary summary = store.summary();
   if (summary.tokens == 0) {
     throw SettingError(key, "is empty: {} has no text, ids or completions", list_of(entries, "and"));
@@ -123,11 +124,11 @@ DataSets open_data(const DataConfig& config, const DataRequest& request) {
 
   DataSets sets;
   if (!config.validation.empty()) {
-    sets.validation.emplace(open_corpus("data.validation", config.validation, encoding, request.sequence_length),
+    sets.validation.emplace(open_corpus("data.validation", config.validation, encoding, request),
                             Dataset::Selection{});
   }
   if (!request.validation_only || config.validation_fraction > 0) {
-    const auto corpus = open_corpus("data.train", config.train, encoding, request.sequence_length);
+    const auto corpus = open_corpus("data.train", config.train, encoding, request);
     const int64_t held_out = held_out_count(config.validation_fraction, corpus->size());
     if (held_out > 0) sets.validation = Dataset(corpus, {Side::held_out, held_out, request.seed});
     if (!request.validation_only)

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "config/sections.h"
+#include "hub/repository.h"
 #include "text/tokenizer.h"
 
 namespace trainer {
@@ -66,6 +67,7 @@ struct DataRequest {
   uint64_t seed = 0;
   std::function<Tokenizer()> tokenizer;  ///< called at most once, on any thread, and only if some row holds text
   bool validation_only = false;
+  Network network = Network::allowed;  ///< cache_only suits a rank that comes after the one that downloads
 };
 
 /// data.sequence_length, or its default, for a model that takes `context` tokens. A longer one is a SettingError.

@@ -8,7 +8,6 @@
 #include "base/error.h"
 #include "config/spelling.h"
 #include "data/rows.h"
-#include "hub/repository.h"
 
 namespace trainer {
 namespace {
@@ -76,7 +75,7 @@ Paths local_files(const std::string& key, const std::string& entry) {
   return found;
 }
 
-Paths hub_files(const std::string& key, const std::string& entry) {
+Paths hub_files(const std::string& key, const std::string& entry, Network network) {
   constexpr std::string_view prefix = "hf://datasets/";
   const size_t owner_end = entry.find('/', prefix.size());
   const size_t id_end = owner_end == std::string::npos ? owner_end : entry.find('/', owner_end + 1);
@@ -86,7 +85,7 @@ Paths hub_files(const std::string& key, const std::string& entry) {
   const std::string id = entry.substr(prefix.size(), id_end - prefix.size());
   const size_t at = id.find('@');
   const std::string revision = at == std::string::npos ? "main" : id.substr(at + 1);
-  const Repository repository = Repository::open(id.substr(0, at), revision, Repository::Kind::dataset);
+  const Repository repository = Repository::open(id.substr(0, at), revision, Repository::Kind::dataset, network);
   Paths found;
   for (const std::string& name : repository.list(entry.substr(id_end + 1))) {
     for (const fs::path& part : files_behind(name)) found.insert(repository.get(part));
@@ -101,10 +100,10 @@ Paths hub_files(const std::string& key, const std::string& entry) {
 
 }  // namespace
 
-std::vector<fs::path> find_data_files(const std::string& key, const std::vector<std::string>& entries) {
+std::vector<fs::path> find_data_files(const std::string& key, const std::vector<std::string>& entries, Network network) {
   std::vector<fs::path> files;
   for (const std::string& entry : entries) {
-    const Paths found = entry.starts_with("hf://") ? hub_files(key, entry) : local_files(key, entry);
+    const Paths found = entry.starts_with("hf://") ? hub_files(key, entry, network) : local_files(key, entry);
     for (const fs::path path : found) {
       // A .bin and its .idx are one data set, even where a glob matches both.
       const fs::path first = files_behind(path).front();

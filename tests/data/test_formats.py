@@ -87,6 +87,12 @@ def test_each_row_is_a_document(name, tmp_path, examples):
     assert texts_of(examples(name)) == TEXTS
 
 
+def test_a_space_after_each_separator_is_no_part_of_a_cell(tmp_path, examples):
+    (tmp_path / "spaced.csv").write_text('id, text\n1, one\n2, "t, wo"\n')
+    (tmp_path / "plain.csv").write_text("sep=|\nid|text\n3| three\n")
+    assert texts_of(examples(["spaced.csv", "plain.csv"])) == ["one", "t, wo", " three"]
+
+
 @pytest.mark.parametrize("shift", range(4))
 def test_a_text_file_is_one_document_wherever_reads_end(shift, tmp_path, examples):
     text = "x" * shift + "😀\n" * 50_000
