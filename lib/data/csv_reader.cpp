@@ -140,7 +140,7 @@ class CsvReader final : public RowReader {
 
   TextStream stream_;
   char separator_ = ',';
-  bool spaced_ = false;  ///< the header has a space after each separator, so that space is no part of a cell
+  bool spaced_ = false;            ///< the header has a space after each separator, so that space is no part of a cell
   std::vector<std::string> keys_;  ///< the header, as JSON strings
   std::vector<bool> wanted_;
   size_t named_columns_ = 0;  ///< the columns up to the last that has a name

@@ -68,7 +68,7 @@ std::string counted(int64_t count, std::string_view noun) {
 
 std::shared_ptr<const Packed> open_corpus(const std::string& key, const std::vector<std::string>& entries,
                                           const Encoding& encoding, const DataRequest& request) {
-const int64_t length = request.sequence_length;
+  const int64_t length = request.sequence_length;
   TokenStore store = cached_tokens(find_data_files(key, entries, request.network), encoding);
   const TokenStore::Summary summary = store.summary();
   if (summary.tokens == 0) {
@@ -124,8 +124,7 @@ DataSets open_data(const DataConfig& config, const DataRequest& request) {
 
   DataSets sets;
   if (!config.validation.empty()) {
-    sets.validation.emplace(open_corpus("data.validation", config.validation, encoding, request),
-                            Dataset::Selection{});
+    sets.validation.emplace(open_corpus("data.validation", config.validation, encoding, request), Dataset::Selection{});
   }
   if (!request.validation_only || config.validation_fraction > 0) {
     const auto corpus = open_corpus("data.train", config.train, encoding, request);

@@ -100,7 +100,8 @@ Paths hub_files(const std::string& key, const std::string& entry, Network networ
 
 }  // namespace
 
-std::vector<fs::path> find_data_files(const std::string& key, const std::vector<std::string>& entries, Network network) {
+std::vector<fs::path> find_data_files(const std::string& key, const std::vector<std::string>& entries,
+                                      Network network) {
   std::vector<fs::path> files;
   for (const std::string& entry : entries) {
     const Paths found = entry.starts_with("hf://") ? hub_files(key, entry, network) : local_files(key, entry);

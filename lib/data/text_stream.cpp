@@ -186,9 +186,10 @@ void TextStream::check_encoding() const {
   for (std::string_view rest = buffer_; is_text(rest.substr(0, rest.find('\n'))); ++line) {
     rest.remove_prefix(rest.find('\n') + 1);
   }
-  throw InputError("{}:{}: this is not UTF-8 text; save the file as UTF-8. Of binary files, only .gz, .zst, .parquet "
-"and Megatron's .bin are read", path_.string(),
-                   line);
+  throw InputError(
+      "{}:{}: this is not UTF-8 text; save the file as UTF-8. Of binary files, only .gz, .zst, .parquet "
+      "and Megatron's .bin are read",
+      path_.string(), line);
 }
 
 }  // namespace trainer

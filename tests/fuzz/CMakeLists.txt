@@ -22,3 +22,4 @@ endfunction()
 trainer_fuzzer(safetensors checkpoint/safetensors.cpp checkpoint/stored_tensor.cpp model/json_config.cpp)
 trainer_fuzzer(torch_archive checkpoint/torch_archive.cpp checkpoint/pickle.cpp checkpoint/zip_directory.cpp
                checkpoint/stored_tensor.cpp)
+trainer_fuzzer(megatron data/megatron_reader.cpp)

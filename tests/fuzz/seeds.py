@@ -1,6 +1,7 @@
 """Writes the fuzzers' first inputs. Usage: seeds.py FOLDER, which gains a folder for each fuzzer."""
 
 import collections
+import struct
 import sys
 import zipfile
 from pathlib import Path
@@ -39,8 +40,14 @@ def torch_archive(folder):
                 wide.writestr(name, source.read(name))
 
 
+def megatron(folder):
+    for code, width in [(8, 2), (4, 4)]:
+        arrays = struct.pack("<3i3q3q", 2, 0, 3, 0, 2 * width, 2 * width, 0, 2, 3)
+        (folder / str(code)).write_bytes(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, 3, 3) + arrays)
+
+
 if __name__ == "__main__":
-    for write in (safetensors, torch_archive):
+    for write in (safetensors, torch_archive, megatron):
         corpus = Path(sys.argv[1]) / write.__name__
         corpus.mkdir(parents=True, exist_ok=True)
         write(corpus)
