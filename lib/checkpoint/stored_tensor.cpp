@@ -14,16 +14,19 @@ namespace {
 constexpr int64_t buffer_elements = int64_t{1} << 17;
 /// Reading this many unwanted elements costs about as much as another system call.
 constexpr int64_t cheap_gap = 1024;
+/// Holds enough columns of a large transposed matrix to fill whole cache lines of the result.
+constexpr int64_t tile_elements = int64_t{1} << 19;
+constexpr int64_t cache_line = 64;
 
 std::unique_ptr<std::byte[]> buffer_for(int64_t elements, DType type) {
-  return std::make_unique_for_overwrite<std::byte[]>(std::min(elements, buffer_elements) * size_of(type));
+  return std::make_unique_for_overwrite<std::byte[]>(elements * size_of(type));
 }
 
 /// Reads elements that are neighbours in the file, counted from the tensor's first.
 void read_run(const File& file, const StoredTensor& tensor, Range run, DType as, std::byte* out) {
   const int64_t size = size_of(tensor.type);
   if (as == tensor.type) return file.read(tensor.offset + run.begin * size, out, run.size() * size);
-  const auto buffer = buffer_for(run.size(), tensor.type);
+  const auto buffer = buffer_for(std::min(run.size(), buffer_elements), tensor.type);
   for (int64_t done = 0; done < run.size(); done += buffer_elements) {
     const int64_t count = std::min(buffer_elements, run.size() - done);
     file.read(tensor.offset + (run.begin + done) * size, buffer.get(), count * size);
@@ -31,8 +34,8 @@ void read_run(const File& file, const StoredTensor& tensor, Range run, DType as,
   }
 }
 
-/// Reads a transposed or sliced tensor. A range is cut into boxes, and each box is halved until it lies close together
-/// in the file, so that a transposed matrix costs a read per few columns and not one per element.
+/// Reads a transposed or sliced tensor. A range is cut into boxes, and each box is halved along its widest stride until
+/// it fits a tile with little waste, so that a transposed matrix costs a read a column and not one an element.
 class StridedReader {
  public:
   StridedReader(const File& file, const StoredTensor& tensor, DType as)
@@ -40,7 +43,7 @@ class StridedReader {
         tensor_(tensor),
         as_(as),
         out_strides_(row_major_strides(tensor.shape)),
-        buffer_(buffer_for(buffer_elements, as)) {}
+        tile_(buffer_for(tile_elements, as)) {}
 
   /// Reads `range` of the part of the tensor that starts at element `first` of the file and has the axes from `axis`
   /// on.
@@ -75,21 +78,31 @@ class StridedReader {
       if (box_[axis] > 1 && (box_[widest] == 1 || tensor_.strides[axis] > tensor_.strides[widest])) widest = axis;
     }
     const int64_t extent = box_[widest];
-    if (span <= buffer_elements && span <= wanted + extent * cheap_gap) {
-      read_run(file_, tensor_, {first, first + span}, as_, buffer_.get());
-      return scatter(0, buffer_.get(), out);
+    const int64_t stride = tensor_.strides[widest];
+    // Slabs that start far apart are read one by one, and padded so that they do not share the cache's sets.
+    const int64_t runs = extent > 1 && stride > cheap_gap ? extent : 1;
+    const int64_t run = span - (runs - 1) * stride;
+    const int64_t pitch = run + cache_line / size_of(as_);
+    if (pitch <= tile_elements / runs && run * runs <= wanted + extent * cheap_gap) {
+      for (int64_t i = 0; i < runs; ++i) {
+        read_run(file_, tensor_, Range{0, run}.shifted(first + i * stride), as_,
+                 tile_.get() + i * pitch * size_of(as_));
+      }
+      tile_strides_ = tensor_.strides;
+      if (runs > 1) tile_strides_[widest] = pitch;
+      return scatter(0, tile_.get(), out);
     }
     const int64_t half = extent / 2;
     box_[widest] = half;
     read_box(first, out);
     box_[widest] = extent - half;
-    read_box(first + half * tensor_.strides[widest], out + half * out_strides_[widest] * size_of(as_));
+    read_box(first + half * stride, out + half * out_strides_[widest] * size_of(as_));
     box_[widest] = extent;
   }
 
   void scatter(size_t axis, const std::byte* from, std::byte* out) const {
     const int64_t size = size_of(as_);
-    const int64_t from_step = tensor_.strides[axis] * size;
+    const int64_t from_step = tile_strides_[axis] * size;
     const int64_t out_step = out_strides_[axis] * size;
     const auto each = [&, count = box_[axis]](auto copy) {
       for (int64_t i = 0; i < count; ++i) copy(from + i * from_step, out + i * out_step);
@@ -105,7 +118,8 @@ class StridedReader {
   const StoredTensor& tensor_;
   DType as_;
   std::vector<int64_t> out_strides_;
-  std::unique_ptr<std::byte[]> buffer_;
+  std::unique_ptr<std::byte[]> tile_;
+  std::vector<int64_t> tile_strides_;
   std::vector<int64_t> box_;  ///< the extent along each axis of the box being read
 };
 
