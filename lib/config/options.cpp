@@ -2,6 +2,7 @@
 
 #include <type_traits>
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): a lambda needs none
 #define FIELD(member) [](RunConfig& config) -> auto& { return config.member; }
 
 namespace trainer {

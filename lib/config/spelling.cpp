@@ -63,7 +63,7 @@ std::optional<double> parse_number(std::string_view text) {
 
 std::string spell_number(double value) {
   if (value == std::floor(value) && std::abs(value) < largest_exact) return std::format("{:.0f}", value);
-  const std::string shortest = std::format("{}", value);
+  std::string shortest = std::format("{}", value);
   const size_t e = shortest.find('e');
   if (e == std::string::npos) return shortest;
   return std::format("{}{}e{:+}", shortest.substr(0, e), shortest.find('.') == std::string::npos ? ".0" : "",

@@ -107,7 +107,7 @@ Type<std::vector<std::string>> texts() {
 
 Type<DataConfig> validation() {
   const auto read = [](const Yaml& value, DataConfig& data) {
-    const bool is_share = !value.quoted && (parse_number(value.text) || value.text.ends_with('%'));
+    const bool is_share = parse_number(value.text) || value.text.ends_with('%');
     return is_share ? fraction().read(value, data.validation_fraction) : texts().read(value, data.validation);
   };
   const auto write = [](const DataConfig& data) -> std::string {

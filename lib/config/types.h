@@ -30,7 +30,7 @@ struct Type {
 
 /// A scalar that `parse` turns into an optional T.
 template <class T, class Parse, class Write>
-Type<T> scalar(std::string expects, Parse parse, Write write) {
+Type<T> scalar(std::string expects, const Parse& parse, const Write& write) {
   const auto read = [parse](const Yaml& value, T& field) {
     const std::optional<T> parsed = value.kind == Yaml::Kind::scalar ? parse(value.text) : std::nullopt;
     if (parsed) field = *parsed;

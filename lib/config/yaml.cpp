@@ -118,12 +118,16 @@ class TreeBuilder : public YAML::EventHandler {
   int64_t bytes_ = 0;
 };
 
-std::string_view remedy_for(const std::string& complaint) {
+std::string_view remedy_for(const std::string& complaint, const std::string& text) {
+  if (text.find("\n\t") != std::string::npos) return "indent with spaces, not tabs";
+  if (text.find("\u00A0") != std::string::npos) return "replace the no-break spaces (U+00A0) with plain ones";
+  if (text.find('\r') != std::string::npos && text.find('\n') == std::string::npos) return "end lines with LF or CRLF";
   if (complaint.find("anchor") != std::string::npos || complaint.find("alias") != std::string::npos) {
     return "put text that starts with * or & in quotes";
   }
   if (complaint.find("escape") != std::string::npos) return "put text with backslashes in single quotes";
-  return "indent with spaces, close every quote and bracket, and quote text that holds \": \" or starts with a brace";
+  return "check the indentation, close every quote and bracket, and quote text that holds \": \" or starts with a "
+         "brace";
 }
 
 }  // namespace
@@ -148,7 +152,8 @@ Yaml parse_yaml(std::string text, const std::string& source) {
     }
     return document;
   } catch (const YAML::Exception& error) {
-    throw InputError("{}:{}: not valid YAML ({}); {}", source, error.mark.line + 1, error.msg, remedy_for(error.msg));
+    throw InputError("{}:{}: not valid YAML ({}); {}", source, error.mark.line + 1, error.msg,
+                     remedy_for(error.msg, text));
   }
 }
 

@@ -71,7 +71,8 @@ data.validation: 0.05
   CHECK((c.checkpoint.every_steps == 500 && !c.checkpoint.every_seconds));
   CHECK((!c.data.shuffle && c.data.validation_fraction == 0.05 && c.data.validation.empty()));
 
-  CHECK(with({"data.validation='0.05'"}).data.validation == Strings{"0.05"});
+  CHECK(with({"data.validation='0.05'"}).data.validation_fraction == 0.05);
+  CHECK(with({"data.validation=[0.05]"}).data.validation == Strings{"0.05"});
   CHECK(with({"memory.limit=40GB"}).memory.limit == 40'000'000'000);
   CHECK(with({"parallel={sharding: hybrid_shard, shard_group: 8}"}).parallel.sharding == Sharding::zero3);
   const CheckpointConfig never = with({"checkpoint.every=Never"}).checkpoint;
@@ -120,7 +121,8 @@ TEST_CASE("a mistake is refused with its line and a remedy") {
       {"parallel: {sharding: none, shard_group: 2}", "other than none"},
       {"parallel.sharding: hybrid_shard", "needs parallel.shard_group"},
       {"lora.targets: []", "is empty"},
-      {"train:\n\tsteps: 1", ":5: "},
+      {"train:\n\tsteps: 1", "spaces, not tabs"},
+      {"train:\u00A0{}\ndevice: cpu", "no-break spaces"},
       {"train.freeze: *.bias", "in quotes"},
       {"data.text_field: \"text\ntrain.steps: 1", "close every quote"},
       {"---\ntrain.steps: 1", ":5: a second YAML document"},
