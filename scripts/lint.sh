@@ -41,7 +41,7 @@ while IFS= read -r -d '' file; do
     *.cpp | *.h | *.cu | *.cuh) cpp+=("$file") ;;
     tests/*.py) python+=("$file") ;;
     *.py) python+=("$file") typed+=("$file") ;;
-    *.sh | .ci/run) shell+=("$file") ;;
+    *.sh | *.sbatch | .ci/run) shell+=("$file") ;;
   esac
 done < <(git ls-files -z --cached --others --exclude-standard -- "${chosen[@]}")
 wait $! # A listing that failed must not pass as a repository with nothing to check.
