@@ -53,6 +53,7 @@ const StorageType& storage_type(const PickleValue& id) {
 
 std::vector<int64_t> integers(const PickleValue& tuple) {
   std::vector<int64_t> numbers;
+  numbers.reserve(tuple.items.size());
   for (const PickleValue* item : tuple.items) numbers.push_back(item->as_integer());
   return numbers;
 }
