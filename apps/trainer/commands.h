@@ -10,4 +10,5 @@ void add_check_command(CLI::App& app);
 void add_launch_command(CLI::App& app);
 void add_options_command(CLI::App& app);
 void add_preview_command(CLI::App& app);
+void add_tokenize_command(CLI::App& app);
 }  // namespace trainer

@@ -8,6 +8,7 @@ void add_commands(CLI::App& app) {
   add_check_command(app);
   add_options_command(app);
   add_preview_command(app);
+  add_tokenize_command(app);
   add_launch_command(app);
 }
 

@@ -29,6 +29,7 @@ void AddedTokens::add(AddedToken token) {
   std::fill_n(&starts_[pair_at(token.content, 0)], token.content.size() == 1 ? 256 : 1, 1);
   longest_ = std::max(longest_, token.content.size());
   strips_ = strips_ || token.lstrip || token.rstrip;
+  all_start_with_bracket_ = all_start_with_bracket_ && token.content[0] == '<';
   tokens_.push_back(std::move(token));
 }
 
@@ -47,6 +48,7 @@ AddedTokens::Found AddedTokens::next(std::string_view text, const Found& last, s
   if (tokens_.empty()) return {};
   // As in Hugging Face tokenizers, the search goes on from a token's own end, even inside what it swallowed.
   for (size_t at = last.end; at < text.size(); ++at) {
+    if (all_start_with_bracket_) at = std::min(text.find('<', at), text.size() - 1);
     if (starts_[pair_at(text, at)] == 0) continue;
     const AddedToken* token = longest_at(text, at);
     if (token == nullptr) continue;

@@ -60,6 +60,7 @@ class AddedTokens {
   std::vector<AddedToken> tokens_;
   size_t longest_ = 0;
   bool strips_ = false;
+  bool all_start_with_bracket_ = true;
   Regex word_character_{R"([\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\x{200C}\x{200D}])"};
 
   /// A trie. Node 0 is the root; an edge's key is its node and its byte.

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "text/merge_table.h"
 #include "text/vocabulary.h"
 #include "text/word_cache.h"
 
@@ -47,23 +48,24 @@ class Bpe {
   bool is_seam(std::string_view text, size_t offset) const;
 
  private:
-  static constexpr uint32_t no_rank = UINT32_MAX;
-
-  struct Merge {
-    int32_t left = -1;
-    int32_t right = -1;
-    uint32_t rank = no_rank;
-    int32_t result = -1;
+  /// The token of a character below U+10000. If byte-level, its bytes make that token by merges up to `rank`.
+  struct Character {
+    int32_t id = -1;
+    int32_t rank = MergeTable::no_rank;
   };
 
-  void add_merge(const MergeRule& rule, uint32_t rank);
-  size_t slot_of(int32_t left, int32_t right) const;
-  const Merge& merge_of(int32_t left, int32_t right) const { return merges_[slot_of(left, right)]; }
+  void add_merge(const MergeRule& rule, int32_t rank);
+  void index_characters();
+  Character merged_alone(std::string_view character) const;
+  /// False if no merge can join the characters on the two sides of `offset`.
+  bool may_join(std::string_view word, size_t offset) const;
 
   void encode_afresh(std::string_view word, WordCache& cache, std::vector<int32_t>& ids) const;
   void merge(std::string_view part, std::vector<int32_t>& ids) const;
   /// Appends the tokens that merging starts from. Returns whether all of `text` had some.
   bool append_symbols(std::string_view text, std::vector<int32_t>& ids) const;
+  /// The token of the character at `offset`, if its bytes are sure to merge into that before anything else; or -1.
+  int32_t whole_character(std::string_view text, size_t offset) const;
   /// These merge in place, and return how many symbols are left.
   size_t merge_few(std::span<int32_t> symbols) const;
   size_t merge_many(std::span<int32_t> symbols) const;
@@ -72,8 +74,13 @@ class Bpe {
   BpeOptions options_;
   int32_t unknown_ = -1;
   std::array<int32_t, 256> byte_ids_{};  ///< byte-level or fallback tokens; -1 where there is none
-  std::vector<Merge> merges_;            ///< a hash table
-  std::bitset<65536> joinable_;          ///< the pairs of neighbouring bytes that may end up in one token
+  std::vector<Character> characters_ = std::vector<Character>(0x10000);
+  MergeTable merges_;
+  /// Where merges join: by a hash of the two characters if they are whole and not both ASCII, else by the two bytes.
+  std::vector<bool> joins_characters_ = std::vector<bool>(1 << 19);
+  std::bitset<65536> joins_bytes_;
+  /// By the two bytes where it joins, the lowest rank of a merge that takes only a part of a character.
+  std::vector<int32_t> first_theft_ = std::vector<int32_t>(65536, MergeTable::no_rank);
 };
 
 }  // namespace trainer::text

@@ -13,14 +13,13 @@ void split_digits(std::string_view text, bool individual, const Visit& visit) {
   size_t done = 0;
   bool after_digit = false;
   for (size_t at = 0; at < text.size();) {
-    const bool is_ascii = static_cast<uint8_t>(text[at]) < 0x80;
-    const bool digit = is_ascii ? text[at] >= '0' && text[at] <= '9' : is_numeric(char_at(text, at));
+    const bool digit = is_ascii(text[at]) ? text[at] >= '0' && text[at] <= '9' : is_numeric(char_at(text, at));
     if ((digit != after_digit || (digit && individual)) && at > 0) {
       visit(text.substr(done, at - done));
       done = at;
     }
     after_digit = digit;
-    at += is_ascii ? 1 : char_size(text[at]);
+    at += is_ascii(text[at]) ? 1 : char_size(text[at]);
   }
   visit(text.substr(done));
 }

@@ -7,6 +7,7 @@
 /// Characters of UTF-8 text. Only `find_invalid_utf8` takes text that may be invalid.
 namespace trainer::text {
 
+inline bool is_ascii(char byte) { return static_cast<uint8_t>(byte) < 0x80; }
 inline bool is_inner_byte(char byte) { return (static_cast<uint8_t>(byte) & 0xC0) == 0x80; }
 
 inline size_t char_size(char first_byte) {

@@ -81,8 +81,14 @@ bool Vocabulary::has_token_across(std::string_view text, size_t offset) const {
 }
 
 std::string spell_bytes(std::string_view bytes) {
-  std::string token;
-  for (const char byte : bytes) append_char(character_of_byte[static_cast<uint8_t>(byte)], token);
+  std::string token(2 * bytes.size(), '\0');
+  size_t size = 0;
+  for (const char byte : bytes) {
+    const char32_t code = character_of_byte[static_cast<uint8_t>(byte)];
+    if (code >= 0x80) token[size++] = static_cast<char>(0xC0 | code >> 6);
+    token[size++] = static_cast<char>(code >= 0x80 ? 0x80 | (code & 0x3F) : code);
+  }
+  token.resize(size);
   return token;
 }
 

@@ -80,6 +80,20 @@ def test_real_tokenizers(name, public_data):
     assert answer["pieces"][0]["cuts"] and answer["pieces"][-1]["cuts"]
 
 
+@pytest.mark.parametrize("shuffled", [0, 30, 1000])
+def test_merges_in_any_order_of_rank(shuffled, tmp_path):
+    """The shortcuts through BPE must not count on a token's merge coming before those that use the token."""
+    description = json.loads(build("gpt2").to_str())
+    rng, merges = random.Random(SEED), list(enumerate(description["model"]["merges"]))
+    merges.sort(key=lambda item: item[0] + rng.uniform(0, shuffled))
+    description["model"]["merges"] = [merge for _, merge in merges]
+    description["pre_tokenizer"]["pretokenizers"][0]["use_regex"] = False
+    (tmp_path / "tokenizer.json").write_text(json.dumps(description))
+    documents = zoo.training_text() + awkward_documents(short=0, long=1)
+    expected = ids_of(Tokenizer.from_str(json.dumps(description)), documents)
+    assert_same_ids(ours(tmp_path, documents), expected, documents)
+
+
 def characters():
     """All that Python's Unicode assigns, but a sample of the ideographs; and the gaps where later versions add some."""
     codes = [*range(0x3400), *range(0xA000, 0xAD00), *range(0xF900, 0x12000), *range(0x16100, 0x17000)]

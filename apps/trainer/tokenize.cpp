@@ -1,0 +1,49 @@
+#include <array>
+#include <charconv>
+#include <iostream>
+
+#include "commands.h"
+#include "data/encode.h"
+#include "data/sources.h"
+#include "data/tokenizer_source.h"
+
+namespace trainer {
+namespace {
+
+/// Prints one JSON array a document. `in_document` carries an open array over to the next run.
+void print(const TokenRun& run, bool& in_document) {
+  std::string text;
+  auto end = run.ends.begin();
+  for (int64_t i = 0;; ++i) {
+    for (; end != run.ends.end() && *end == i; ++end) {
+      text += in_document ? "]\n" : "[]\n";
+      in_document = false;
+    }
+    if (i == std::ssize(run.tokens)) break;
+    std::array<char, 16> item{in_document ? ',' : '['};
+    text.append(item.data(), std::to_chars(&item[1], &item.back(), run.tokens[i]).ptr);
+    in_document = true;
+  }
+  if (!(std::cout << text << std::flush)) throw Error("cannot write to standard output");
+}
+
+}  // namespace
+
+void add_tokenize_command(CLI::App& app) {
+  CLI::App* command = app.add_subcommand("tokenize", "Prints each document's token ids, as one JSON array a line");
+  CLI::Option* source = command->add_option("--tokenizer", "A file, a folder, a hub id, or bytes")->required();
+  CLI::Option* field = command->add_option("--text-field", "The field that holds the text")->default_val("text");
+  CLI::Option* files = command->add_option("files", "Data files, as in data.train")->required();
+  files->take_all()->expected(1, -1)->allow_extra_args();
+  command->callback([=] {
+    const auto paths = find_data_files("files", files->as<std::vector<std::string>>(), Network::allowed);
+    const Tokenizer tokenizer = open_tokenizer(source->as<std::string>());
+    const Encoding encoding{.config = {.text_field = field->as<std::string>(), .append_eos = false},
+                            .tokenizer = [&] { return Tokenizer(tokenizer); },
+                            .add_bos = false};
+    bool in_document = false;
+    encode_files(paths, encoding, [&](const TokenRun& run) { print(run, in_document); });
+  });
+}
+
+}  // namespace trainer
