@@ -201,7 +201,7 @@ class Conversations {
                      excerpt(simdjson::minify(message)));
     }
     const JsonValue value = *used.find(message);
-    if (value.is_string()) return value;
+    if (std::string_view text; value.get(text) == simdjson::SUCCESS) return text;
     if (value.is_null()) return "";
     throw RowError("has {} as a message's \"{}\", which must be text", kind_of(value), used.name());
   }

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import os
 import random
 import struct
 
@@ -11,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hub.mock_hub import MockHub
 from support.programs import BIN
 
 EOS = 256
@@ -205,17 +207,21 @@ def test_an_entry_must_name_files(entry, message, refusal):
     assert message in text
 
 
-def test_a_hub_data_set_is_read_from_the_hub_cache(tmp_path, monkeypatch, examples):
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    repository = tmp_path / "hub/datasets--owner--name"
-    commit = "a" * 40
-    for name, content in {
-        "refs/v2": commit,
-        f"snapshots/{commit}/en/train-1.jsonl": '{"text": "two"}',
-        f"snapshots/{commit}/en/train-0.jsonl": '{"text": "one"}',
-        f"snapshots/{commit}/en/test-0.jsonl": '{"text": "no"}',
-    }.items():
-        (repository / name).parent.mkdir(parents=True, exist_ok=True)
-        (repository / name).write_text(content)
-    assert texts_of(examples("hf://datasets/owner/name@v2/en/train-*.jsonl")) == ["one", "two"]
+def test_a_hub_data_set_is_downloaded_once_and_then_works_offline(tmp_path, monkeypatch, request, examples, refusal):
+    hub = MockHub()
+    request.addfinalizer(hub.stop)
+    index, tokens = megatron([[1, 2]], [0, 1])
+    files = {f"en/train-{i}.jsonl": json_lines([{"input_ids": [i, 9]}]) for i in (1, 0)}
+    hub.publish("datasets/owner/name", files | {"en/test.jsonl": b"?", "m.idx": index, "m.bin": tokens}, "v2")
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    entries = ["hf://datasets/owner/name@v2/en/train-*.jsonl", "hf://datasets/owner/name@v2/m.bin"]
+    assert "the nearest is en/test.jsonl" in refusal("hf://datasets/owner/name@v2/en/test.json")
+    for offline in "001":
+        monkeypatch.setenv("HF_HUB_OFFLINE", offline)
+        assert [tokens for tokens, _ in examples(entries)] == [[0, 9], [1, 9], [1, 2]]
+    assert len(list(tmp_path.glob(".cache/trainer/tokens/*"))) == 1
+    assert not list(tmp_path.rglob("test.jsonl"))

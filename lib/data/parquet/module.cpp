@@ -2,6 +2,7 @@
 
 #include <arrow/array.h>
 #include <arrow/io/file.h>
+#include <arrow/memory_pool.h>
 #include <arrow/record_batch.h>
 #include <arrow/scalar.h>
 #include <parquet/arrow/reader.h>
@@ -101,7 +102,9 @@ void collect_leaves(const parquet::arrow::SchemaField& field, std::vector<int>& 
 class ArrowReader final : public RowReader {
  public:
   ArrowReader(const fs::path& path, const WantedFields& wanted) {
-    parquet::ReaderProperties reading;
+    // Arrow's default allocator keeps freed memory for each thread that has taken a turn at reading.
+    arrow::MemoryPool* pool = arrow::system_memory_pool();
+    parquet::ReaderProperties reading(pool);
     reading.enable_buffered_stream();
     reading.set_buffer_size(1 << 20);
     reading.set_page_checksum_verification(true);
@@ -109,8 +112,8 @@ class ArrowReader final : public RowReader {
     decoding.set_pre_buffer(false);
     decoding.set_batch_size(128);
     parquet::arrow::FileReaderBuilder builder;
-    check(builder.Open(checked(arrow::io::ReadableFile::Open(path.string())), reading));
-    file_ = checked(builder.properties(decoding)->Build());
+    check(builder.Open(checked(arrow::io::ReadableFile::Open(path.string(), pool)), reading));
+    file_ = checked(builder.memory_pool(pool)->properties(decoding)->Build());
 
     for (const auto& column : file_->manifest().schema_fields) {
       const std::string& name = column.field->name();
