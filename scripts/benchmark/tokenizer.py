@@ -62,23 +62,24 @@ def corpora(texts: list[str], size: int) -> dict[str, str]:
     return {name: text for name, parts in sources.items() if (text := next(joined(parts, size), ""))}
 
 
-def time_theirs(tokenizer: Tokenizer, documents: list[str]) -> float:
-    start = time.perf_counter()
+def time_theirs(tokenizer: Tokenizer, documents: list[str], cpu_time: bool) -> float:
+    clock = time.process_time if cpu_time else time.perf_counter
+    start = clock()
     encodings = tokenizer.encode_batch_fast(documents, add_special_tokens=False)
-    seconds = time.perf_counter() - start
+    seconds = clock() - start
     del encodings  # freeing them is not counted
     return seconds
 
 
-def compare(path: Path, name: str, text: str, repeats: int) -> str:
+def compare(path: Path, name: str, text: str, repeats: int, cpu_time: bool) -> str:
     tokenizer = Tokenizer.from_file(str(path))
     cuttings = [list(joined(text.splitlines(keepends=True), size)) for size in DOCUMENT_SIZES]
-    theirs, documents = min((time_theirs(tokenizer, cut), cut) for _ in range(repeats) for cut in cuttings)
+    theirs, documents = min((time_theirs(tokenizer, cut, cpu_time), cut) for _ in range(repeats) for cut in cuttings)
     command = [str(DRIVER), str(path), "time", str(len(os.sched_getaffinity(0)))]
     runs = [json.loads(subprocess.check_output(command, input=json.dumps(documents).encode())) for _ in range(repeats)]
     if runs[0]["ids"] != [each.ids for each in tokenizer.encode_batch_fast(documents, add_special_tokens=False)]:
         raise SystemExit(f"{path} gives other ids than Hugging Face tokenizers on {name}")
-    ours, load = (min(run[key] for run in runs) for key in ("seconds", "load_seconds"))
+    ours, load = (min(run[key] for run in runs) for key in ("cpu_seconds" if cpu_time else "seconds", "load_seconds"))
     megabytes = len(text.encode()) / 1e6
     return (
         f"| {path.parent.name} | {name} | {megabytes:.1f} | {megabytes / ours:.0f} | {megabytes / theirs:.1f} "
@@ -92,12 +93,13 @@ def main() -> None:
     parser.add_argument("--text", action="append", default=[], metavar="NAME=FILE")
     parser.add_argument("--megabytes", type=float, default=2, help="the most text of each kind")
     parser.add_argument("--repeats", type=int, default=2, help="the best time counts")
+    parser.add_argument("--cpu-time", action="store_true", help="counts processor time, for a machine that is busy")
     options = parser.parse_args()
     texts = corpora(options.text, int(options.megabytes * 1e6))
     print("| Tokenizer | Text | MB | Trainer, MB/s | Hugging Face, MB/s | Ratio | Load, ms |\n" + "|---" * 7 + "|")
     for path in options.tokenizers:
         for name, text in texts.items():
-            print(compare(path, name, text, options.repeats), flush=True)
+            print(compare(path, name, text, options.repeats, options.cpu_time), flush=True)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <ctime>
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <thread>
@@ -53,6 +54,7 @@ json check(const Tokenizer& tokenizer, const std::vector<std::string>& documents
 json time(const Tokenizer& tokenizer, const std::vector<std::string>& documents, int threads) {
   std::vector<std::vector<int32_t>> ids(documents.size());
   std::atomic<size_t> next = 0;
+  const std::clock_t cpu_start = std::clock();
   const auto start = Clock::now();
   {
     std::vector<std::jthread> workers(threads);
@@ -64,7 +66,8 @@ json time(const Tokenizer& tokenizer, const std::vector<std::string>& documents,
     }
   }
   const double seconds = seconds_since(start);
-  return {{"seconds", seconds}, {"ids", ids}};
+  const double cpu_seconds = static_cast<double>(std::clock() - cpu_start) / CLOCKS_PER_SEC;
+  return {{"seconds", seconds}, {"cpu_seconds", cpu_seconds}, {"ids", ids}};
 }
 
 }  // namespace
