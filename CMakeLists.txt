@@ -26,6 +26,32 @@ find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
+if(TRAINER_CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90 CACHE STRING "GPU architectures")
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
+  if(TRAINER_WERROR)
+    add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>)
+  endif()
+endif()
+
+# LibTorch, from a conda environment or a PyTorch wheel on CMAKE_PREFIX_PATH. Its own CMake package is not used, since
+# that one rewrites the project's CUDA flags and asks for parts of the toolkit that we never call.
+find_path(TORCH_INCLUDE ATen/ATen.h REQUIRED)
+add_library(libtorch INTERFACE)
+target_include_directories(libtorch SYSTEM INTERFACE ${TORCH_INCLUDE})
+set(torch_parts c10 torch_cpu)
+if(TRAINER_CUDA)
+  list(APPEND torch_parts c10_cuda torch_cuda)
+endif()
+foreach(part IN LISTS torch_parts)
+  find_library(TORCH_${part} ${part} REQUIRED)
+  target_link_libraries(libtorch INTERFACE ${TORCH_${part}})
+endforeach()
+
 # Declares the current folder of lib as the target trainer_NAME. The other arguments go to target_link_libraries.
 function(trainer_library name)
   file(GLOB sources CONFIGURE_DEPENDS *.cpp)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "base/host_device.h"
 
@@ -17,6 +18,12 @@ class Random {
 
   /// An independent generator for a step, an epoch, a tensor and so on.
   TRAINER_HD Random fork(uint64_t label) const { return Random(mix(bits(label) ^ 0xD1B54A32D192ED03ULL)); }
+
+  Random fork(std::string_view name) const {
+    Random forked = *this;
+    for (const char letter : name) forked = forked.fork(static_cast<unsigned char>(letter));
+    return forked;
+  }
 
   TRAINER_HD uint64_t bits(uint64_t index) const { return mix(key_ + index * 0x9E3779B97F4A7C15ULL); }
 

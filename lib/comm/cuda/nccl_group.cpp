@@ -1,0 +1,74 @@
+#include "comm/cuda/nccl_group.h"
+
+#include <nccl.h>
+
+#include <cstring>
+
+#include "base/error.h"
+
+namespace trainer {
+namespace {
+
+void check(ncclResult_t status, const char* action) {
+  if (status != ncclSuccess) {
+    throw Error("NCCL failed to {}: {}. {}", action, ncclGetErrorString(status), ncclGetLastError(nullptr));
+  }
+}
+
+ncclDataType_t type_of(const Tensor& tensor) {
+  if (tensor.type == DType::fp64) return ncclFloat64;
+  return tensor.type == DType::fp32 ? ncclFloat32 : tensor.type == DType::bf16 ? ncclBfloat16 : ncclFloat16;
+}
+
+class NcclGroup : public Group {
+ public:
+  explicit NcclGroup(const Ranks& ranks) : Group(ranks.rank(), ranks.size()) {
+    ncclUniqueId id{};
+    if (ranks.leads()) check(ncclGetUniqueId(&id), "make an id");
+    const std::string shared = ranks.broadcast(std::string(id.internal, sizeof id.internal));
+    std::memcpy(id.internal, shared.data(), sizeof id.internal);
+    check(ncclCommInitRank(&communicator_, size(), id, rank()), "join its ranks");
+  }
+  NcclGroup(const NcclGroup&) = delete;
+  NcclGroup& operator=(const NcclGroup&) = delete;
+  ~NcclGroup() override { ncclCommDestroy(communicator_); }
+
+  void all_gather(Stream& stream, const Tensor& whole, const Tensor& part) override {
+    queue(stream, part, "gather", [&](cudaStream_t on) {
+      return ncclAllGather(part.data, whole.data, part.bytes(), ncclUint8, communicator_, on);
+    });
+  }
+  void reduce_scatter(Stream& stream, const Tensor& part, const Tensor& whole) override {
+    queue(stream, part, "reduce", [&](cudaStream_t on) {
+      return ncclReduceScatter(whole.data, part.data, part.size(), type_of(part), ncclSum, communicator_, on);
+    });
+  }
+  void all_reduce(Stream& stream, const Tensor& tensor) override {
+    queue(stream, tensor, "reduce", [&](cudaStream_t on) {
+      return ncclAllReduce(tensor.data, tensor.data, tensor.size(), type_of(tensor), ncclSum, communicator_, on);
+    });
+  }
+  void send(Stream& stream, const Tensor& tensor, int peer) override {
+    queue(stream, tensor, "send",
+          [&](cudaStream_t on) { return ncclSend(tensor.data, tensor.bytes(), ncclUint8, peer, communicator_, on); });
+  }
+  void receive(Stream& stream, const Tensor& tensor, int peer) override {
+    queue(stream, tensor, "receive",
+          [&](cudaStream_t on) { return ncclRecv(tensor.data, tensor.bytes(), ncclUint8, peer, communicator_, on); });
+  }
+
+ private:
+  /// A tensor is empty on all members or on none.
+  template <class Function>
+  static void queue(Stream& stream, const Tensor& tensor, const char* action, Function call) {
+    if (tensor.size() > 0) stream.submit([&] { check(call(static_cast<cudaStream_t>(stream.handle())), action); });
+  }
+
+  ncclComm_t communicator_ = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<Group> open_nccl_group(const Ranks& ranks) { return std::make_unique<NcclGroup>(ranks); }
+
+}  // namespace trainer

@@ -1,0 +1,8 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+trainer_library(device PUBLIC trainer_base PRIVATE OpenMP::OpenMP_CXX)
+target_sources(trainer_device PRIVATE cpu/cpu_device.cpp)
+if(TRAINER_CUDA)
+  target_sources(trainer_device PRIVATE cuda/cuda_device.cpp)
+  target_compile_definitions(trainer_device PUBLIC TRAINER_CUDA)
+  target_link_libraries(trainer_device PRIVATE libtorch CUDA::cudart)
+endif()

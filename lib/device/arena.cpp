@@ -1,0 +1,114 @@
+#include "device/arena.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+
+namespace trainer {
+
+// Largest first, each into the lowest gap among the slots that it meets. Those are found through buckets of time, so
+// that a program of many micro-batches costs time in proportion to its length.
+void pack(ArenaPlan& plan) {
+  constexpr int64_t bucket_ticks = 256;
+  std::vector<ArenaPlan::Slot*> order;
+  for (auto& slot : plan.slots) {
+    if (slot.bytes > 0) order.push_back(&slot);
+  }
+  std::ranges::stable_sort(order, std::greater{}, &ArenaPlan::Slot::bytes);
+
+  std::vector<std::vector<const ArenaPlan::Slot*>> buckets;
+  std::vector<Range> taken;
+  plan.bytes = 0;
+  for (auto* slot : order) {
+    const Range mine{slot->lifetime.begin / bucket_ticks, slot->lifetime.end / bucket_ticks + 1};
+    buckets.resize(std::max<size_t>(buckets.size(), mine.end));
+    taken.clear();
+    for (int64_t bucket = mine.begin; bucket < mine.end; ++bucket) {
+      for (const auto* other : buckets[bucket]) {
+        if (!other->lifetime.overlap(slot->lifetime).empty()) taken.push_back(Range{0, other->bytes}.shifted(other->offset));
+      }
+      buckets[bucket].push_back(slot);
+    }
+    std::ranges::sort(taken, {}, &Range::begin);
+    slot->offset = 0;
+    for (const Range range : taken) {
+      if (slot->offset + slot->bytes <= range.begin) break;
+      slot->offset = std::max(slot->offset, range.end);
+    }
+    plan.bytes = std::max(plan.bytes, slot->offset + slot->bytes);
+  }
+}
+
+Lease& Lease::operator=(Lease&& other) noexcept {
+  close();
+  arena_ = std::exchange(other.arena_, nullptr);
+  slot_ = other.slot_;
+  used_ = other.used_;
+  return *this;
+}
+
+Tensor Lease::take(DType type, int64_t rows, int64_t cols) {
+  const int64_t start = std::exchange(used_, used_ + round_up(rows * cols * size_of(type), 256));
+  return Tensor::dense(arena_->grow(slot_, used_) + start, type, rows, cols);
+}
+
+void Lease::close() noexcept {
+  if (arena_ != nullptr) std::exchange(arena_, nullptr)->close(slot_);
+}
+
+void Arena::begin_rehearsal() {
+  replayed_ = nullptr;
+  rehearsed_ = {};
+  opened_ = 0;
+  clock_ = 0;
+}
+
+ArenaPlan Arena::end_rehearsal() {
+  ensure(clock_ == 2 * std::ssize(rehearsed_.slots), "a program closes every lease that it opens");
+  pack(rehearsed_);
+  return std::move(rehearsed_);
+}
+
+void Arena::reserve(int64_t bytes) {
+  memory_.reset();
+  memory_ = device_.allocate(bytes, Tier::device);
+  capacity_ = bytes;
+}
+
+void Arena::replay(const ArenaPlan& plan) {
+  ensure(plan.bytes <= capacity_, "the arena was reserved for every plan");
+  replayed_ = &plan;
+  opened_ = 0;
+}
+
+Lease Arena::open() {
+  if (replayed_ == nullptr) {
+    rehearsed_.slots.push_back({.lifetime = {clock_++, 0}});
+  } else {
+    ensure(opened_ < replayed_->slots.size(), "a run opens the leases that its rehearsal did");
+  }
+  Lease lease;
+  lease.arena_ = this;
+  lease.slot_ = opened_++;
+  return lease;
+}
+
+std::byte* Arena::grow(size_t slot, int64_t bytes) {
+  if (replayed_ == nullptr) {
+    rehearsed_.slots[slot].bytes = std::max(rehearsed_.slots[slot].bytes, bytes);
+    return dry_address(0);
+  }
+  ensure(bytes <= replayed_->slots[slot].bytes, "a lease grows no further than in its rehearsal");
+  return memory_.get() + replayed_->slots[slot].offset;
+}
+
+void Arena::close(size_t slot) {
+  if (replayed_ == nullptr) {
+    rehearsed_.slots[slot].lifetime.end = clock_++;
+  } else if (device_.poisons_released_memory()) {
+    device_.compute().fill(memory_.get() + replayed_->slots[slot].offset, 0xFF, replayed_->slots[slot].bytes);
+  }
+}
+
+}  // namespace trainer

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <vector>
+
+#include "device/device.h"
+
+namespace trainer {
+
+/// Where each lease of one program lies in the arena, in the order in which the program opens them.
+struct ArenaPlan {
+  struct Slot {
+    int64_t bytes = 0;
+    Range lifetime;  ///< in openings and closings of leases
+    int64_t offset = 0;
+  };
+  std::vector<Slot> slots;
+  int64_t bytes = 0;
+};
+
+/// Gives every slot an offset, so that slots which are alive together don't overlap, and sets the total.
+void pack(ArenaPlan& plan);
+
+class Arena;
+
+/// A stack of tensors in the arena. It lives on the compute stream's timeline: another stream follows the compute
+/// stream before it first touches a lease, and the compute stream waits for that stream before the lease closes.
+class Lease {
+ public:
+  Lease() = default;
+  Lease(Lease&& other) noexcept { *this = std::move(other); }
+  Lease& operator=(Lease&& other) noexcept;
+  ~Lease() { close(); }
+
+  explicit operator bool() const { return arena_ != nullptr; }
+  Tensor take(DType type, int64_t rows, int64_t cols);
+
+  /// Makes `take` hand out the memory after `mark` again. The same calls then give the same tensors.
+  void rewind(int64_t mark = 0) { used_ = mark; }
+  int64_t mark() const { return used_; }
+
+  void close() noexcept;
+
+ private:
+  friend class Arena;
+  Arena* arena_ = nullptr;
+  size_t slot_ = 0;
+  int64_t used_ = 0;
+};
+
+/// All the memory that comes and goes during a program. The program is first rehearsed on a dry device with the
+/// largest batch, which records how long each lease lives and how far it grows. Real runs then replay that plan.
+class Arena {
+ public:
+  explicit Arena(Device& device) : device_(device) {}
+
+  void begin_rehearsal();
+  ArenaPlan end_rehearsal();
+
+  /// Allocates the memory, once, for the largest plan.
+  void reserve(int64_t bytes);
+  /// Starts a run. `plan` outlives it.
+  void replay(const ArenaPlan& plan);
+
+  Lease open();
+
+ private:
+  friend class Lease;
+  std::byte* grow(size_t slot, int64_t bytes);
+  void close(size_t slot);
+
+  Device& device_;
+  Buffer memory_;
+  int64_t capacity_ = 0;
+  ArenaPlan rehearsed_;
+  const ArenaPlan* replayed_ = nullptr;
+  size_t opened_ = 0;
+  int64_t clock_ = 0;
+};
+
+}  // namespace trainer

@@ -1,0 +1,167 @@
+#include <omp.h>
+#include <pmmintrin.h>
+#include <sys/mman.h>
+
+#include <condition_variable>
+#include <cstring>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "base/error.h"
+#include "base/machine.h"
+#include "device/device.h"
+
+namespace trainer {
+namespace {
+
+/// Work in order, and who has to run it.
+class Queue {
+ public:
+  enum class Runner { worker, whoever_waits, whoever_submits };
+
+  explicit Queue(Runner runner) : runner_(runner) {}
+
+  void push(std::function<void()> work) {
+    std::unique_lock lock(mutex_);
+    waiting_.push_back(std::move(work));
+    ++pushed_;
+    if (runner_ == Runner::whoever_submits) run_next(lock);
+    has_work_.notify_one();
+  }
+
+  int64_t pushed() {
+    const std::lock_guard lock(mutex_);
+    return pushed_;
+  }
+
+  void finish(int64_t count) {
+    std::unique_lock lock(mutex_);
+    while (finished_ < count) {
+      if (runner_ == Runner::worker) {
+        wanted_ = std::min(wanted_, count);
+        has_finished_.wait(lock);
+      } else {
+        run_next(lock);
+      }
+    }
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+  void serve(const std::stop_token& stop) {
+    std::unique_lock lock(mutex_);
+    while (has_work_.wait(lock, stop, [&] { return !waiting_.empty(); })) run_next(lock);
+  }
+
+ private:
+  /// After a failure the remaining work is skipped, and everyone who waits gets the failure.
+  void run_next(std::unique_lock<std::mutex>& lock) {
+    const auto work = std::move(waiting_.front());
+    waiting_.pop_front();
+    std::exception_ptr failure = failure_;
+    lock.unlock();
+    try {
+      if (!failure) work();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    lock.lock();
+    failure_ = failure;
+    if (++finished_ >= wanted_) {
+      wanted_ = INT64_MAX;
+      has_finished_.notify_all();
+    }
+  }
+
+  Runner runner_;
+  std::mutex mutex_;
+  std::condition_variable_any has_work_;
+  std::condition_variable has_finished_;
+  std::deque<std::function<void()>> waiting_;
+  int64_t pushed_ = 0;
+  int64_t finished_ = 0;
+  int64_t wanted_ = INT64_MAX;  ///< the least count that anyone waits for; waking them earlier would cost a core
+  std::exception_ptr failure_;
+};
+
+struct Ticket : Event::Marker {
+  Ticket(std::shared_ptr<Queue> of, int64_t number) : queue(std::move(of)), count(number) {}
+  void synchronize() override { queue->finish(count); }
+
+  std::shared_ptr<Queue> queue;
+  int64_t count;
+};
+
+/// Denormal numbers, which softmax produces in bulk, are a hundred times slower on some CPUs.
+void prepare_team(int threads) {
+  omp_set_num_threads(threads);
+#pragma omp parallel
+  _mm_setcsr(_mm_getcsr() | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
+}
+
+class CpuStream : public Stream {
+ public:
+  CpuStream(Queue::Runner runner, int threads) : queue_(std::make_shared<Queue>(runner)) {
+    if (runner != Queue::Runner::worker) {
+      omp_set_num_threads(threads);
+      return;
+    }
+    worker_ = std::jthread([queue = queue_, threads](const std::stop_token& stop) {
+      prepare_team(threads);
+      queue->serve(stop);
+    });
+  }
+
+  void submit(std::function<void()> work) override { queue_->push(std::move(work)); }
+  void copy(void* to, const void* from, int64_t bytes) override {
+    if (bytes > 0) submit([=] { std::memcpy(to, from, bytes); });
+  }
+  void fill(void* to, uint8_t byte, int64_t bytes) override {
+    if (bytes > 0) submit([=] { std::memset(to, byte, bytes); });
+  }
+  Event record() override { return Event(std::make_shared<Ticket>(queue_, queue_->pushed())); }
+  void wait(const Event& event) override {
+    if (event.marker() != nullptr) submit([event] { event.synchronize(); });
+  }
+
+ private:
+  std::shared_ptr<Queue> queue_;
+  std::jthread worker_;
+};
+
+class CpuDevice : public Device {
+ public:
+  CpuDevice(int threads, Pacing pacing) : threads_(threads), pacing_(pacing) {
+    using enum Queue::Runner;
+    const auto main = pacing == Pacing::threads ? worker : whoever_waits;
+    const auto side = pacing == Pacing::hold_compute ? whoever_submits : main;
+    transfer_ = std::make_unique<CpuStream>(side, 1);
+    save_ = std::make_unique<CpuStream>(side, 1);
+    compute_ = std::make_unique<CpuStream>(main, threads);
+  }
+
+  DeviceKind kind() const override { return DeviceKind::cpu; }
+  std::string name() const override { return std::format("CPU, {} thread{}", threads_, threads_ == 1 ? "" : "s"); }
+  bool poisons_released_memory() const override { return pacing_ != Pacing::threads; }
+  int64_t available_memory() const override { return machine::available_memory(); }
+  int64_t peak_memory() const override { return machine::peak_resident_memory(); }
+
+  Buffer allocate(int64_t bytes, Tier /*tier*/) override {
+    const size_t length = std::max<int64_t>(bytes, 1);
+    void* memory = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) throw Error("cannot allocate {} of host memory", format_bytes(bytes));
+    madvise(memory, length, MADV_HUGEPAGE);
+    if (poisons_released_memory()) std::memset(memory, 0xFF, length);
+    return {static_cast<std::byte*>(memory), [length](std::byte* data) { munmap(data, length); }};
+  }
+
+ private:
+  int threads_;
+  Pacing pacing_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> open_cpu(int threads, Pacing pacing) { return std::make_unique<CpuDevice>(threads, pacing); }
+
+}  // namespace trainer

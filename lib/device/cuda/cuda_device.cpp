@@ -1,0 +1,117 @@
+#include "device/cuda/cuda_device.h"
+
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+#include <cuda_runtime_api.h>
+
+#include "base/error.h"
+
+namespace trainer {
+namespace {
+
+struct CudaMarker : Event::Marker {
+  explicit CudaMarker(cudaStream_t stream) {
+    check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync), "create an event");
+    check_cuda(cudaEventRecord(event, stream), "record an event");
+  }
+  CudaMarker(const CudaMarker&) = delete;
+  CudaMarker& operator=(const CudaMarker&) = delete;
+  ~CudaMarker() override { cudaEventDestroy(event); }
+
+  void synchronize() override { check_cuda(cudaEventSynchronize(event), "finish queued work"); }
+
+  cudaEvent_t event = nullptr;
+};
+
+/// One of LibTorch's streams, so that its attention and its temporaries follow our order. Every call makes the stream's
+/// GPU current, since any thread may call.
+class CudaStream : public Stream {
+ public:
+  CudaStream(c10::DeviceIndex gpu, bool urgent) : stream_(c10::cuda::getStreamFromPool(urgent, gpu)) {}
+
+  void submit(std::function<void()> work) override {
+    const c10::cuda::CUDAStreamGuard guard(stream_);
+    work();
+  }
+  void copy(void* to, const void* from, int64_t bytes) override {
+    if (bytes > 0) submit([&] { check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copy"); });
+  }
+  void fill(void* to, uint8_t byte, int64_t bytes) override {
+    if (bytes > 0) submit([&] { check_cuda(cudaMemsetAsync(to, byte, bytes, stream_), "fill memory"); });
+  }
+  Event record() override {
+    const c10::cuda::CUDAStreamGuard guard(stream_);
+    return Event(std::make_shared<CudaMarker>(stream_));
+  }
+  void wait(const Event& event) override {
+    if (const auto* marker = dynamic_cast<CudaMarker*>(event.marker())) {
+      submit([&] { check_cuda(cudaStreamWaitEvent(stream_, marker->event, 0), "wait for an event"); });
+    }
+  }
+  void* handle() const override { return stream_.stream(); }
+
+ private:
+  c10::cuda::CUDAStream stream_;
+};
+
+class CudaDevice : public Device {
+ public:
+  explicit CudaDevice(c10::DeviceIndex gpu) : gpu_(gpu) {
+    check_cuda(cudaSetDevice(gpu), "open the GPU");
+    check_cuda(cudaGetDeviceProperties(&properties_, gpu), "query the GPU");
+    compute_ = std::make_unique<CudaStream>(gpu, false);
+    transfer_ = std::make_unique<CudaStream>(gpu, true);
+    save_ = std::make_unique<CudaStream>(gpu, false);
+  }
+
+  DeviceKind kind() const override { return DeviceKind::cuda; }
+  std::string name() const override { return properties_.name; }
+  bool has_bf16() const override { return properties_.major >= 8; }
+
+  Buffer allocate(int64_t bytes, Tier tier) override {
+    const c10::cuda::CUDAGuard guard(gpu_);
+    const size_t length = std::max<int64_t>(bytes, 1);
+    const bool pinned = tier == Tier::pinned_host;
+    void* memory = nullptr;
+    if ((pinned ? cudaMallocHost(&memory, length) : cudaMalloc(&memory, length)) != cudaSuccess) {
+      const char* reason = cudaGetErrorString(cudaGetLastError());
+      throw Error("cannot allocate {} of {} memory: {}", format_bytes(bytes), pinned ? "pinned" : "GPU", reason);
+    }
+    return {static_cast<std::byte*>(memory), [pinned](std::byte* data) { pinned ? cudaFreeHost(data) : cudaFree(data); }};
+  }
+
+  int64_t available_memory() const override {
+    const c10::cuda::CUDAGuard guard(gpu_);
+    size_t free = 0;
+    size_t total = 0;
+    check_cuda(cudaMemGetInfo(&free, &total), "query the GPU's memory");
+    return static_cast<int64_t>(free);
+  }
+
+  /// Nothing is freed during a run, by us or by LibTorch's cache, so what the card holds now is its peak.
+  int64_t peak_memory() const override { return static_cast<int64_t>(properties_.totalGlobalMem) - available_memory(); }
+
+ private:
+  c10::DeviceIndex gpu_;
+  cudaDeviceProp properties_{};
+};
+
+}  // namespace
+
+void check_cuda(int status, const char* action) {
+  if (status != cudaSuccess) {
+    throw Error("CUDA failed to {}: {}", action, cudaGetErrorString(static_cast<cudaError_t>(status)));
+  }
+}
+
+std::unique_ptr<Device> open_cuda(int local_rank) {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status != cudaSuccess || count == 0) {
+    throw SettingError("device", "needs a GPU, but none is usable ({}); check nvidia-smi, or set device: cpu",
+                       cudaGetErrorString(status));
+  }
+  return std::make_unique<CudaDevice>(static_cast<c10::DeviceIndex>(local_rank % count));
+}
+
+}  // namespace trainer

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "config/sections.h"
+#include "device/stream.h"
+
+namespace trainer {
+
+enum class Tier { device, pinned_host };
+
+/// Memory with one owner.
+using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+/// How the CPU runs its streams. The last two are for tests: they use no threads, hold work back until an event forces
+/// it, and fill released memory with NaN, which exposes a missing wait or a buffer that is reused too early.
+enum class Pacing { threads, hold_all, hold_compute };
+
+/// Where one rank computes.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual DeviceKind kind() const = 0;
+  virtual std::string name() const = 0;
+  virtual bool has_bf16() const { return true; }
+  virtual bool poisons_released_memory() const { return false; }
+
+  /// Aligned to 256 bytes, and not initialised.
+  virtual Buffer allocate(int64_t bytes, Tier tier) = 0;
+  virtual int64_t available_memory() const = 0;
+  /// The most that this process has held of the device's memory; on the CPU, its largest resident set.
+  virtual int64_t peak_memory() const = 0;
+
+  /// Layers and the optimizer run on `compute`; gathers, reductions and pipeline sends on `transfer`, which has
+  /// priority; a checkpoint's copies on `save`.
+  Stream& compute() { return *compute_; }
+  Stream& transfer() { return *transfer_; }
+  Stream& save() { return *save_; }
+
+  /// Waits for all streams and ignores their errors. Call it before freeing memory that queued work may name.
+  void drain() noexcept;
+
+ protected:
+  std::unique_ptr<Stream> compute_, transfer_, save_;
+};
+
+std::unique_ptr<Device> open_cpu(int threads, Pacing pacing = Pacing::threads);
+
+/// The device of a rank: the GPU that belongs to `local_rank`, or its share of the cores. `ranks_sharing_cores` counts
+/// the ranks that may run on this rank's cores. With no `kind`, a GPU that is present but unusable is an error.
+std::unique_ptr<Device> open_device(std::optional<DeviceKind> kind, int local_rank, int ranks_sharing_cores);
+
+/// A device that runs nothing, and hands out addresses without memory. Running the real code on it gives the plan.
+class DryDevice : public Device {
+ public:
+  explicit DryDevice(DeviceKind imitated);
+
+  DeviceKind kind() const override { return kind_; }
+  std::string name() const override { return "dry"; }
+  Buffer allocate(int64_t bytes, Tier tier) override;
+  int64_t available_memory() const override { return 0; }
+  int64_t peak_memory() const override { return allocated_; }
+
+ private:
+  DeviceKind kind_;
+  int64_t allocated_ = 0;
+};
+
+/// An address that is never read or written.
+std::byte* dry_address(int64_t offset);
+
+}  // namespace trainer

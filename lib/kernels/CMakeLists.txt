@@ -1,0 +1,31 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(hwy REQUIRED)
+trainer_library(kernels PUBLIC trainer_device PRIVATE OpenMP::OpenMP_CXX hwy::hwy)
+target_sources(trainer_kernels PRIVATE cpu/backend.cpp cpu/attention.cpp)
+
+# The CPU's drivers, once for each instruction set. The program picks one when it starts.
+function(cpu_drivers isa level)
+  add_library(trainer_kernels_${isa} OBJECT cpu/drivers.cpp)
+  target_compile_options(trainer_kernels_${isa} PRIVATE -march=${level} -fno-math-errno -ffp-contract=fast)
+  target_compile_definitions(trainer_kernels_${isa} PRIVATE TRAINER_ISA=${isa} TRAINER_ISA_NAME="${isa}"
+                             HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES)
+  target_link_libraries(trainer_kernels_${isa} PRIVATE trainer_device OpenMP::OpenMP_CXX hwy::hwy)
+  target_sources(trainer_kernels PRIVATE $<TARGET_OBJECTS:trainer_kernels_${isa}>)
+endfunction()
+cpu_drivers(baseline x86-64-v2)
+cpu_drivers(avx2 x86-64-v3)
+cpu_drivers(avx512 x86-64-v4)
+
+if(TRAINER_ONEDNN)
+  find_package(dnnl REQUIRED)
+  target_sources(trainer_kernels PRIVATE cpu/onednn_product.cpp)
+  target_link_libraries(trainer_kernels PRIVATE DNNL::dnnl)
+else()
+  target_sources(trainer_kernels PRIVATE cpu/aten_product.cpp)
+  target_link_libraries(trainer_kernels PRIVATE libtorch)
+endif()
+
+if(TRAINER_CUDA)
+  target_sources(trainer_kernels PRIVATE cuda/launch.cu cuda/product.cpp cuda/attention.cpp)
+  target_link_libraries(trainer_kernels PRIVATE libtorch CUDA::cudart CUDA::cublas)
+endif()

@@ -1,0 +1,65 @@
+#include "kernels/cpu/backend.h"
+
+namespace trainer::cpu {
+
+namespace avx512 {
+extern const Drivers table;
+}
+namespace avx2 {
+extern const Drivers table;
+}
+namespace baseline {
+extern const Drivers table;
+}
+
+std::span<const Drivers> supported_drivers() {
+  static const std::vector<Drivers> supported = [] {
+    std::vector<Drivers> found;
+    if (__builtin_cpu_supports("x86-64-v4")) found.push_back(avx512::table);
+    if (__builtin_cpu_supports("x86-64-v3")) found.push_back(avx2::table);
+    found.push_back(baseline::table);
+    return found;
+  }();
+  return supported;
+}
+
+Tensor Tile::shaped(int64_t rows, int64_t cols) {
+  constexpr int64_t cache_line = 64;
+  values_.resize(std::max<size_t>(values_.size(), rows * cols + cache_line));
+  const auto misalignment = static_cast<int64_t>(reinterpret_cast<uintptr_t>(values_.data()) % cache_line);
+  return Tensor::dense(values_.data() + (cache_line - misalignment) / sizeof(float), DType::fp32, rows, cols);
+}
+
+Tensor Tile::copy_of(const Tensor& source) {
+  const Tensor copy = shaped(source.rows, source.cols);
+  drivers().run(op::Combine{.out = copy, .x = source});
+  return copy;
+}
+
+// A type that the CPU cannot multiply is widened tile by tile, which costs a thousandth of the product's arithmetic.
+void multiply(const Product& product) {
+  if (library_multiplies(product.left.matrix.type)) return library_multiply(product);
+
+  constexpr int64_t edge = 1024;
+  thread_local Tile left_tile;
+  thread_local Tile right_tile;
+  thread_local Tile sum_tile;
+  const auto widened = [](Tile& tile, const Factor& factor) { return Factor{tile.copy_of(factor.matrix), factor.transposed}; };
+  const auto cut = [](int64_t begin, int64_t size) { return Range{begin, std::min(begin + edge, size)}; };
+  for (int64_t row = 0; row < product.out.rows; row += edge) {
+    for (int64_t col = 0; col < product.out.cols; col += edge) {
+      const Range rows = cut(row, product.out.rows);
+      const Range cols = cut(col, product.out.cols);
+      const Tensor sum = sum_tile.shaped(rows.size(), cols.size());
+      for (int64_t inner = 0; inner < product.left.cols(); inner += edge) {
+        const Range inners = cut(inner, product.left.cols());
+        library_multiply({sum, widened(left_tile, product.left.part(rows, inners)),
+                          widened(right_tile, product.right.part(inners, cols)), inner > 0, product.scale});
+      }
+      const Tensor out = product.out.row_range(rows).col_range(cols);
+      drivers().run(op::Combine{.out = out, .x = sum, .residual = product.accumulate ? out : Tensor{}});
+    }
+  }
+}
+
+}  // namespace trainer::cpu

@@ -1,0 +1,133 @@
+// Compiled once for each instruction set, into the namespace that TRAINER_ISA names. Everything is inlined into the
+// drivers, since a shared inline function left out of line here could be picked by the linker for older CPUs too.
+
+#include <omp.h>
+
+#include <array>
+#include <concepts>
+
+#include "kernels/cpu/backend.h"
+#include "kernels/cpu/vectors.h"
+
+namespace trainer::cpu::TRAINER_ISA {
+namespace {
+
+/// The columns that one task covers. Sums restart in fp32 after this many.
+constexpr int64_t strip = 4096;
+constexpr int64_t least_elements_for_threads = 1 << 15;
+
+/// Runs `task(kernel, index)`, on a copy of the kernel that the compiler knows no store to change.
+template <class Kernel, class Task>
+[[gnu::flatten, gnu::noinline]] void run_share(const Kernel& shared, int64_t begin, int64_t end, Task task) {
+  const Kernel kernel = shared;
+  for (int64_t index = begin; index < end; ++index) task(kernel, index);
+}
+
+template <class Kernel, class Task>
+void spread(const Kernel& kernel, int64_t tasks, Task task) {
+  const op::Extent extent = kernel.extent();
+  if (extent.rows * extent.cols < least_elements_for_threads || omp_in_parallel() || omp_get_max_threads() == 1) {
+    return run_share(kernel, 0, tasks, task);
+  }
+#pragma omp parallel
+  {
+    const int64_t threads = omp_get_num_threads();
+    const int64_t thread = omp_get_thread_num();
+    run_share(kernel, tasks * thread / threads, tasks * (thread + 1) / threads, task);
+  }
+}
+
+template <class Visit>
+TRAINER_HD void visit_columns(int64_t begin, int64_t end, Visit visit) {
+  int64_t col = begin;
+  for (; col + lanes <= end; col += lanes) visit(Cursor<Fill::whole>{col});
+  if (col < end) visit(Cursor<Fill::partial>{col, end - col});
+}
+
+template <class Term>
+TRAINER_HD float sum_columns(int64_t begin, int64_t end, Term term) {
+  Value sum = 0.0F;
+  visit_columns(begin, end, [&](const auto& at) { sum = sum + at.padded(term(at), 0); });
+  return hn::ReduceSum(Floats{}, sum.raw);
+}
+
+struct Across {
+  int64_t cols;
+
+  static bool leads() { return true; }
+  static Cursor<Fill::partial> only(int64_t col) { return {col, 1}; }
+  template <class Visit>
+  void each(Visit visit) const {
+    visit_columns(0, cols, visit);
+  }
+  template <class Term>
+  float sum(Term term) const {
+    return sum_columns(0, cols, term);
+  }
+  template <class Term>
+  float max(Term term) const {
+    Value largest = -INFINITY;
+    each([&](const auto& at) { largest = TRAINER_ISA::max(largest, at.padded(term(at), -INFINITY)); });
+    return hn::ReduceMax(Floats{}, largest.raw);
+  }
+};
+
+template <std::derived_from<op::Map> Kernel>
+void drive(const Kernel& shared) {
+  const op::Extent extent = shared.extent();
+  const int64_t strips = ceil_div(extent.cols, strip);
+  spread(shared, extent.rows * strips, [=](const Kernel& kernel, int64_t task) {
+    const int64_t row = task / strips;
+    const int64_t begin = task % strips * strip;
+    visit_columns(begin, std::min(begin + strip, extent.cols), [&](const auto& at) { kernel.apply(row, at); });
+  });
+}
+
+template <std::derived_from<op::PerRow> Kernel>
+void drive(const Kernel& shared) {
+  const op::Extent extent = shared.extent();
+  spread(shared, extent.rows, [=](const Kernel& kernel, int64_t row) { kernel.apply(row, Across{extent.cols}); });
+}
+
+template <std::derived_from<op::PerColumn> Kernel>
+void drive(const Kernel& shared) {
+  constexpr int64_t band = 512;  // columns whose sums stay in the first-level cache
+  const op::Extent extent = shared.extent();
+  spread(shared, ceil_div(extent.cols, band), [=](const Kernel& kernel, int64_t task) {
+    const int64_t begin = task * band;
+    const int64_t end = std::min(begin + band, extent.cols);
+    const op::Line sums{kernel.out.data, DType::fp32};
+    if (!kernel.accumulate) visit_columns(begin, end, [&](const auto& at) { at.store(sums, 0.0F); });
+    for (int64_t row = 0; row < extent.rows; ++row) {
+      visit_columns(begin, end, [&](const auto& at) { at.store(sums, at.load(sums) + kernel.term(row, at)); });
+    }
+  });
+}
+
+template <std::derived_from<op::Total> Kernel>
+void drive(const Kernel& shared) {
+  constexpr int64_t parts = 256;  // fixed, so that the sum does not depend on the number of threads
+  const op::Extent extent = shared.extent();
+  const int64_t strips = ceil_div(extent.cols, strip);
+  const int64_t tasks = extent.rows * strips;
+  std::array<double, parts> sums{};
+  spread(shared, parts, [=, &sums](const Kernel& kernel, int64_t part) {
+    for (int64_t task = tasks * part / parts; task < tasks * (part + 1) / parts; ++task) {
+      const int64_t begin = task % strips * strip;
+      const auto term = [&](const auto& at) { return kernel.term(task / strips, at); };
+      sums[part] += sum_columns(begin, std::min(begin + strip, extent.cols), term);
+    }
+  });
+  for (const double sum : sums) *shared.out += sum;
+}
+
+[[gnu::flatten]] void run(const Op& op) {
+  std::visit([](const auto& kernel) { drive(kernel); }, op);
+}
+
+}  // namespace
+
+extern const Drivers table;
+constinit const Drivers table{TRAINER_ISA_NAME, run, drive<op::Softmax>, drive<op::SoftmaxBackward>};
+
+}  // namespace trainer::cpu::TRAINER_ISA

@@ -1,0 +1,49 @@
+#include <oneapi/dnnl/dnnl.hpp>
+
+#include "base/error.h"
+#include "kernels/cpu/backend.h"
+
+namespace trainer::cpu {
+namespace {
+
+dnnl::memory::desc described(const Factor& factor) {
+  const Tensor& matrix = factor.matrix;
+  const auto type = matrix.type == DType::bf16 ? dnnl::memory::data_type::bf16 : dnnl::memory::data_type::f32;
+  const auto strides = factor.transposed ? dnnl::memory::dims{1, matrix.stride} : dnnl::memory::dims{matrix.stride, 1};
+  return {{factor.rows(), factor.cols()}, type, strides};
+}
+
+/// oneDNN caches the primitives that it generates.
+void multiply_with_primitive(const Product& product) {
+  static const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
+  thread_local dnnl::stream stream(engine);
+  const dnnl::memory left(described(product.left), engine, product.left.matrix.data);
+  const dnnl::memory right(described(product.right), engine, product.right.matrix.data);
+  const dnnl::memory out(described({product.out}), engine, product.out.data);
+  dnnl::post_ops after;
+  if (product.scale != 1) after.append_eltwise(dnnl::algorithm::eltwise_linear, product.scale, 0);
+  if (product.accumulate) after.append_sum();
+  dnnl::primitive_attr attributes;
+  attributes.set_post_ops(after);
+  const dnnl::matmul matmul({engine, left.get_desc(), right.get_desc(), out.get_desc(), attributes});
+  matmul.execute(stream, {{DNNL_ARG_SRC, left}, {DNNL_ARG_WEIGHTS, right}, {DNNL_ARG_DST, out}});
+  stream.wait();
+}
+
+}  // namespace
+
+bool library_multiplies(DType type) {
+  return type == DType::fp32 || (type == DType::bf16 && __builtin_cpu_supports("avx512bf16"));
+}
+
+void library_multiply(const Product& product) {
+  const auto& [out, left, right, accumulate, scale] = product;
+  if (left.matrix.type != DType::fp32) return multiply_with_primitive(product);
+  const dnnl_status_t status =
+      dnnl_sgemm(left.transposed ? 'T' : 'N', right.transposed ? 'T' : 'N', out.rows, out.cols, left.cols(), scale,
+                 &left.matrix.at<float>(0, 0), left.matrix.stride, &right.matrix.at<float>(0, 0), right.matrix.stride,
+                 accumulate ? 1.0F : 0.0F, &out.at<float>(0, 0), out.stride);
+  if (status != dnnl_success) throw Error("oneDNN failed to multiply, with status {}", static_cast<int>(status));
+}
+
+}  // namespace trainer::cpu

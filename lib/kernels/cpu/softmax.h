@@ -1,0 +1,61 @@
+#pragma once
+
+#include "kernels/formulas/formula.h"
+
+/// The steps between the products of the CPU's attention, on a tile of [queries, keys] scores.
+namespace trainer::op {
+
+/// Row r sees the columns up to r + diagonal, and at most `window` of them.
+struct CausalMask {
+  int64_t diagonal = 0;
+  int64_t window = 0;
+
+  template <class Cursor, class Value>
+  TRAINER_HD Value operator()(int64_t row, const Cursor& at, Value score) const {
+    // Unsigned, so a column after the last one is very far back.
+    const auto back = static_cast<uint32_t>(row + diagonal) - at.columns();
+    return select(back < static_cast<uint32_t>(window), score, Value(-INFINITY));
+  }
+};
+
+/// Replaces scores by their exponentials, less the row's largest. The caller divides the far smaller output instead.
+struct Softmax : PerRow {
+  Tensor scores;
+  CausalMask mask;
+  float* log_sums = nullptr;
+  float* reciprocals = nullptr;
+
+  Extent extent() const { return {scores.rows, scores.cols}; }
+  template <class Across>
+  TRAINER_HD void apply(int64_t row, const Across& across) const {
+    const Line values{scores.address(row), DType::fp32};
+    const float largest = across.max([&](const auto& at) { return mask(row, at, at.load(values)); });
+    const float sum = across.sum([&](const auto& at) {
+      const auto weight = exp(mask(row, at, at.load(values)) - largest);
+      at.store(values, weight);
+      return weight;
+    });
+    log_sums[row] = largest + logf(sum);
+    reciprocals[row] = 1 / sum;
+  }
+};
+
+/// Replaces scores by probabilities, and the gradients of the probabilities by those of the scores.
+struct SoftmaxBackward : Map {
+  Tensor scores, gradients;
+  CausalMask mask;
+  const float* log_sums = nullptr;
+  const float* expected = nullptr;  ///< each row's gradient, averaged under its probabilities
+
+  Extent extent() const { return {scores.rows, scores.cols}; }
+  template <class Cursor>
+  TRAINER_HD void apply(int64_t row, const Cursor& at) const {
+    const Line values{scores.address(row), DType::fp32};
+    const Line gradient{gradients.address(row), DType::fp32};
+    const auto probability = exp(mask(row, at, at.load(values)) - log_sums[row]);
+    at.store(values, probability);
+    at.store(gradient, probability * (at.load(gradient) - expected[row]));
+  }
+};
+
+}  // namespace trainer::op

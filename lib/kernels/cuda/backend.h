@@ -1,0 +1,13 @@
+#pragma once
+
+#include "kernels/ops.h"
+
+/// The GPU's kernels. Products and attention use LibTorch's current stream.
+namespace trainer::cuda {
+
+void run(const Op& op, void* stream);
+void multiply(const Product& product);
+void attend(const Attention& attention);
+void attend_backward(const AttentionBackward& attention);
+
+}  // namespace trainer::cuda

@@ -1,0 +1,180 @@
+#pragma once
+
+#include "base/random.h"
+#include "kernels/formulas/formula.h"
+
+namespace trainer::op {
+
+/// A dropout mask that is a function of the place in the model, the step, the token and the column.
+struct Dropout {
+  float rate = 0;
+  Random random{0, Purpose::dropout};
+  Tensor tokens;  ///< int32 [1, rows]: each row's number among all tokens of the step
+  uint32_t first_column = 0;
+
+  template <class Value, class Cursor>
+  TRAINER_HD Value operator()(Value x, int64_t row, const Cursor& at) const {
+    if (rate == 0) return x;
+    const uint64_t key = random.bits(tokens.at<int32_t>(0, row));
+    // MurmurHash3's finaliser, with half of the row's key mixed in before each multiplication.
+    auto hash = (at.columns() + first_column) * 0x9E3779B9U + static_cast<uint32_t>(key);
+    hash = (hash ^ (hash >> 16)) * 0x85EBCA6BU + static_cast<uint32_t>(key >> 32);
+    hash = (hash ^ (hash >> 13)) * 0xC2B2AE35U;
+    const Value uniform = from_bits((hash >> 9) | 0x3F800000U) - 1.0F;
+    return select(uniform < rate, Value(0.0F), x * (1 / (1 - rate)));
+  }
+};
+
+/// out = residual + dropout(x + bias + second_bias). Any input may be absent, or be `out`. With `x` alone, it converts.
+struct Combine : Map {
+  Tensor out, x, bias, second_bias, residual;
+  Dropout dropout;
+
+  Extent extent() const { return {out.rows, out.cols}; }
+  template <class Cursor>
+  TRAINER_HD void apply(int64_t row, const Cursor& at) const {
+    auto value = load_or_zero(at, x, row);
+    if (bias) value = value + at.load(line(bias));
+    if (second_bias) value = value + at.load(line(second_bias));
+    value = dropout(value, row, at);
+    if (residual) value = value + at.load(line(residual, row));
+    at.store(line(out, row), value);
+  }
+};
+
+enum class Curve { gelu_tanh, gelu_erf, silu };
+
+template <class Value>
+struct Slope {
+  Value value, derivative;
+};
+
+/// Each curve is x * p(x) for a distribution function p.
+template <class Value>
+TRAINER_HD Slope<Value> evaluate(Curve curve, Value x) {
+  if (curve == Curve::gelu_erf) {
+    // Abramowitz and Stegun 7.1.26, within 1.5e-7 of erf, which shares its exponential with the density.
+    const Value t = 1.0F / (1.0F + 0.23164189F * abs(x));
+    const Value bell = exp(-0.5F * x * x);
+    const Value series = 0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F)));
+    const Value tail = 0.5F * t * series * bell;
+    const Value p = select(x < 0.0F, tail, 1.0F - tail);
+    return {x * p, p + x * bell * 0.39894228F};
+  }
+  // (1 + tanh u) / 2 is the logistic function of 2u.
+  const float linear = curve == Curve::silu ? 1.0F : 1.59576912F;
+  const float cubic = curve == Curve::silu ? 0.0F : 0.07135482F;
+  const Value square = x * x;
+  const Value p = 1.0F / (1.0F + exp(x * (-linear - cubic * square)));
+  return {x * p, p + x * p * (1.0F - p) * (linear + 3 * cubic * square)};
+}
+
+/// curve(x + bias), times (up + up_bias) where the MLP is gated.
+struct Activation {
+  Curve curve = Curve::gelu_tanh;
+  Tensor x, bias, up, up_bias;
+
+  template <class Cursor>
+  TRAINER_HD auto slope(int64_t row, const Cursor& at) const {
+    return evaluate(curve, at.load(line(x, row)) + load_or_zero(at, bias));
+  }
+  template <class Cursor>
+  TRAINER_HD auto factor(int64_t row, const Cursor& at) const {
+    return up ? at.load(line(up, row)) + load_or_zero(at, up_bias) : typename Cursor::Value(1.0F);
+  }
+};
+
+struct Activate : Map {
+  Activation in;
+  Tensor out;
+
+  Extent extent() const { return {out.rows, out.cols}; }
+  template <class Cursor>
+  TRAINER_HD void apply(int64_t row, const Cursor& at) const {
+    at.store(line(out, row), in.slope(row, at).value * in.factor(row, at));
+  }
+};
+
+struct ActivateBackward : Map {
+  Activation in;
+  Tensor d_out, d_x, d_up;
+
+  Extent extent() const { return {d_out.rows, d_out.cols}; }
+  template <class Cursor>
+  TRAINER_HD void apply(int64_t row, const Cursor& at) const {
+    const auto gradient = at.load(line(d_out, row));
+    const auto slope = in.slope(row, at);
+    at.store(line(d_x, row), gradient * slope.derivative * in.factor(row, at));
+    if (d_up) at.store(line(d_up, row), gradient * slope.value);
+  }
+};
+
+/// Rotates columns i and i + pairs of each head, in place. The backward pass is the opposite rotation.
+struct Rotate : Map {
+  Tensor x;          ///< [tokens, heads * head size]
+  Tensor table;      ///< fp32 [positions, 2 * pairs]: cosines, then sines
+  Tensor positions;  ///< int32 [1, tokens]
+  int heads = 1;
+  int head_size = 0;
+  float direction = 1;
+
+  Extent extent() const { return {x.rows * heads, table.cols / 2}; }
+  template <class Cursor>
+  TRAINER_HD void apply(int64_t row, const Cursor& at) const {
+    const int64_t pairs = table.cols / 2;
+    const int32_t position = positions.at<int32_t>(0, static_cast<uint32_t>(row) / heads);
+    const auto cosine = at.load(line(table, position));
+    const auto sine = at.load(line(table, position, pairs)) * direction;
+    const Line first = head_line(x, row, heads, head_size);
+    const Line second{first.data + pairs * size_of(x.type), x.type};
+    const auto a = at.load(first);
+    const auto b = at.load(second);
+    at.store(first, a * cosine - b * sine);
+    at.store(second, b * cosine + a * sine);
+  }
+};
+
+/// out[i] = table[indices[i] - first], or zero outside the table; added to `out` if `accumulate`.
+struct Gather : Map {
+  Tensor out, table;
+  Tensor indices;  ///< int32 [1, rows]
+  int64_t first = 0;
+  bool accumulate = false;
+
+  Extent extent() const { return {out.rows, out.cols}; }
+  template <class Cursor>
+  TRAINER_HD void apply(int64_t row, const Cursor& at) const {
+    const int64_t index = indices.at<int32_t>(0, row) - first;
+    auto value = index >= 0 && index < table.rows ? at.load(line(table, index)) : typename Cursor::Value(0.0F);
+    if (accumulate) value = value + at.load(line(out, row));
+    at.store(line(out, row), value);
+  }
+};
+
+/// Rows grouped by their index, so that each row of a table has one writer and its sum one order.
+struct Grouping {
+  Tensor indices;  ///< int32 [1, rows]
+  Tensor order;    ///< int32 [1, rows]: the rows, sorted by index
+  Tensor starts;   ///< int32 [1, groups + 1]: where each group begins in `order`
+};
+
+/// table[indices[i] - first] += x[i], for the indices within the table.
+struct Scatter : Map {
+  Tensor table, x;
+  Grouping groups;
+  int64_t first = 0;
+
+  Extent extent() const { return {groups.starts.cols - 1, x.cols}; }
+  template <class Cursor>
+  TRAINER_HD void apply(int64_t group, const Cursor& at) const {
+    const int32_t* order = &groups.order.at<int32_t>(0, 0);
+    const int32_t* starts = &groups.starts.at<int32_t>(0, group);
+    const int64_t index = groups.indices.at<int32_t>(0, order[starts[0]]) - first;
+    if (index < 0 || index >= table.rows) return;
+    auto sum = at.load(line(table, index));
+    for (int32_t i = starts[0]; i < starts[1]; ++i) sum = sum + at.load(line(x, order[i]));
+    at.store(line(table, index), sum);
+  }
+};
+
+}  // namespace trainer::op

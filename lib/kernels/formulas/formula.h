@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cmath>
+
+#include "device/tensor.h"
+
+/// A kernel is a struct of operands with a formula, written once for every back end. It derives from one of the four
+/// tags below, which picks the driver that owns its loops, loads, conversions, tails and threads.
+///
+/// A formula sees a few neighbouring columns at a time through a cursor `at`:
+///   at.load(line), at.store(line, value)            values of any floating-point type, as a vector of fp32
+///   at.load_bits(line), at.store_bits(line, bits)   8- or 16-bit words, as a vector of uint32
+///   at.col, at.columns()                            the first column, and each lane's column as a vector of uint32
+/// Vectors have arithmetic and comparisons, mix with scalars, and offer exp, sqrt, abs, max, select, bits_of, from_bits.
+namespace trainer::op {
+
+struct Extent {
+  int64_t rows = 0;
+  int64_t cols = 0;
+};
+
+/// `apply(row, at)` runs once for every element of `extent()`.
+struct Map {};
+
+/// `apply(row, across)` runs once for every row. `across.sum(f)` and `across.max(f)` reduce `f(at)` over the row's
+/// columns; `across.each(f)` visits them; `across.leads()` is true for the one thread that should write scalars.
+struct PerRow {};
+
+/// `term(row, at)` is summed over the rows into `out`, fp32 [1, cols], or added to it if `accumulate`.
+struct PerColumn {};
+
+/// `term(row, at)` is summed over everything and added to `*out`, a double.
+struct Total {};
+
+/// A run of elements.
+struct Line {
+  std::byte* data;
+  DType type;
+};
+
+TRAINER_HD Line line(const Tensor& tensor, int64_t row = 0, int64_t col = 0) {
+  return {tensor.address(row, col), tensor.type};
+}
+
+/// Row `row` of [tokens, heads * width] seen as [tokens * heads, width].
+TRAINER_HD Line head_line(const Tensor& tensor, int64_t row, int heads, int64_t width) {
+  if (heads == 1) return line(tensor, row);
+  const auto index = static_cast<uint32_t>(row);
+  return line(tensor, index / heads, index % heads * width);
+}
+
+template <class Cursor>
+TRAINER_HD auto load_or_zero(const Cursor& at, const Tensor& tensor, int64_t row = 0) {
+  return tensor ? at.load(line(tensor, row)) : typename Cursor::Value(0.0F);
+}
+
+}  // namespace trainer::op

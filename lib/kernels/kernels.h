@@ -1,0 +1,42 @@
+#pragma once
+
+#include "device/device.h"
+#include "kernels/ops.h"
+
+namespace trainer {
+
+/// How one kind of device runs each kind of work. The functions are called from within `Stream::submit`.
+struct Backend {
+  void (*fused)(const Op& op, void* stream);
+  void (*product)(const Product& product);
+  void (*attention)(const Attention& attention);
+  void (*attention_backward)(const AttentionBackward& attention);
+};
+
+Backend backend_of(DeviceKind kind);
+
+/// Queues kernels on one stream.
+class Kernels {
+ public:
+  Kernels(Stream& stream, Backend backend) : stream_(&stream), backend_(backend) {}
+  explicit Kernels(Device& device) : Kernels(device.compute(), backend_of(device.kind())) {}
+
+  Stream& stream() const { return *stream_; }
+  Kernels on(Stream& stream) const { return {stream, backend_}; }
+
+  void run(const Op& op) const;
+  void multiply(const Product& product) const;
+  void attend(const Attention& attention) const;
+  void attend_backward(const AttentionBackward& attention) const;
+
+  /// Converts between floating-point types. Does nothing where the two are one tensor.
+  void copy(const Tensor& to, const Tensor& from) const;
+  void add(const Tensor& to, const Tensor& x) const { run(op::Combine{.out = to, .x = x, .residual = to}); }
+  void zero(const Tensor& tensor) const;
+
+ private:
+  Stream* stream_;
+  Backend backend_;
+};
+
+}  // namespace trainer

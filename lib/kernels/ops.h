@@ -1,0 +1,70 @@
+#pragma once
+
+#include <variant>
+
+#include "kernels/formulas/elementwise.h"
+#include "kernels/formulas/loss.h"
+#include "kernels/formulas/nf4.h"
+#include "kernels/formulas/norm.h"
+#include "kernels/formulas/optimizer.h"
+
+namespace trainer {
+
+/// Every fused kernel. A back end visits this list, so a new formula needs no code in any of them.
+using Op = std::variant<op::Combine, op::Activate, op::ActivateBackward, op::Rotate, op::Gather, op::Scatter,
+                        op::Normalize, op::NormalizeBackward, op::SumColumns, op::SummarizeLogits, op::JoinSummaries,
+                        op::CrossEntropyBackward, op::Sum, op::Decide, op::CopyMaster, op::Update, op::WidenNf4>;
+
+/// A factor of a matrix product.
+struct Factor {
+  Tensor matrix;
+  bool transposed = false;
+
+  int64_t rows() const { return transposed ? matrix.cols : matrix.rows; }
+  int64_t cols() const { return transposed ? matrix.rows : matrix.cols; }
+  Factor part(Range row_range, Range col_range) const {
+    if (transposed) std::swap(row_range, col_range);
+    return {matrix.row_range(row_range).col_range(col_range), transposed};
+  }
+};
+
+inline Factor transposed(const Tensor& matrix) { return {matrix, true}; }
+
+/// out = scale * left * right, added to `out` if `accumulate`. The factors have one type; `out` has that or fp32.
+struct Product {
+  Tensor out;
+  Factor left, right;
+  bool accumulate = false;
+  float scale = 1;
+};
+
+/// Where each sequence begins among the rows, and where the last ends: int32 [1, sequences + 1], in both memories.
+struct Boundaries {
+  Tensor on_device;
+  const int32_t* on_host = nullptr;
+  int64_t longest = 0;
+
+  int64_t count() const { return on_device.cols - 1; }
+  Range operator[](int64_t sequence) const { return {on_host[sequence], on_host[sequence + 1]}; }
+};
+
+/// Causal attention within each sequence. Where a sequence has more keys than queries, the queries are its last tokens.
+struct Attention {
+  Tensor q, k, v;   ///< [tokens, heads * head_size]; K and V may have fewer heads
+  Tensor out;       ///< like q
+  Tensor log_sums;  ///< fp32 [heads, tokens]
+  Boundaries queries, keys;
+  int64_t head_size = 0;
+  int64_t window = 0;  ///< the most keys that a query sees; 0: all
+
+  int64_t heads() const { return q.cols / head_size; }
+  int64_t kv_heads() const { return k.cols / head_size; }
+  float scale() const { return 1 / std::sqrt(static_cast<float>(head_size)); }
+};
+
+struct AttentionBackward {
+  Attention forward;
+  Tensor d_out, d_q, d_k, d_v;
+};
+
+}  // namespace trainer

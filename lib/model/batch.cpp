@@ -1,0 +1,92 @@
+#include "model/batch.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace trainer {
+namespace {
+
+using Words = std::vector<int32_t>;
+
+class Packer {
+ public:
+  explicit Packer(BatchMemory memory) : next_(memory) {}
+
+  Tensor put(const Words& words) {
+    const Tensor tensor = Tensor::dense(next_.on_device, DType::int32, 1, std::ssize(words));
+    next_.on_host = std::ranges::copy(words, next_.on_host).out;
+    next_.on_device += words.size();
+    return tensor;
+  }
+
+  Boundaries put_boundaries(const Words& starts) {
+    Boundaries boundaries{.on_host = next_.on_host};
+    boundaries.on_device = put(starts);
+    for (int64_t i = 0; i < boundaries.count(); ++i) boundaries.longest = std::max(boundaries.longest, boundaries[i].size());
+    return boundaries;
+  }
+
+  op::Grouping put_grouped(const Words& indices) {
+    Words order(indices.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, {}, [&](int32_t row) { return indices[row]; });
+    Words starts;
+    for (int32_t i = 0; i < std::ssize(order); ++i) {
+      if (i == 0 || indices[order[i]] != indices[order[i - 1]]) starts.push_back(i);
+    }
+    starts.push_back(static_cast<int32_t>(order.size()));
+    return {put(indices), put(order), put(starts)};
+  }
+
+ private:
+  BatchMemory next_;
+};
+
+}  // namespace
+
+int64_t batch_words(int64_t tokens) { return 13 * (tokens + 1); }
+
+Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int64_t serial_step, int tensor_degree,
+                 BatchMemory memory, const Decoding* decoding) {
+  Words ids, positions, serials, starts, scored, targets, scored_serials, score_of_row;
+  const auto past = static_cast<int32_t>(decoding != nullptr ? decoding->past : 0);
+  const auto append = [&](int32_t id, int32_t target, int64_t serial, bool starts_afresh) {
+    const auto row = static_cast<int32_t>(ids.size());
+    if (starts_afresh) starts.push_back(row);
+    ids.push_back(id);
+    positions.push_back(past + row - starts.back());
+    serials.push_back(static_cast<int32_t>(serial));
+    score_of_row.push_back(target < 0 ? -1 : static_cast<int32_t>(scored.size()));
+    if (target < 0) return;
+    scored.push_back(row);
+    targets.push_back(target);
+    scored_serials.push_back(serials.back());
+  };
+  for (const Sequence& sequence : sequences) {
+    for (int32_t i = 0; i < std::ssize(sequence.tokens); ++i) {
+      append(sequence.tokens[i], sequence.targets[i], first_serial + i, std::ranges::binary_search(sequence.starts, i));
+    }
+    first_serial += serial_step;
+  }
+  // Tensor ranks take equal shares of the tokens. A filler sees only itself and has no target, so it has no effect.
+  while (ids.size() % tensor_degree != 0) append(0, -1, 0, true);
+  starts.push_back(static_cast<int32_t>(ids.size()));
+
+  Packer packer(memory);
+  Batch batch{.tokens = std::ssize(ids), .decoding = decoding};
+  batch.by_id = packer.put_grouped(ids);
+  batch.by_position = packer.put_grouped(positions);
+  batch.ids = batch.by_id.indices;
+  batch.positions = batch.by_position.indices;
+  batch.serials = packer.put(serials);
+  batch.sequences = packer.put_boundaries(starts);
+  starts.back() += past;
+  batch.keys = packer.put_boundaries(starts);
+  batch.scored = packer.put(scored);
+  batch.targets = packer.put(targets);
+  batch.scored_serials = packer.put(scored_serials);
+  batch.score_of_row = packer.put(score_of_row);
+  return batch;
+}
+
+}  // namespace trainer

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <span>
+
+#include "data/sequence.h"
+#include "kernels/ops.h"
+
+namespace trainer {
+
+/// What generation adds to a batch of one sequence.
+struct Decoding {
+  std::vector<Tensor> keys, values;  ///< per block, [context, key heads * head size]
+  int64_t past = 0;                  ///< tokens that are already there
+  Tensor logits;                     ///< receives the last token's, as fp32 [1, vocabulary]
+};
+
+/// A micro-batch: sequences laid end to end with no padding between them. Index tensors are int32 [1, n].
+struct Batch {
+  int64_t tokens = 0;  ///< a multiple of the tensor degree; may be zero
+  Tensor ids, positions;
+  Tensor serials;  ///< each token's number within the step, the same on every layout
+  Boundaries sequences, keys;
+  op::Grouping by_id, by_position;
+
+  Tensor scored;        ///< the rows that have a target
+  Tensor targets;       ///< their targets
+  Tensor scored_serials;
+  Tensor score_of_row;  ///< each row's place in `scored`, or -1
+
+  const Decoding* decoding = nullptr;
+};
+
+/// The int32 words that a batch of up to `tokens` tokens takes.
+int64_t batch_words(int64_t tokens);
+
+struct BatchMemory {
+  int32_t* on_host;
+  int32_t* on_device;  ///< where the caller copies the words before the batch is used
+};
+
+/// Writes the batch into host memory. The tokens of `sequences[i]` are numbered from `first_serial + i * serial_step`.
+Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int64_t serial_step, int tensor_degree,
+                 BatchMemory memory, const Decoding* decoding = nullptr);
+
+}  // namespace trainer

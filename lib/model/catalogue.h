@@ -1,0 +1,56 @@
+#pragma once
+
+#include "model/decoder.h"
+#include "model/linear.h"
+#include "model/normalizer.h"
+
+namespace trainer {
+
+/// A Hugging Face linear module, or the Q, K or V part of one.
+struct Projection {
+  std::string module;
+  std::string part;
+  int64_t width = 0;         ///< on the side that is not the hidden one
+  int64_t stored_width = 0;  ///< of the whole module
+  int64_t grain = 1;         ///< tensor ranks get whole multiples of this
+  RowMap source;
+  bool has_bias = false;
+  int shared_weight = -1;  ///< the parameter of a tied head
+  bool is_head = false;
+};
+
+/// Declares a model's parameters as its layers are put together, and applies freezing and LoRA to them. Each function
+/// returns parameters' numbers, and notes them for the layer being built.
+class Catalogue {
+ public:
+  Catalogue(const Architecture& architecture, const Tuning& tuning, const Cut& cut)
+      : architecture_(architecture), tuning_(tuning), cut_(cut) {}
+
+  int table(const std::string& module, int64_t rows, bool per_token);
+  Normalizer norm(const std::string& module, int64_t width);
+  /// Appends a segment, with its adapter if it has one, and returns its bias or -1.
+  int attach(Linear& linear, const Projection& projection);
+
+  const ParamSpec& operator[](int param) const { return decoder_.parameters[param]; }
+
+  /// Notes a parameter of an earlier layer for this one too.
+  void share(int param);
+  void finish_layer(std::unique_ptr<Layer> layer);
+  Decoder finish();
+
+ private:
+  int add(ParamSpec spec);
+  ParamSpec split_rows(const Projection& projection, const std::string& tensor, int64_t cols) const;
+  bool is_target(const Projection& projection);
+  void adapt(Linear& linear, const Projection& projection);
+  void apply_globs(const char* key, const std::vector<std::string>& globs, bool trained);
+
+  const Architecture& architecture_;
+  const Tuning& tuning_;
+  Cut cut_;
+  Decoder decoder_;
+  std::vector<int> of_layer_;
+  std::vector<std::string> linear_modules_;
+};
+
+}  // namespace trainer

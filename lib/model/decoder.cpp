@@ -1,0 +1,195 @@
+#include "model/decoder.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "model/branch.h"
+#include "model/catalogue.h"
+#include "model/ends.h"
+
+namespace trainer {
+namespace {
+
+void check_degree(const Architecture& model, int degree) {
+  const auto fits = [&](int64_t d) { return model.kv_heads % d == 0 && d <= model.mlp && d <= model.vocabulary; };
+  if (fits(degree)) return;
+  std::vector<std::string> fitting;
+  for (int64_t d = 1; d <= model.kv_heads; ++d) {
+    if (fits(d)) fitting.push_back(std::to_string(d));
+  }
+  throw SettingError("parallel.tensor", "is {}, which does not divide {} {} heads; use {}", degree, model.kv_heads,
+                     model.kv_heads == model.heads ? "attention" : "key and value", list_of(fitting));
+}
+
+/// Puts the layers together from a family's choices.
+class Builder {
+ public:
+  Builder(const Architecture& model, const Tuning& tuning, const Cut& cut)
+      : model_(model), names_(model.names), dropout_(static_cast<float>(tuning.dropout)), cut_(cut), catalogue_(model, tuning, cut) {}
+
+  Decoder build() {
+    const int embedding = add_embedding();
+    for (int64_t block = 0; block < model_.layers; ++block) add_block(block);
+    add_head(embedding);
+    return catalogue_.finish();
+  }
+
+ private:
+  int add_embedding() {
+    auto layer = std::make_unique<Embedding>();
+    const auto table = [&](const std::string& module, int64_t rows, bool per_token) {
+      const int weight = catalogue_.table(module, rows, per_token);
+      return Embedding::Table{weight, catalogue_[weight].local.begin};
+    };
+    layer->name = "embedding";
+    layer->block = -1;
+    layer->dropout = dropout_;
+    layer->tokens = table(names_.embedding, model_.vocabulary, true);
+    if (model_.positions == Positions::learned) layer->positions = table(names_.positions, model_.context, false);
+    const int tokens = layer->tokens.weight;
+    catalogue_.finish_layer(std::move(layer));
+    return tokens;
+  }
+
+  void add_block(int64_t block) {
+    prefix_ = std::format("{}.{}.", names_.blocks, block);
+    const bool parallel = model_.residual != Residual::serial;
+    const bool halved = !parallel || cut_.halve_parallel_blocks;
+
+    auto branch = start_branch(block, halved ? "attention" : "block", 1);
+    const Normalizer first_norm = catalogue_.norm(prefix_ + names_.norm1, model_.hidden);
+    branch->entries.push_back({first_norm});
+    add_attention(*branch);
+    if (halved) {
+      branch->output_planes = parallel ? 2 : 1;
+      catalogue_.finish_layer(std::move(branch));
+      // The halves of a parallel block share one mask, as they do when it is whole.
+      branch = start_branch(block, "mlp", parallel ? 1 : 2);
+      branch->input_planes = parallel ? 2 : 1;
+    }
+    if (model_.residual != Residual::parallel_tied) {
+      branch->entries.push_back({catalogue_.norm(prefix_ + names_.norm2, model_.hidden)});
+    } else if (halved) {
+      branch->entries.push_back({first_norm});
+      catalogue_.share(first_norm.weight);
+      catalogue_.share(first_norm.bias);
+    }
+    add_mlp(*branch);
+    catalogue_.finish_layer(std::move(branch));
+  }
+
+  std::unique_ptr<Branch> start_branch(int64_t block, std::string_view kind, int site) const {
+    auto branch = std::make_unique<Branch>();
+    branch->name = std::format("{} {}", kind, block);
+    branch->block = block;
+    branch->dropout = dropout_;
+    branch->dropout_site = 2 * block + site;
+    return branch;
+  }
+
+  Projection plain(const std::string& module, int64_t width, bool has_bias, int64_t grain = 1) const {
+    return {.module = prefix_ + module, .width = width, .stored_width = width, .grain = grain, .has_bias = has_bias};
+  }
+
+  Projection qkv_part(int which) const {
+    const int64_t size = model_.head_size;
+    const std::array widths{model_.heads * size, model_.kv_heads * size, model_.kv_heads * size};
+    const std::array modules{&names_.query, &names_.key, &names_.value};
+    Projection projection = plain(*modules[which], widths[which], model_.qkv_bias, size);
+    if (model_.qkv_layout != QkvLayout::separate) {
+      projection.part = std::string(1, "qkv"[which]);
+      projection.stored_width = widths[0] + widths[1] + widths[2];
+    }
+    if (model_.qkv_layout == QkvLayout::stacked && which > 0) projection.source.offset = widths[0] + (which - 1) * widths[1];
+    if (model_.qkv_layout == QkvLayout::interleaved) projection.source = {.offset = which * size, .group = size, .period = 3 * size};
+    // Scores don't change when Q and K are permuted alike, so one rotary kernel serves both conventions.
+    if (model_.positions == Positions::rotary_pairs && which < 2) {
+      projection.source.head_size = size;
+      projection.source.pairs = std::ssize(model_.rotary_frequencies);
+    }
+    return projection;
+  }
+
+  void add_attention(Branch& branch) {
+    SelfAttention& attention = branch.attention;
+    attention.block = branch.block;
+    attention.heads = model_.heads / cut_.tensor_degree;
+    attention.kv_heads = model_.kv_heads / cut_.tensor_degree;
+    attention.head_size = model_.head_size;
+    attention.window = model_.windows.empty() ? 0 : model_.windows[branch.block];
+    attention.rotates = model_.positions != Positions::learned;
+    for (int which = 0; which < 3; ++which) {
+      attention.biases[which] = catalogue_.attach(branch.entries.back().projection, qkv_part(which));
+    }
+    if (model_.qk_norm) {
+      attention.q_norm = catalogue_.norm(prefix_ + names_.query_norm, model_.head_size);
+      attention.k_norm = catalogue_.norm(prefix_ + names_.key_norm, model_.head_size);
+    }
+    const int64_t width = model_.heads * model_.head_size;
+    branch.exit_biases[0] =
+        catalogue_.attach(branch.exit, plain(names_.attention_out, width, model_.attention_out_bias, model_.head_size));
+  }
+
+  void add_mlp(Branch& branch) {
+    Mlp& mlp = branch.mlp;
+    Linear& entry = branch.entries.back().projection;
+    mlp.gated = model_.activation == Activation::swiglu;
+    mlp.curve = mlp.gated                                    ? op::Curve::silu
+                : model_.activation == Activation::gelu_erf ? op::Curve::gelu_erf
+                                                            : op::Curve::gelu_tanh;
+    mlp.width = even_part(model_.mlp, cut_.tensor_degree, cut_.tensor_rank).size();
+    mlp.biases[0] = catalogue_.attach(entry, plain(mlp.gated ? names_.gate : names_.up, model_.mlp, model_.mlp_bias));
+    if (mlp.gated) mlp.biases[1] = catalogue_.attach(entry, plain(names_.up, model_.mlp, model_.mlp_bias));
+    branch.exit_biases[1] = catalogue_.attach(branch.exit, plain(names_.down, model_.mlp, model_.mlp_bias));
+  }
+
+  void add_head(int embedding) {
+    auto head = std::make_unique<Head>();
+    head->name = "head";
+    head->block = model_.layers;
+    head->output_planes = 0;
+    head->vocabulary = model_.vocabulary;
+    head->first = catalogue_[embedding].local.begin;
+    head->norm = catalogue_.norm(names_.final_norm, model_.hidden);
+    head->bias = catalogue_.attach(head->projection, {.module = names_.head,
+                                                      .width = model_.vocabulary,
+                                                      .stored_width = model_.vocabulary,
+                                                      .has_bias = model_.head_bias,
+                                                      .shared_weight = model_.tied ? embedding : -1,
+                                                      .is_head = true});
+    catalogue_.finish_layer(std::move(head));
+  }
+
+  const Architecture& model_;
+  const ModuleNames& names_;
+  float dropout_;
+  Cut cut_;
+  Catalogue catalogue_;
+  std::string prefix_;
+};
+
+}  // namespace
+
+int Decoder::first_trained_layer() const {
+  const auto trains = [&](const auto& layer) {
+    return std::ranges::any_of(layer->parameters, [&](int param) { return parameters[param].trained; });
+  };
+  return static_cast<int>(std::ranges::find_if(layers, trains) - layers.begin());
+}
+
+Decoder build_decoder(const Architecture& architecture, const Tuning& tuning, const Cut& cut) {
+  check_degree(architecture, cut.tensor_degree);
+  return Builder(architecture, tuning, cut).build();
+}
+
+std::vector<float> rotary_table(const Architecture& architecture, int64_t positions) {
+  const std::vector<float>& frequencies = architecture.rotary_frequencies;
+  std::vector<float> table;
+  for (int64_t position = 0; position < positions; ++position) {
+    for (const float frequency : frequencies) table.push_back(std::cos(static_cast<float>(position) * frequency));
+    for (const float frequency : frequencies) table.push_back(std::sin(static_cast<float>(position) * frequency));
+  }
+  return table;
+}
+
+}  // namespace trainer

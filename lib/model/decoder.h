@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "config/sections.h"
+#include "model/architecture.h"
+#include "model/layer.h"
+
+namespace trainer {
+
+/// What is trained, and how.
+struct Tuning {
+  bool trains = true;  ///< false for evaluation and generation, where every parameter is frozen
+  double dropout = 0;
+  std::vector<std::string> freeze, unfreeze;
+  std::optional<LoraConfig> lora;
+};
+
+/// One tensor rank's way of cutting the model up. It changes neither the parameters' names nor the result.
+struct Cut {
+  int tensor_rank = 0;
+  int tensor_degree = 1;
+  bool halve_parallel_blocks = false;
+};
+
+/// The model as a stack of layers: the embedding, the blocks' branches, and the head.
+struct Decoder {
+  std::vector<ParamSpec> parameters;
+  std::vector<std::unique_ptr<Layer>> layers;
+  std::vector<std::string> adapted_modules;
+
+  /// The first layer with anything to train, where the backward pass stops; the number of layers if there is none.
+  int first_trained_layer() const;
+};
+
+/// Refuses a tensor degree that does not fit the heads, and globs or LoRA targets that match nothing.
+Decoder build_decoder(const Architecture& architecture, const Tuning& tuning, const Cut& cut = {});
+
+/// [positions, 2 * pairs], for op::Rotate.
+std::vector<float> rotary_table(const Architecture& architecture, int64_t positions);
+
+}  // namespace trainer

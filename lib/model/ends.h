@@ -1,0 +1,43 @@
+#pragma once
+
+#include "model/linear.h"
+#include "model/normalizer.h"
+
+/// The model's first and last layers.
+namespace trainer {
+
+/// y = dropout(tokens[id] + positions[position]). It has no input, and its backward pass reads no weights.
+class Embedding : public Layer {
+ public:
+  struct Table {
+    int weight = -1;
+    int64_t first = 0;  ///< this tensor rank's first row
+  };
+
+  void forward(const Pass& pass, const Tensor& x, const Tensor& y) const override;
+  void backward(const Pass& pass, const Tensor& x, const Tensor& d_y, const Tensor& d_x) const override;
+
+  Table tokens, positions;
+  float dropout = 0;
+};
+
+/// The final norm, the logits and the loss, which is added to the step's state. Logits exist only for tokens that have a
+/// target, one chunk at a time, so training calls `backward` alone, which settles each chunk's gradients as it goes.
+class Head : public Layer {
+ public:
+  void forward(const Pass& pass, const Tensor& x, const Tensor& y) const override;
+  void backward(const Pass& pass, const Tensor& x, const Tensor& d_y, const Tensor& d_x) const override;
+
+  Normalizer norm;
+  Linear projection;
+  int bias = -1;
+  int64_t vocabulary = 0;
+  int64_t first = 0;  ///< this tensor rank's first token id
+
+ private:
+  enum class Goal { loss, gradients };
+  void score(const Pass& pass, const Tensor& normed, Goal goal, const Tensor& d_normed) const;
+  Tensor join(const Pass& pass, const op::Logits& logits) const;
+};
+
+}  // namespace trainer

@@ -1,0 +1,91 @@
+#include "model/mixers.h"
+
+namespace trainer {
+
+Range SelfAttention::span(int which) const {
+  if (which == 0) return {0, heads * head_size};
+  return Range{0, kv_heads * head_size}.shifted((heads + (which - 1) * kv_heads) * head_size);
+}
+
+SelfAttention::Saved SelfAttention::carve(const Pass& pass, const Tensor& qkv) const {
+  const Tensor log_sums = pass.saved.take(DType::fp32, heads, qkv.rows);
+  if (!q_norm) return {log_sums, qkv.col_range({0, span(1).end})};
+  return {log_sums, pass.saved.take(qkv.type, qkv.rows, span(1).end),
+          q_norm.take_statistics(pass.saved, qkv.rows, span(0).size()),
+          k_norm.take_statistics(pass.saved, qkv.rows, span(1).size())};
+}
+
+Attention SelfAttention::describe(const Pass& pass, const Saved& saved, const Tensor& qkv, const Tensor& out) const {
+  return {.q = saved.qk.col_range(span(0)),
+          .k = saved.qk.col_range(span(1)),
+          .v = qkv.col_range(span(2)),
+          .out = out,
+          .log_sums = saved.log_sums,
+          .queries = pass.batch.sequences,
+          .keys = pass.batch.keys,
+          .head_size = head_size,
+          .window = window};
+}
+
+void SelfAttention::rotate(const Pass& pass, const Tensor& qk, float direction) const {
+  if (!rotates) return;
+  pass.kernels.run(op::Rotate{{}, qk, pass.step.rotary_table, pass.batch.positions, static_cast<int>(heads + kv_heads),
+                              static_cast<int>(head_size), direction});
+}
+
+void SelfAttention::forward(const Pass& pass, const Saved& saved, const Tensor& qkv, const Tensor& out) const {
+  for (int which = 0; which < 3; ++which) {
+    const Tensor part = qkv.col_range(span(which));
+    if (biases[which] >= 0) pass.kernels.run(op::Combine{.out = part, .x = part, .bias = pass.weight(biases[which])});
+  }
+  if (q_norm) {
+    pass.kernels.run(q_norm.forward(pass, qkv.col_range(span(0)), saved.q_statistics, saved.qk.col_range(span(0))));
+    pass.kernels.run(k_norm.forward(pass, qkv.col_range(span(1)), saved.k_statistics, saved.qk.col_range(span(1))));
+  }
+  rotate(pass, saved.qk, 1);
+
+  Attention attention = describe(pass, saved, qkv, out);
+  if (const Decoding* decoding = pass.batch.decoding) {
+    const auto remember = [&](const Tensor& cache, const Tensor& fresh) {
+      pass.kernels.copy(cache.row_range(Range{0, fresh.rows}.shifted(decoding->past)), fresh);
+      return cache.row_range({0, decoding->past + fresh.rows});
+    };
+    attention.k = remember(decoding->keys[block], attention.k);
+    attention.v = remember(decoding->values[block], attention.v);
+  }
+  pass.kernels.attend(attention);
+}
+
+void SelfAttention::backward(const Pass& pass, const Saved& saved, const Tensor& qkv, const Tensor& out,
+                             const Tensor& d_out, const Tensor& d_qkv) const {
+  const Tensor d_qk = q_norm ? pass.temporary(span(1).end) : d_qkv.col_range({0, span(1).end});
+  pass.kernels.attend_backward({describe(pass, saved, qkv, out), d_out, d_qk.col_range(span(0)), d_qk.col_range(span(1)),
+                                d_qkv.col_range(span(2))});
+  rotate(pass, d_qk, -1);
+  if (q_norm) {
+    const auto through = [&](const Normalizer& norm, const Tensor& statistics, Range cols) {
+      norm.backward(pass, qkv.col_range(cols), statistics, d_qk.col_range(cols), {}, d_qkv.col_range(cols));
+    };
+    through(q_norm, saved.q_statistics, span(0));
+    through(k_norm, saved.k_statistics, span(1));
+  }
+  for (int which = 0; which < 3; ++which) {
+    pass.sink.add(biases[which], op::SumColumns{.d_out = d_qkv.col_range(span(which))});
+  }
+}
+
+op::Activation Mlp::describe(const Pass& pass, const Tensor& x) const {
+  return {curve, x.col_range({0, width}), pass.weight(biases[0]), factor_of(x), pass.weight(biases[1])};
+}
+
+void Mlp::forward(const Pass& pass, const Tensor& x, const Tensor& out) const {
+  pass.kernels.run(op::Activate{{}, describe(pass, x), out});
+}
+
+void Mlp::backward(const Pass& pass, const Tensor& x, const Tensor& d_out, const Tensor& d_x) const {
+  pass.kernels.run(op::ActivateBackward{{}, describe(pass, x), d_out, d_x.col_range({0, width}), factor_of(d_x)});
+  pass.sink.add(biases[0], op::SumColumns{.d_out = d_x.col_range({0, width})});
+  pass.sink.add(biases[1], op::SumColumns{.d_out = factor_of(d_x)});
+}
+
+}  // namespace trainer

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "model/layer.h"
+
+namespace trainer {
+
+/// A norm's parameters and passes. It has a bias exactly if it is a layer norm.
+struct Normalizer {
+  int weight = -1;
+  int bias = -1;
+  int64_t width = 0;  ///< an input that is wider has several heads
+  float eps = 0;
+
+  explicit operator bool() const { return weight >= 0; }
+  bool is_trained(const GradientSink& sink) const { return sink.wants(weight) || sink.wants(bias); }
+
+  Tensor take_statistics(Lease& from, int64_t tokens, int64_t cols) const {
+    return from.take(DType::fp32, tokens * (cols / width), 2);
+  }
+
+  op::NormInput input(const Tensor& x, const Tensor& statistics) const {
+    return {x, statistics, static_cast<int>(x.cols / width), width, bias >= 0};
+  }
+
+  /// The kernel, for the caller to run.
+  op::Normalize forward(const Pass& pass, const Tensor& x, const Tensor& statistics, const Tensor& out) const {
+    return {.in = input(x, statistics), .weight = pass.weight(weight), .bias = pass.weight(bias), .out = out, .eps = eps};
+  }
+
+  /// d_x = d_residual + the input's gradient. Either may be absent.
+  void backward(const Pass& pass, const Tensor& x, const Tensor& statistics, const Tensor& d_out,
+                const Tensor& d_residual, const Tensor& d_x) const {
+    const op::NormInput in = input(x, statistics);
+    pass.sink.add(weight, op::SumColumns{.d_out = d_out, .norm = in});
+    pass.sink.add(bias, op::SumColumns{.d_out = d_out});
+    if (d_x) pass.kernels.run(op::NormalizeBackward{{}, in, pass.weight(weight), d_out, d_residual, d_x});
+  }
+};
+
+}  // namespace trainer

@@ -1,0 +1,1 @@
+trainer_library(plan PUBLIC trainer_state)

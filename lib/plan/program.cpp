@@ -1,0 +1,188 @@
+#include "plan/program.h"
+
+#include <algorithm>
+#include <map>
+
+#include "base/error.h"
+#include "plan/schedule.h"
+
+namespace trainer {
+namespace {
+
+/// Instructions to put around the passes, by the passes' indices.
+struct Insertions {
+  explicit Insertions(size_t passes) : before(passes), after(passes) {}
+  std::vector<Program> before, after;
+};
+
+/// A unit is fetched when the unit before it comes into use, and released after its run of uses. One that would be
+/// fetched again straight away is kept.
+void add_fetches(const Outline& outline, const Program& passes, Insertions& insertions) {
+  struct Loan {
+    int unit;
+    size_t fetch, last_use;  // indices into `uses`
+  };
+  std::vector<size_t> uses;
+  std::vector<Loan> loans;
+  std::map<int, size_t> latest;
+  size_t previous_start = 0;
+  for (size_t index = 0; index < passes.size(); ++index) {
+    const auto& [action, layer, micro_batch] = passes[index];
+    if (action != Action::forward && (action != Action::backward || layer == 0)) continue;
+    const size_t now = uses.size();
+    uses.push_back(index);
+    const size_t fetch = previous_start;
+    for (const int unit : outline.units_of[layer]) {
+      Loan* loan = latest.contains(unit) ? &loans[latest[unit]] : nullptr;
+      if (loan == nullptr || loan->last_use + 1 < now) previous_start = now;
+      if (loan != nullptr && fetch <= loan->last_use + 1) {
+        loan->last_use = now;
+      } else {
+        latest[unit] = loans.size();
+        loans.push_back({unit, fetch, now});
+      }
+    }
+  }
+  for (const Loan& loan : loans) {
+    insertions.before[uses[loan.fetch]].push_back({Action::fetch, loan.unit});
+    insertions.after[uses[loan.last_use]].push_back({Action::release, loan.unit});
+  }
+}
+
+/// A gradient is reduced after its last contribution, and retired when the next reductions are due, which leaves it the
+/// time of one unit's backward pass. Returns the retirements that are left for the end.
+Program add_reductions(const Outline& outline, const Rhythm& rhythm, const Program& passes, Insertions& insertions) {
+  std::map<std::pair<int, int>, size_t> last_of_wave;
+  std::map<int, size_t> last_of_step;
+  for (size_t index = 0; index < passes.size(); ++index) {
+    if (passes[index].action != Action::weight_gradient) continue;
+    for (const int unit : outline.units_of[passes[index].subject]) {
+      if (!outline.unit_trains[unit]) continue;
+      last_of_wave[{unit, rhythm.reduce_each_wave ? passes[index].micro_batch / rhythm.wave : 0}] = index;
+      last_of_step[unit] = index;
+    }
+  }
+  std::map<size_t, std::vector<int>> due;
+  for (const auto& [key, index] : last_of_wave) due[index].push_back(key.first);
+
+  Program retirements;
+  for (const auto& [index, units] : due) {
+    Program& here = insertions.after[index];
+    here.insert(here.end(), retirements.begin(), retirements.end());
+    retirements.clear();
+    for (const int unit : units) {
+      here.push_back({last_of_step[unit] == index ? Action::reduce_last : Action::reduce, unit});
+      retirements.push_back({Action::retire, unit});
+    }
+  }
+  return retirements;
+}
+
+void add_updates(const Outline& outline, int stage, Program& program) {
+  const Range layers = outline.stages[stage];
+  std::vector<int> units;
+  for (int64_t layer = layers.begin; layer < layers.end; ++layer) {
+    for (const int unit : outline.units_of[layer]) {
+      if (outline.unit_trains[unit] && std::ranges::count(units, unit) == 0) units.push_back(unit);
+    }
+  }
+  for (const int unit : units) {
+    const auto uses = [&](int layer) { return std::ranges::count(outline.units_of[layer], unit) > 0; };
+    if (outline.stages.size() > 1 && uses(0) && uses(outline.head())) {
+      program.insert(program.end(), {{Action::tie, unit}, {Action::retire, unit}});
+    }
+  }
+  program.push_back({Action::clip});
+  for (const int unit : units) program.push_back({Action::update, unit});
+}
+
+}  // namespace
+
+Outline outline_of(const Decoder& decoder, std::span<const Unit> units, std::span<const Range> stages) {
+  Outline outline{.stages = {stages.begin(), stages.end()}, .first_trained = decoder.first_trained_layer()};
+  outline.units_of.resize(decoder.layers.size());
+  for (int unit = 0; unit < std::ssize(units); ++unit) {
+    for (const int layer : units[unit].layers) outline.units_of[layer].push_back(unit);
+    outline.unit_trains.push_back(units[unit].trains());
+  }
+  return outline;
+}
+
+std::vector<Range> balance_stages(const Decoder& decoder, int stages, double attention_flops_per_block) {
+  // The embedding costs nothing, and stays with the first block. The head may have a stage to itself.
+  std::vector<int64_t> starts{0};
+  std::vector<double> cost_before{0};
+  double cost = 0;
+  for (int64_t layer = 1; layer < std::ssize(decoder.layers); ++layer) {
+    if (layer > 1 && decoder.layers[layer]->block != decoder.layers[layer - 1]->block) {
+      cost += attention_flops_per_block;
+      starts.push_back(layer);
+      cost_before.push_back(cost);
+    }
+    cost += decoder.layers[layer]->flops_per_token;
+  }
+  const int items = static_cast<int>(starts.size());
+  starts.push_back(std::ssize(decoder.layers));
+  cost_before.push_back(cost);
+  if (stages > items) {
+    throw SettingError("parallel.pipeline", "is {}, but {} blocks and the head fill at most {} stages", stages, items - 1, items);
+  }
+
+  // best[s][i]: the first i items in s stages, judged by the costliest stage and then by evenness; and the last cut.
+  using Choice = std::tuple<double, double, int>;
+  std::vector best(stages + 1, std::vector<Choice>(items + 1, {INFINITY, INFINITY, 0}));
+  best[0][0] = {0, 0, 0};
+  for (int s = 1; s <= stages; ++s) {
+    for (int end = s; end <= items; ++end) {
+      for (int cut = s - 1; cut < end; ++cut) {
+        const auto [worst, squares, ignored] = best[s - 1][cut];
+        const double own = cost_before[end] - cost_before[cut];
+        best[s][end] = std::min(best[s][end], {std::max(worst, own), squares + own * own, cut});
+      }
+    }
+  }
+  std::vector<Range> ranges(stages);
+  for (int s = stages, end = items; s > 0; --s) {
+    const int cut = std::get<2>(best[s][end]);
+    ranges[s - 1] = {starts[cut], starts[end]};
+    end = cut;
+  }
+  return ranges;
+}
+
+Program make_program(const Outline& outline, const Rhythm& rhythm, int stage) {
+  const Program passes = schedule_passes(outline, rhythm, stage);
+  Insertions insertions(passes.size());
+  add_fetches(outline, passes, insertions);
+  const Program retirements = add_reductions(outline, rhythm, passes, insertions);
+
+  Program program;
+  for (size_t index = 0; index < passes.size(); ++index) {
+    program.insert(program.end(), insertions.before[index].begin(), insertions.before[index].end());
+    program.push_back(passes[index]);
+    program.insert(program.end(), insertions.after[index].begin(), insertions.after[index].end());
+  }
+  program.insert(program.end(), retirements.begin(), retirements.end());
+  if (rhythm.goal == Rhythm::Goal::train) {
+    add_updates(outline, stage, program);
+  } else {
+    program.push_back({Action::sum_loss});
+  }
+  return program;
+}
+
+std::string to_text(const Program& program) {
+  constexpr std::array names{"forward", "backward", "weight_gradient", "send_value", "receive_value", "send_gradient",
+                             "receive_gradient", "finish_send", "fetch", "release", "reduce", "reduce_last", "tie",
+                             "retire", "update", "sum_loss", "clip"};
+  std::string text;
+  for (const auto& [action, subject, micro_batch] : program) {
+    text += names.at(static_cast<size_t>(action));
+    if (action < Action::finish_send) text += std::format(" layer {} micro-batch {}", subject, micro_batch);
+    if (action > Action::finish_send && action < Action::sum_loss) text += std::format(" unit {}", subject);
+    text += '\n';
+  }
+  return text;
+}
+
+}  // namespace trainer

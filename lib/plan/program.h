@@ -1,0 +1,77 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "state/units.h"
+
+namespace trainer {
+
+enum class Action {
+  // On a layer and a micro-batch.
+  forward,
+  backward,         ///< the input's gradient; the head's also computes the loss
+  weight_gradient,  ///< settles what `backward` gave to the sink
+  send_value,       ///< the layer's input, to the next stage
+  receive_value,
+  send_gradient,  ///< the gradient of the layer's input, to the stage before
+  receive_gradient,
+  finish_send,  ///< waits for the oldest unfinished send, and frees its buffer
+
+  // On a unit: see Store.
+  fetch,
+  release,
+  reduce,
+  reduce_last,
+  tie,
+  retire,
+  update,
+
+  // On the whole step.
+  sum_loss,
+  clip,
+};
+
+struct Instruction {
+  Action action;
+  int subject = 0;  ///< a layer or a unit
+  int micro_batch = 0;
+
+  bool operator==(const Instruction&) const = default;
+};
+
+/// What one rank does in a step, in order.
+using Program = std::vector<Instruction>;
+
+/// As much of a model as scheduling needs.
+struct Outline {
+  std::vector<Range> stages;               ///< of layers
+  std::vector<std::vector<int>> units_of;  ///< per layer
+  std::vector<bool> unit_trains;
+  int first_trained = 0;  ///< layer
+
+  int head() const { return static_cast<int>(units_of.size()) - 1; }
+};
+
+Outline outline_of(const Decoder& decoder, std::span<const Unit> units, std::span<const Range> stages);
+
+/// Cuts the layers between blocks so that the costliest stage is as cheap as can be.
+std::vector<Range> balance_stages(const Decoder& decoder, int stages, double attention_flops_per_block);
+
+struct Rhythm {
+  enum class Goal { train, evaluate };
+  Goal goal = Goal::train;
+  int micro_batches = 1;
+  /// Micro-batches that pass a layer before the next layer is fetched. A sharded unit moves once a wave.
+  int wave = 1;
+  bool reduce_each_wave = false;  ///< gradients are sharded, so a whole one lives no longer than a wave
+  PipelineSchedule schedule = PipelineSchedule::zero_bubble;
+};
+
+/// A pure function, so every rank can know every other's program.
+Program make_program(const Outline& outline, const Rhythm& rhythm, int stage);
+
+/// One instruction a line.
+std::string to_text(const Program& program);
+
+}  // namespace trainer

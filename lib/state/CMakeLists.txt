@@ -1,0 +1,1 @@
+trainer_library(state PUBLIC trainer_model)

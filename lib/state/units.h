@@ -1,0 +1,57 @@
+#pragma once
+
+#include <array>
+
+#include "model/decoder.h"
+
+namespace trainer {
+
+/// Parameters laid end to end in one flat buffer, which is what gets sharded.
+struct Part {
+  enum Kind { trained, frozen, quantised };
+
+  struct Member {
+    int param;
+    Range span;  ///< in elements; in bytes for quantised ones
+  };
+
+  std::vector<Member> members;
+
+  int64_t size() const { return members.empty() ? 0 : members.back().span.end; }
+};
+
+/// Parameters that are gathered and reduced together. Each kind has a part of its own, so any mix of them can be.
+struct Unit {
+  std::array<Part, 3> parts;
+  std::vector<int> layers;  ///< those that use it, in order
+  /// The end of the trained part: what every tensor rank holds whole, and must sum the gradient of.
+  Range replicated;
+
+  bool trains() const { return !parts[Part::trained].members.empty(); }
+};
+
+/// Groups layers into units that stay within a pipeline stage; `stages` are ranges of layers. The embedding and the head
+/// stand alone, and so do parameters that layers of two units share, such as a tied head.
+std::vector<Unit> form_units(const Decoder& decoder, const UnitSize& size, std::span<const Range> stages);
+
+/// Where a quantised parameter's codes and scales lie in its bytes; see op::WidenNf4.
+struct Nf4Layout {
+  explicit Nf4Layout(const ParamSpec& spec);
+
+  Tensor codes(std::byte* start) const { return Tensor::dense(start, DType::uint8, rows, cols / 2); }
+  Tensor scales(std::byte* start) const { return Tensor::dense(start + code_bytes(), DType::fp32, scale_rows, scale_cols); }
+  int64_t code_bytes() const { return rows * cols / 2; }
+  int64_t bytes() const { return round_up(code_bytes() + 4 * scale_rows * scale_cols, 16); }
+
+  int64_t rows, cols, scale_rows, scale_cols;
+};
+
+/// Where the state rests. Optimizer state is always sharded over the mesh's shard group, so ZeRO-1 sets neither flag,
+/// and no sharding at all is ZeRO-1 with shard groups of one.
+struct Placement {
+  bool shard_gradients = false;
+  bool shard_weights = false;
+  DType reduce_type = DType::fp32;
+};
+
+}  // namespace trainer
