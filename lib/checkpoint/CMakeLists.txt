@@ -1,1 +1,1 @@
-trainer_library(checkpoint PUBLIC trainer_base PRIVATE trainer_model nlohmann_json::nlohmann_json)
+trainer_library(checkpoint PUBLIC trainer_state PRIVATE nlohmann_json::nlohmann_json)

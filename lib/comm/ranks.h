@@ -70,7 +70,7 @@ class Job {
 
   const Ranks& ranks() const { return ranks_; }
 
-  /// Ends every rank at once.
+  /// Ends this process without unwinding, which could wait for ranks that will never answer, and every other rank too.
   [[noreturn]] static void abort(int status);
 
  private:

@@ -26,6 +26,7 @@ class Device {
   virtual DeviceKind kind() const = 0;
   virtual std::string name() const = 0;
   virtual bool has_bf16() const { return true; }
+  virtual bool is_dry() const { return false; }
   virtual bool poisons_released_memory() const { return false; }
 
   /// Aligned to 256 bytes, and not initialised.
@@ -60,6 +61,7 @@ class DryDevice : public Device {
 
   DeviceKind kind() const override { return kind_; }
   std::string name() const override { return "dry"; }
+  bool is_dry() const override { return true; }
   Buffer allocate(int64_t bytes, Tier tier) override;
   int64_t available_memory() const override { return 0; }
   int64_t peak_memory() const override { return allocated_; }

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "data/sequence.h"
+#include "data/dataset.h"
 #include "kernels/ops.h"
 
 namespace trainer {

@@ -1,0 +1,99 @@
+#include "checkpoint/exporting.h"
+
+#include <algorithm>
+
+namespace trainer {
+namespace {
+
+using Parts = std::vector<const ParamSpec*>;
+
+std::vector<Parts> group_by_tensor(std::span<const ParamSpec> parameters) {
+  std::vector<Parts> tensors;
+  std::map<std::string, size_t> places;
+  for (const ParamSpec& spec : parameters) {
+    const auto [place, is_new] = places.try_emplace(spec.tensor, tensors.size());
+    if (is_new) tensors.emplace_back();
+    tensors[place->second].push_back(&spec);
+  }
+  return tensors;
+}
+
+/// `visit(spec, rows, values)` gets a few megabytes of whole rows at a time.
+template <class Visit>
+void visit_slabs(const Parts& parts, const ParamSource& source, Visit visit) {
+  constexpr int64_t slab = int64_t{1} << 20;
+  std::vector<float> values;
+  for (const ParamSpec* spec : parts) {
+    const int64_t band = ceil_div(slab, spec->cols);
+    for (int64_t first = 0; first < spec->rows; first += band) {
+      const Range rows{first, std::min(first + band, spec->rows)};
+      values.resize(rows.size() * spec->cols);
+      source(*spec, {rows.begin * spec->cols, rows.end * spec->cols}, values.data());
+      visit(*spec, rows, values.data());
+    }
+  }
+}
+
+/// Puts rows where they belong in the stored tensor.
+void place_rows(const ParamSpec& spec, Range rows, const float* values, DType type, std::byte* tensor) {
+  if (!spec.source.transposed) {
+    for (int64_t row = rows.begin; row < rows.end; ++row, values += spec.cols) {
+      convert(values, DType::fp32, tensor + spec.source.stored(row) * spec.cols * size_of(type), type, spec.cols);
+    }
+    return;
+  }
+  // Only stacked tensors are stored transposed, so the rows stay neighbours.
+  constexpr int64_t band = 16;
+  std::vector<float> columns(band * rows.size());
+  for (int64_t first = 0; first < spec.cols; first += band) {
+    const int64_t width = std::min(band, spec.cols - first);
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      for (int64_t i = 0; i < width; ++i) columns[i * rows.size() + row] = values[row * spec.cols + first + i];
+    }
+    for (int64_t i = 0; i < width; ++i) {
+      const int64_t start = (first + i) * spec.stored_shape[1] + spec.source.stored(rows.begin);
+      convert(&columns[i * rows.size()], DType::fp32, tensor + start * size_of(type), type, rows.size());
+    }
+  }
+}
+
+void write_tensor(const File& file, int64_t offset, const Parts& parts, DType type, const ParamSource& source) {
+  const ParamSpec& first = *parts.front();
+  const bool in_order = parts.size() == 1 && !first.source.transposed && first.source.pairs == 0;
+  std::vector<std::byte> bytes(in_order ? 0 : TensorDeclaration{"", type, first.stored_shape}.bytes());
+  visit_slabs(parts, source, [&](const ParamSpec& spec, Range rows, const float* values) {
+    if (!in_order) return place_rows(spec, rows, values, type, bytes.data());
+    bytes.resize(rows.size() * spec.cols * size_of(type));
+    convert(values, DType::fp32, bytes.data(), type, rows.size() * spec.cols);
+    file.write(offset + rows.begin * spec.cols * size_of(type), bytes.data(), std::ssize(bytes));
+  });
+  if (!in_order) file.write(offset, bytes.data(), std::ssize(bytes));
+}
+
+}  // namespace
+
+std::vector<TensorDeclaration> declare_tensors(std::span<const ParamSpec> parameters, DType type) {
+  std::vector<TensorDeclaration> declarations;
+  for (const Parts& parts : group_by_tensor(parameters)) declarations.push_back({parts.front()->tensor, type, parts.front()->stored_shape});
+  return declarations;
+}
+
+void feed_tensors(std::span<const ParamSpec> parameters, const ParamSource& source) {
+  for (const Parts& parts : group_by_tensor(parameters)) visit_slabs(parts, source, [](const ParamSpec&, Range, const float*) {});
+}
+
+void write_tensors(const fs::path& folder, const SafetensorsShards& shards, std::span<const ParamSpec> parameters,
+                   DType type, const ParamSource& source) {
+  const std::vector<Parts> tensors = group_by_tensor(parameters);
+  for (const SafetensorsShard& shard : shards.shards) {
+    const File file(folder / shard.file_name, File::Mode::create);
+    file.write(0, shard.layout.header.data(), std::ssize(shard.layout.header));
+    for (int64_t i = 0; i < shard.tensors.size(); ++i) {
+      write_tensor(file, shard.layout.offsets[i], tensors[shard.tensors.begin + i], type, source);
+    }
+    file.sync();
+  }
+  if (!shards.index.empty()) write_atomically(folder / SafetensorsShards::index_file_name, shards.index);
+}
+
+}  // namespace trainer

@@ -1,0 +1,124 @@
+#include "checkpoint/sources.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/error.h"
+#include "base/random.h"
+#include "model/description.h"
+
+namespace trainer {
+namespace {
+
+/// One parameter's view of a stored tensor.
+struct StoredParam {
+  const WeightFiles& files;
+  const std::string& name;
+  const ParamSpec& spec;
+  int64_t rows;  ///< that the file has
+
+  void read_rows(Range wanted, float* out) const {
+    // Runs of rows that follow each other in the file are read at once.
+    for (int64_t begin = wanted.begin, end = 0; begin < wanted.end; begin = end) {
+      const int64_t first = spec.source.stored(begin);
+      for (end = begin + 1; end < wanted.end && spec.source.stored(end) == first + end - begin;) ++end;
+      float* to = out + (begin - wanted.begin) * spec.cols;
+      if (spec.source.transposed) {
+        read_columns({first, first + end - begin}, to);
+      } else {
+        files.read(name, {first * spec.cols, (first + end - begin) * spec.cols}, DType::fp32, to);
+      }
+    }
+  }
+
+  void read_columns(Range columns, float* out) const {
+    constexpr int64_t band = 16;  // stored rows at a time, so that whole cache lines are written
+    const int64_t count = columns.size();
+    std::vector<float> stored(band * count);
+    for (int64_t first = 0; first < spec.cols; first += band) {
+      const int64_t height = std::min(band, spec.cols - first);
+      for (int64_t i = 0; i < height; ++i) {
+        files.read(name, columns.shifted((first + i) * spec.stored_shape[1]), DType::fp32, &stored[i * count]);
+      }
+      for (int64_t row = 0; row < count; ++row) {
+        for (int64_t i = 0; i < height; ++i) out[row * spec.cols + first + i] = stored[i * count + row];
+      }
+    }
+  }
+
+  std::vector<float> mean_row() const {
+    constexpr int64_t band = 256;
+    std::vector<double> sums(spec.cols);
+    std::vector<float> values(band * spec.cols);
+    for (int64_t first = 0; first < rows; first += band) {
+      const Range some{first, std::min(first + band, rows)};
+      read_rows(some, values.data());
+      for (int64_t i = 0; i < some.size() * spec.cols; ++i) sums[i % spec.cols] += values[i] / static_cast<double>(rows);
+    }
+    return {sums.begin(), sums.end()};
+  }
+
+  void read_whole_rows(Range wanted, float* out) const {
+    read_rows(wanted.overlap({0, rows}), out);
+    if (wanted.end <= rows) return;
+    const std::vector<float> mean = mean_row();
+    for (int64_t row = std::max(rows, wanted.begin); row < wanted.end; ++row) {
+      std::ranges::copy(mean, out + (row - wanted.begin) * spec.cols);
+    }
+  }
+
+  void read(Range elements, float* out) const {
+    const Range covering{elements.begin / spec.cols, ceil_div(elements.end, spec.cols)};
+    if (covering.size() * spec.cols == elements.size()) return read_whole_rows(covering, out);
+    std::vector<float> values(covering.size() * spec.cols);
+    read_whole_rows(covering, values.data());
+    std::copy_n(values.begin() + elements.begin % spec.cols, elements.size(), out);
+  }
+};
+
+}  // namespace
+
+ParamSource random_source(uint64_t seed) {
+  return [seed](const ParamSpec& spec, Range elements, float* out) {
+    const Random random = Random(seed, Purpose::initialization).fork(spec.name());
+    for (int64_t i = elements.begin; i < elements.end; ++i) {
+      *out++ = spec.fill == Fill::normal    ? spec.fill_scale * random.normal(i)
+               : spec.fill == Fill::uniform ? spec.fill_scale * static_cast<float>(2 * random.uniform(i) - 1)
+               : spec.fill == Fill::ones    ? 1.0F
+                                            : 0.0F;
+    }
+  };
+}
+
+ParamSource file_source(std::shared_ptr<const WeightFiles> files, const Naming& naming,
+                        std::span<const ParamSpec> parameters, int64_t stored_vocabulary) {
+  std::map<std::string, std::string> names;
+  for (const ParamSpec& spec : parameters) {
+    std::vector<int64_t> shape = spec.stored_shape;
+    if (spec.per_token) shape.front() = stored_vocabulary;
+    names[spec.tensor] = files->require(naming(spec.tensor), shape);
+  }
+  return [files = std::move(files), names, stored_vocabulary](const ParamSpec& spec, Range elements, float* out) {
+    StoredParam{*files, names.at(spec.tensor), spec, spec.per_token ? stored_vocabulary : spec.rows}.read(elements, out);
+  };
+}
+
+ParamSource model_source(const fs::path& folder, const Architecture& architecture, std::span<const ParamSpec> parameters,
+                         int64_t stored_vocabulary) {
+  const auto files = std::make_shared<const WeightFiles>(WeightFiles::open_folder(folder));
+  const Naming naming = [&](const std::string& tensor) { return stored_names(architecture, tensor); };
+  std::vector<ParamSpec> base;
+  std::ranges::copy_if(parameters, std::back_inserter(base), [](const ParamSpec& spec) { return !spec.adapter; });
+  ParamSource source = file_source(files, naming, base, stored_vocabulary);
+
+  std::set<std::string> expected;
+  for (const ParamSpec& spec : base) std::ranges::move(naming(spec.tensor), std::inserter(expected, expected.end()));
+  for (const std::string& name : files->names()) {
+    if (!expected.contains(name) && !is_ignored_tensor(architecture, name)) {
+      throw InputError("{} holds the tensor {}, for which its config.json has no place", folder.string(), name);
+    }
+  }
+  return source;
+}
+
+}  // namespace trainer

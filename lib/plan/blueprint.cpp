@@ -1,0 +1,37 @@
+#include "plan/blueprint.h"
+
+namespace trainer {
+
+Blueprint::Blueprint(Recipe given_recipe, const Layout& given_layout, int given_rank)
+    : recipe(std::move(given_recipe)),
+      layout(given_layout),
+      rank(given_rank),
+      micro_batches(static_cast<int>(ceil_div(ceil_div(recipe.batch_size, layout.mesh.data()), layout.micro_batch_size))),
+      micro_batch_tokens(round_up(layout.micro_batch_size * recipe.sequence_length, layout.mesh.tensor)) {
+  const Axes place = layout.mesh.place_of(rank);
+  const Architecture& model = recipe.architecture;
+  decoder = build_decoder(model, recipe.tuning, {place.tensor, layout.mesh.tensor, layout.unit.kind == UnitSize::Kind::sublayer});
+  const auto attention_flops = static_cast<double>(2 * recipe.sequence_length * model.heads * model.head_size);
+  const std::vector<Range> stages = balance_stages(decoder, layout.mesh.pipeline, attention_flops);
+  units = form_units(decoder, layout.unit, stages);
+  outline = outline_of(decoder, units, stages);
+  layers = stages[place.pipeline];
+  if (recipe.tuning.trains) training = make_program(outline, rhythm(Rhythm::Goal::train), place.pipeline);
+  evaluation = make_program(outline, rhythm(Rhythm::Goal::evaluate), place.pipeline);
+}
+
+Rhythm Blueprint::rhythm(Rhythm::Goal goal) const {
+  // Evaluation keeps next to nothing of a micro-batch, so sharded weights can serve several at a time.
+  constexpr int evaluation_wave = 4;
+  const bool widens = goal == Rhythm::Goal::evaluate && layout.placement.shard_weights && layout.mesh.pipeline == 1;
+  return {goal, micro_batches, widens ? std::max(layout.wave, evaluation_wave) : layout.wave,
+          layout.placement.shard_gradients, layout.schedule};
+}
+
+Recompute Blueprint::recompute(int layer) const {
+  const int64_t block = decoder.layers[layer]->block;
+  const bool chosen = block >= 0 && block < std::min(layout.recomputed_blocks, recipe.architecture.layers);
+  return chosen ? layout.recompute : Recompute::none;
+}
+
+}  // namespace trainer

@@ -1,0 +1,55 @@
+#pragma once
+
+#include "comm/mesh.h"
+#include "plan/program.h"
+
+namespace trainer {
+
+/// All that decides what a step computes.
+struct Recipe {
+  Architecture architecture;
+  Tuning tuning;
+  DType type = DType::fp32;
+  OptimizerConfig optimizer;
+  double clip_norm = 1;
+  uint64_t seed = 0;
+  int64_t sequence_length = 0;
+  int64_t batch_size = 1;
+};
+
+/// All that decides how. It changes speed and memory, and the result only by rounding.
+struct Layout {
+  Axes mesh;
+  Placement placement;
+  UnitSize unit;
+  Recompute recompute = Recompute::none;
+  int64_t recomputed_blocks = INT64_MAX;  ///< the first ones; the others keep everything
+  int64_t micro_batch_size = 1;
+  int wave = 1;
+  PipelineSchedule schedule = PipelineSchedule::zero_bubble;
+  int64_t logit_bytes = int64_t{128} << 20;
+};
+
+/// What one rank will do, worked out without a device.
+struct Blueprint {
+  Blueprint(Recipe recipe, const Layout& layout, int rank);
+
+  Recipe recipe;
+  Layout layout;
+  int rank;
+  Decoder decoder;
+  std::vector<Unit> units;
+  Outline outline;
+  Range layers;  ///< of this rank's stage
+
+  /// The same in every step and on every rank: one that runs out of data runs empty micro-batches.
+  int micro_batches;
+  int64_t micro_batch_tokens;  ///< at most
+  Program training;            ///< empty if nothing is trained
+  Program evaluation;
+
+  Rhythm rhythm(Rhythm::Goal goal) const;
+  Recompute recompute(int layer) const;
+};
+
+}  // namespace trainer

@@ -1,0 +1,31 @@
+#include "report/metrics.h"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+namespace trainer {
+
+void MetricsFile::add_step(const StepMetrics& metrics) {
+  nlohmann::ordered_json row{{"step", metrics.step},
+                             {"loss", metrics.loss},
+                             {"grad_norm", metrics.grad_norm},
+                             {"lr", metrics.lr},
+                             {"tokens", metrics.tokens},
+                             {"step_seconds", metrics.seconds},
+                             {"tokens_per_second", static_cast<double>(metrics.tokens) / metrics.seconds},
+                             {"peak_memory_bytes", metrics.peak_memory}};
+  if (metrics.loss_scale) row["loss_scale"] = *metrics.loss_scale;
+  if (metrics.skipped) row["skipped"] = true;
+  append(row.dump() + '\n');
+}
+
+void MetricsFile::add_evaluation(int64_t step, double loss) {
+  append(nlohmann::ordered_json{{"step", step}, {"eval_loss", loss}, {"eval_perplexity", std::exp(loss)}}.dump() + '\n');
+}
+
+void MetricsFile::append(const std::string& line) {
+  file_.write(size_, line.data(), std::ssize(line));
+  size_ += std::ssize(line);
+}
+
+}  // namespace trainer

@@ -1,0 +1,76 @@
+#pragma once
+
+#include "train/executor.h"
+
+namespace trainer {
+
+/// A rank's memory, from a rehearsal of its programs on a dry device.
+struct Footprint {
+  ArenaPlan training, evaluation;
+  StoreSizes store;
+  int64_t other = 0;  ///< tables and batches
+
+  int64_t arena() const { return std::max(training.bytes, evaluation.bytes); }
+  int64_t total() const { return store.weights + store.gradients + store.optimizer + other + arena(); }
+};
+
+/// Runs the evaluation program and then the training program, whose communication `dry_mesh` may record.
+Footprint rehearse(const Blueprint& blueprint, DeviceKind kind, const Mesh& dry_mesh);
+
+struct StepResult {
+  int64_t tokens = 0;  ///< inputs, over all ranks
+  int64_t targets = 0;
+  op::StepState state;
+
+  double loss() const { return targets > 0 ? state.loss_sum / static_cast<double>(targets) : 0; }
+};
+
+/// Runs steps on one rank. Every rank makes the same calls with the same sequences, and takes its own share of them.
+/// A step is only queued, so the host can prepare the next meanwhile; at most two may be waiting for `finish`.
+class Engine {
+ public:
+  /// Allocates all the memory that it will ever use. The weights are not initialised.
+  Engine(Blueprint blueprint, Device& device, Mesh mesh, const Kernels& kernels);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine() { device_.drain(); }
+
+  const Blueprint& blueprint() const { return blueprint_; }
+  const Footprint& footprint() const { return footprint_; }
+  Device& device() const { return device_; }
+  const Kernels& kernels() const { return kernels_; }
+  Store& store() { return executor_.store(); }
+  Optimizer& optimizer() { return executor_.optimizer(); }
+
+  /// Up to the recipe's batch size of sequences. `step` counts from 0.
+  void train(std::span<const Sequence> sequences, int64_t step, double lr);
+  /// `decoding` is for one sequence on one rank, and lives until the step has finished.
+  void evaluate(std::span<const Sequence> sequences, const Decoding* decoding = nullptr);
+
+  int64_t unfinished() const { return queued_ - finished_; }
+  /// Waits for the oldest unfinished step.
+  StepResult finish();
+
+ private:
+  /// Pinned memory for a step's batches on their way in, and its scalars on their way out.
+  struct Slot {
+    Buffer words, state;
+    StepResult result;
+    Event done;
+  };
+
+  void queue(Work work, std::span<const Sequence> sequences, const Decoding* decoding);
+
+  Blueprint blueprint_;
+  Device& device_;
+  Mesh mesh_;
+  Kernels kernels_;
+  Footprint footprint_;
+  Executor executor_;
+  Buffer device_words_;
+  std::array<Slot, 2> slots_;
+  int64_t queued_ = 0;
+  int64_t finished_ = 0;
+};
+
+}  // namespace trainer

@@ -1,0 +1,160 @@
+#include "train/executor.h"
+
+#include <utility>
+
+namespace trainer {
+
+Executor::Executor(const Blueprint& blueprint, Device& device, const Mesh& mesh, const Kernels& kernels)
+    : blueprint_(blueprint),
+      device_(device),
+      mesh_(mesh),
+      kernels_(kernels),
+      arena_(device),
+      store_({blueprint.decoder.parameters, blueprint.units, blueprint.layers, blueprint.layout.placement,
+              blueprint.recipe.type, moments_of(blueprint.recipe.optimizer)},
+             device, mesh, kernels, arena_),
+      optimizer_(blueprint.recipe.optimizer, blueprint.recipe.clip_norm, blueprint.recipe.type, device, kernels),
+      step_{.type = blueprint.recipe.type, .state = optimizer_.state(), .logit_bytes = blueprint.layout.logit_bytes} {
+  const Recipe& recipe = blueprint.recipe;
+  const int64_t width = 2 * std::ssize(recipe.architecture.rotary_frequencies);
+  rotary_memory_ = device.allocate(recipe.sequence_length * width * size_of(DType::fp32), Tier::device);
+  step_.rotary_table = Tensor::dense(rotary_memory_.get(), DType::fp32, recipe.sequence_length, width);
+  if (device.is_dry()) return;
+  const std::vector<float> table = rotary_table(recipe.architecture, recipe.sequence_length);
+  device.compute().copy(rotary_memory_.get(), table.data(), step_.rotary_table.bytes());
+  device.compute().synchronize();
+}
+
+void Executor::run(const Work& work) {
+  work_ = work;
+  const bool trains = work.goal == Rhythm::Goal::train;
+  step_.target_weight = 1 / static_cast<float>(std::max<int64_t>(work.targets, 1));
+  step_.dropout.reset();
+  if (trains) step_.dropout = Random(blueprint_.recipe.seed, Purpose::dropout).fork(work.step);
+  optimizer_.begin_step();
+  for (const Instruction& instruction : trains ? blueprint_.training : blueprint_.evaluation) execute(instruction);
+  frames_.clear();
+}
+
+void Executor::execute(const Instruction& instruction) {
+  const auto [action, subject, micro_batch] = instruction;
+  switch (action) {
+    case Action::forward:
+      return forward(subject, micro_batch);
+    case Action::backward:
+      return backward(subject, micro_batch);
+    case Action::weight_gradient:
+      return weight_gradient(subject, micro_batch);
+    case Action::send_value:
+      return send(frame(subject, micro_batch).input, 1);
+    case Action::receive_value:
+      return receive(frame(subject, micro_batch).input, subject, micro_batch, -1);
+    case Action::send_gradient:
+      return send(frame(subject, micro_batch).input_gradient, -1);
+    case Action::receive_gradient:
+      return receive(frame(subject, micro_batch).input_gradient, subject, micro_batch, 1);
+    case Action::finish_send:
+      await(sending_.front());
+      return sending_.pop_front();
+    case Action::fetch:
+      return store_.fetch(subject);
+    case Action::release:
+      return store_.release(subject);
+    case Action::reduce:
+    case Action::reduce_last:
+      return store_.reduce(subject, action == Action::reduce_last);
+    case Action::tie:
+      return store_.tie(subject);
+    case Action::retire:
+      return store_.retire(subject);
+    case Action::update:
+      return optimizer_.update(store_, blueprint_.decoder.parameters, subject, work_.lr);
+    case Action::sum_loss:
+      return optimizer_.sum_loss(*mesh_.all);
+    case Action::clip:
+      return optimizer_.clip(store_, *mesh_.all);
+  }
+}
+
+bool Executor::has_backward(int layer) const {
+  return work_.goal == Rhythm::Goal::train && layer >= blueprint_.outline.first_trained;
+}
+
+/// Makes room for the input of `layer`, or for its gradient.
+Tensor Executor::make(Carried& carried, int layer, int micro_batch) {
+  const int64_t rows = work_.batches[micro_batch].tokens / mesh_.tensor->size();
+  const int planes = blueprint_.decoder.layers[layer - 1]->output_planes;
+  carried.lease = arena_.open();
+  return carried.tensor = carried.lease.take(step_.type, planes * rows, blueprint_.recipe.architecture.hidden);
+}
+
+Tensor Executor::await(Carried& carried) {
+  device_.compute().wait(std::exchange(carried.arrival, {}));
+  return carried.tensor;
+}
+
+Pass Executor::begin_pass(int layer, int micro_batch) {
+  Frame& own = frame(layer, micro_batch);
+  if (!own.saved) own.saved = arena_.open();
+  own.saved.rewind();
+  own.scratch.close();
+  own.scratch = arena_.open();
+  own.sink.emplace(blueprint_.decoder.parameters);
+  const Keep keep = blueprint_.recompute(layer) == Recompute::light ? Keep::products : Keep::all;
+  return {step_, work_.batches[micro_batch], kernels_, *mesh_.tensor, store_.views(), *own.sink, keep, own.saved, own.scratch};
+}
+
+void Executor::forward(int layer, int micro_batch) {
+  for (const int unit : blueprint_.outline.units_of[layer]) store_.acquire(unit);
+  Frame& own = frame(layer, micro_batch);
+  const Tensor y = layer < blueprint_.outline.head() ? make(frame(layer + 1, micro_batch).input, layer + 1, micro_batch) : Tensor{};
+  blueprint_.decoder.layers[layer]->forward(begin_pass(layer, micro_batch), await(own.input), y);
+  own.scratch.close();
+  if (!has_backward(layer) || blueprint_.recompute(layer) == Recompute::full) own.saved.close();
+  if (!has_backward(layer)) own.input = {};
+}
+
+void Executor::open_gradients(int layer) {
+  for (const int unit : blueprint_.outline.units_of[layer]) {
+    if (blueprint_.outline.unit_trains[unit]) store_.open_gradient(unit);
+  }
+}
+
+void Executor::backward(int layer, int micro_batch) {
+  for (const int unit : blueprint_.outline.units_of[layer]) {
+    if (layer > 0) store_.acquire(unit);
+  }
+  if (layer == blueprint_.outline.head()) open_gradients(layer);
+  const Layer& code = *blueprint_.decoder.layers[layer];
+  Frame& own = frame(layer, micro_batch);
+  const Tensor x = await(own.input);
+  if (blueprint_.recompute(layer) == Recompute::full) code.forward(begin_pass(layer, micro_batch), x, {});
+  const Tensor d_x = has_backward(layer - 1) ? make(own.input_gradient, layer, micro_batch) : Tensor{};
+  code.backward(begin_pass(layer, micro_batch), x, await(frame(layer + 1, micro_batch).input_gradient), d_x);
+}
+
+void Executor::weight_gradient(int layer, int micro_batch) {
+  open_gradients(layer);
+  Frame& own = frame(layer, micro_batch);
+  own.sink->settle(kernels_, store_.views());
+  own.saved.close();
+  own.scratch.close();
+  own.input = {};
+  frame(layer + 1, micro_batch).input_gradient = {};
+}
+
+void Executor::send(Carried& carried, int direction) {
+  device_.transfer().follow(device_.compute());
+  mesh_.pipeline->send(device_.transfer(), carried.tensor, mesh_.pipeline->rank() + direction);
+  carried.arrival = device_.transfer().record();
+  sending_.push_back(std::exchange(carried, {}));
+}
+
+void Executor::receive(Carried& carried, int layer, int micro_batch, int direction) {
+  const Tensor tensor = make(carried, layer, micro_batch);
+  device_.transfer().follow(device_.compute());
+  mesh_.pipeline->receive(device_.transfer(), tensor, mesh_.pipeline->rank() + direction);
+  carried.arrival = device_.transfer().record();
+}
+
+}  // namespace trainer

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <deque>
+#include <map>
+
+#include "plan/blueprint.h"
+#include "state/optimizer.h"
+
+namespace trainer {
+
+/// What differs from one run of a program to the next.
+struct Work {
+  Rhythm::Goal goal = Rhythm::Goal::train;
+  std::span<const Batch> batches;
+  int64_t step = 0;
+  int64_t targets = 1;  ///< over all ranks
+  double lr = 0;
+};
+
+/// Holds a rank's state and queues its programs on its device. On a dry device the same code yields the memory plan.
+class Executor {
+ public:
+  /// The arguments outlive it.
+  Executor(const Blueprint& blueprint, Device& device, const Mesh& mesh, const Kernels& kernels);
+
+  Arena& arena() { return arena_; }
+  Store& store() { return store_; }
+  Optimizer& optimizer() { return optimizer_; }
+
+  void run(const Work& work);
+
+ private:
+  /// A tensor between two layers.
+  struct Carried {
+    Lease lease;
+    Tensor tensor;
+    Event arrival;  ///< on the transfer stream
+  };
+
+  /// What belongs to one layer and one micro-batch.
+  struct Frame {
+    Carried input, input_gradient;
+    Lease saved, scratch;
+    std::optional<GradientSink> sink;
+  };
+
+  void execute(const Instruction& instruction);
+  void forward(int layer, int micro_batch);
+  void backward(int layer, int micro_batch);
+  void weight_gradient(int layer, int micro_batch);
+  void send(Carried& carried, int direction);
+  void receive(Carried& carried, int layer, int micro_batch, int direction);
+
+  Frame& frame(int layer, int micro_batch) { return frames_[{layer, micro_batch}]; }
+  Pass begin_pass(int layer, int micro_batch);
+  void open_gradients(int layer);
+  Tensor make(Carried& carried, int layer, int micro_batch);
+  Tensor await(Carried& carried);
+  bool has_backward(int layer) const;
+
+  const Blueprint& blueprint_;
+  Device& device_;
+  const Mesh& mesh_;
+  Kernels kernels_;
+  Arena arena_;
+  Store store_;
+  Optimizer optimizer_;
+  Buffer rotary_memory_;
+  StepContext step_;
+  Work work_;
+  std::map<std::pair<int, int>, Frame> frames_;
+  std::deque<Carried> sending_;
+};
+
+}  // namespace trainer
