@@ -5,6 +5,7 @@ option(TRAINER_CUDA "Build the CUDA back end" OFF)
 option(TRAINER_PARQUET "Read Parquet data sets, with Arrow" ON)
 option(TRAINER_ONEDNN "Multiply matrices on the CPU with oneDNN instead of ATen" ON)
 option(TRAINER_TESTS "Build the tests" ON)
+option(TRAINER_SANITIZERS "Test the GPU drivers under AddressSanitizer and UBSan" ON)
 option(TRAINER_WERROR "Treat compiler warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)

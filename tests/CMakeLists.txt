@@ -34,3 +34,17 @@ endfunction()
 
 trainer_probe(model description_probe)
 trainer_probe(checkpoint weights_probe)
+
+# The GPU's drivers run on host threads, under the sanitizers.
+trainer_test(kernels)
+target_sources(test_kernels PRIVATE kernels/host_block.cpp)
+if(TRAINER_SANITIZERS)
+  set_source_files_properties(kernels/host_block.cpp PROPERTIES COMPILE_OPTIONS
+                              "-fsanitize=address,undefined;-fno-sanitize-recover=all")
+  target_link_options(test_kernels PRIVATE -fsanitize=address,undefined)
+endif()
+
+file(GLOB train_sources CONFIGURE_DEPENDS train/*.cpp)
+add_executable(test_train ${train_sources})
+target_compile_options(test_train PRIVATE -O0)
+target_link_libraries(test_train PRIVATE trainer_train test_support)

@@ -6,6 +6,7 @@
 /// failure.h says what becomes of an exception.
 namespace trainer {
 
+void add_train_command(CLI::App& app);
 void add_check_command(CLI::App& app);
 void add_launch_command(CLI::App& app);
 void add_options_command(CLI::App& app);

@@ -5,6 +5,7 @@ namespace trainer {
 namespace {
 
 void add_commands(CLI::App& app) {
+  add_train_command(app);
   add_check_command(app);
   add_options_command(app);
   add_preview_command(app);

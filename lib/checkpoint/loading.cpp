@@ -35,15 +35,15 @@ void quantise(const Tensor& values, const Tensor& codes, const Tensor& scales) {
   }
 }
 
-/// Reads and quantises those bands of rows whose codes or scales lie in the piece.
-void load_quantised(const Piece& piece, const ParamSpec& spec, const ParamSource& source, Stream& stream) {
+/// Reads and quantises those bands of rows whose codes or scales lie in the slice.
+void load_quantised(const Slice& slice, const ParamSpec& spec, const ParamSource& source, Stream& stream) {
   const Nf4Layout layout(spec);
   const int64_t band = round_up(ceil_div(Staging::slab, spec.cols), op::nf4_block);
   const int64_t rows_per_scale = layout.rows / layout.scale_rows;
   std::vector<std::byte> bytes(layout.bytes());
   std::vector<float> values;
   const auto is_wanted = [&](const Tensor& part) {
-    return !Range{0, part.bytes()}.shifted(part.data - bytes.data()).overlap(piece.elements).empty();
+    return !Range{0, part.bytes()}.shifted(part.data - bytes.data()).overlap(slice.elements).empty();
   };
   for (int64_t first = 0; first < layout.rows; first += band) {
     const Range rows{first, std::min(first + band, layout.rows)};
@@ -54,7 +54,7 @@ void load_quantised(const Piece& piece, const ParamSpec& spec, const ParamSource
     source(spec, Range{0, std::ssize(values)}.shifted((spec.local.begin + first) * spec.cols), values.data());
     quantise(Tensor::dense(values.data(), DType::fp32, rows.size(), spec.cols), codes, scales);
   }
-  stream.copy(piece.master.weight.data, &bytes[piece.elements.begin], piece.elements.size());
+  stream.copy(slice.master.weight.data, &bytes[slice.elements.begin], slice.elements.size());
   stream.synchronize();
 }
 
@@ -66,12 +66,12 @@ void load_weights(Store& store, std::span<const ParamSpec> parameters, const Par
     Staging staging(device, kernels);
     for (const int unit : store.units()) {
       for (const Part::Kind kind : {Part::trained, Part::frozen}) {
-        for (const Piece& piece : store.pieces(unit, kind)) {
-          staging.write(piece, Field::master, [&](Range elements, float* out) { source(parameters[piece.param], elements, out); });
+        for (const Slice& slice : store.slices(unit, kind)) {
+          staging.write(slice, Field::master, [&](Range elements, float* out) { source(parameters[slice.param], elements, out); });
         }
       }
-      for (const Piece& piece : store.pieces(unit, Part::quantised)) {
-        load_quantised(piece, parameters[piece.param], source, kernels.stream());
+      for (const Slice& slice : store.slices(unit, Part::quantised)) {
+        load_quantised(slice, parameters[slice.param], source, kernels.stream());
       }
     }
   });
@@ -85,21 +85,21 @@ ParamSource gathering_source(const Store& store, std::span<const ParamSpec> para
                              const Ranks& ranks) {
   struct Owner {
     int rank;
-    Piece piece;  // with its tensors on that rank only
+    Slice slice;  // with its tensors on that rank only
   };
   std::map<std::string, std::vector<Owner>> owners;
   std::ostringstream mine;
   for (const int unit : store.units()) {
-    for (const Piece& piece : store.owned_pieces(unit)) {
-      owners[parameters[piece.param].name()].push_back({ranks.rank(), piece});
-      mine << piece.param << ' ' << piece.elements.begin << ' ' << piece.elements.end << ' ';
+    for (const Slice& slice : store.owned_slices(unit)) {
+      owners[parameters[slice.param].name()].push_back({ranks.rank(), slice});
+      mine << slice.param << ' ' << slice.elements.begin << ' ' << slice.elements.end << ' ';
     }
   }
   const std::vector<std::string> lists = ranks.gather(mine.str());
   for (int rank = 1; ranks.leads() && rank < ranks.size(); ++rank) {
     std::istringstream list(lists[rank]);
-    for (Piece piece; list >> piece.param >> piece.elements.begin >> piece.elements.end;) {
-      owners[parameters[piece.param].name()].push_back({rank, piece});
+    for (Slice slice; list >> slice.param >> slice.elements.begin >> slice.elements.end;) {
+      owners[parameters[slice.param].name()].push_back({rank, slice});
     }
   }
 

@@ -6,15 +6,15 @@ namespace {
 using Direction = op::CopyMaster::Direction;
 
 template <class Visit>
-void visit_slabs(const Piece& piece, Visit visit) {
-  for (int64_t first = piece.elements.begin; first < piece.elements.end; first += Staging::slab) {
-    visit(piece.narrowed(Range{first, first + Staging::slab}.overlap(piece.elements)));
+void visit_slabs(const Slice& slice, Visit visit) {
+  for (int64_t first = slice.elements.begin; first < slice.elements.end; first += Staging::slab) {
+    visit(slice.narrowed(Range{first, first + Staging::slab}.overlap(slice.elements)));
   }
 }
 
-op::Master place_of(const Piece& piece, Field field) {
-  if (field == Field::master) return piece.master;
-  return {field == Field::gradient ? piece.gradient : piece.moments[field == Field::first_moment ? 0 : 1]};
+op::Master place_of(const Slice& slice, Field field) {
+  if (field == Field::master) return slice.master;
+  return {field == Field::gradient ? slice.gradient : slice.moments[field == Field::first_moment ? 0 : 1]};
 }
 
 }  // namespace
@@ -24,24 +24,24 @@ Staging::Staging(Device& device, const Kernels& kernels)
       on_host_(device.allocate(bytes, Tier::pinned_host)),
       on_device_(device.kind() == DeviceKind::cpu ? nullptr : device.allocate(bytes, Tier::device)) {}
 
-void Staging::move(const Piece& slab_piece, Field field, Direction direction) {
+void Staging::move(const Slice& slab_slice, Field field, Direction direction) {
   Stream& stream = kernels_.stream();
-  const Tensor values = Tensor::dense((on_device_ ? on_device_ : on_host_).get(), DType::fp32, 1, slab_piece.elements.size());
+  const Tensor values = Tensor::dense((on_device_ ? on_device_ : on_host_).get(), DType::fp32, 1, slab_slice.elements.size());
   if (on_device_ && direction == Direction::write) stream.copy(values.data, on_host_.get(), values.bytes());
-  kernels_.run(op::CopyMaster{{}, place_of(slab_piece, field), values, direction});
+  kernels_.run(op::CopyMaster{{}, place_of(slab_slice, field), values, direction});
   if (on_device_ && direction == Direction::read) stream.copy(on_host_.get(), values.data, values.bytes());
   stream.synchronize();
 }
 
-void Staging::write(const Piece& piece, Field field, const std::function<void(Range, float*)>& produce) {
-  visit_slabs(piece, [&](const Piece& part) {
+void Staging::write(const Slice& slice, Field field, const std::function<void(Range, float*)>& produce) {
+  visit_slabs(slice, [&](const Slice& part) {
     produce(part.elements, reinterpret_cast<float*>(on_host_.get()));
     move(part, field, Direction::write);
   });
 }
 
-void Staging::read(const Piece& piece, Field field, const std::function<void(Range, const float*)>& consume) {
-  visit_slabs(piece, [&](const Piece& part) {
+void Staging::read(const Slice& slice, Field field, const std::function<void(Range, const float*)>& consume) {
+  visit_slabs(slice, [&](const Slice& part) {
     move(part, field, Direction::read);
     consume(part.elements, reinterpret_cast<const float*>(on_host_.get()));
   });

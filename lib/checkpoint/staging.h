@@ -7,7 +7,7 @@ namespace trainer {
 /// What is kept for each trained weight.
 enum class Field { master, first_moment, second_moment, gradient };
 
-/// Moves pieces of the store to and from fp32 values on the host, a slab at a time, on one stream.
+/// Moves slices of the store to and from fp32 values on the host, a slab at a time, on one stream.
 class Staging {
  public:
   static constexpr int64_t slab = int64_t{1} << 21;  ///< elements
@@ -16,12 +16,12 @@ class Staging {
   Staging(Device& device, const Kernels& kernels);
 
   /// `produce(elements, values)` fills in each slab.
-  void write(const Piece& piece, Field field, const std::function<void(Range, float*)>& produce);
+  void write(const Slice& slice, Field field, const std::function<void(Range, float*)>& produce);
   /// `consume(elements, values)` gets each slab.
-  void read(const Piece& piece, Field field, const std::function<void(Range, const float*)>& consume);
+  void read(const Slice& slice, Field field, const std::function<void(Range, const float*)>& consume);
 
  private:
-  void move(const Piece& slab_piece, Field field, op::CopyMaster::Direction direction);
+  void move(const Slice& slab_slice, Field field, op::CopyMaster::Direction direction);
 
   Kernels kernels_;
   Buffer on_host_, on_device_;

@@ -1,5 +1,7 @@
 #include "device/device.h"
 
+#include <omp.h>
+
 #include <bit>
 #include <cstdlib>
 
@@ -49,7 +51,7 @@ void Device::drain() noexcept {
 
 std::unique_ptr<Device> open_device(std::optional<DeviceKind> kind, int local_rank, int ranks_sharing_cores) {
   if (kind ? *kind == DeviceKind::cuda : gpu_is_present()) return open_gpu(local_rank);
-  return open_cpu(std::max(1, machine::usable_cores() / ranks_sharing_cores));
+  return open_cpu(std::clamp(machine::usable_cores() / ranks_sharing_cores, 1, omp_get_max_threads()));
 }
 
 DryDevice::DryDevice(DeviceKind imitated) : kind_(imitated) {

@@ -1,4 +1,4 @@
-// Each stage has an order of jobs. Simulating all stages gives every transfer a time, and both of its ends place it by
+// Each stage has an order of tasks. Simulating all stages gives every transfer a time, and both of its ends place it by
 // that time. So the ranks agree on one order of transfers, in which nothing waits for anything later: even sends that
 // block until they are received cannot deadlock.
 
@@ -13,7 +13,7 @@ namespace trainer {
 namespace {
 
 /// A wave's pass over all of a stage's layers.
-struct Job {
+struct Task {
   enum Kind { forward, backward, weights, backward_with_weights };
   Kind kind;
   int wave;
@@ -32,51 +32,51 @@ struct Transfer {
 };
 
 struct Timetable {
-  std::vector<std::vector<Job>> jobs;
+  std::vector<std::vector<Task>> tasks;
   std::vector<Transfer> transfers;
 };
 
 /// 1F1B runs just enough forward passes ahead to fill the later stages. ZB-H1 also puts off stage s's weight gradients by
 /// s waves, so that they fill the time in which it would wait at the end.
-std::vector<Job> order_jobs(const Outline& outline, const Rhythm& rhythm, int stage) {
+std::vector<Task> order_tasks(const Outline& outline, const Rhythm& rhythm, int stage) {
   const int waves = static_cast<int>(ceil_div(rhythm.micro_batches, rhythm.wave));
   const bool trains = rhythm.goal == Rhythm::Goal::train && outline.first_trained < outline.stages[stage].end;
   const int lead = static_cast<int>(outline.stages.size()) - 1 - stage;
   const bool defers = rhythm.schedule == PipelineSchedule::zero_bubble && stage > 0;
-  std::vector<Job> jobs;
-  const auto add = [&](Job::Kind kind, int wave) {
-    if (wave >= 0 && wave < waves) jobs.push_back({kind, wave});
+  std::vector<Task> tasks;
+  const auto add = [&](Task::Kind kind, int wave) {
+    if (wave >= 0 && wave < waves) tasks.push_back({kind, wave});
   };
   for (int beat = 0; beat < waves + lead + stage; ++beat) {
-    add(Job::forward, beat);
-    if (trains) add(defers ? Job::backward : Job::backward_with_weights, beat - lead);
-    if (trains && defers) add(Job::weights, beat - lead - stage);
+    add(Task::forward, beat);
+    if (trains) add(defers ? Task::backward : Task::backward_with_weights, beat - lead);
+    if (trains && defers) add(Task::weights, beat - lead - stage);
   }
-  return jobs;
+  return tasks;
 }
 
 Timetable simulate(const Outline& outline, const Rhythm& rhythm) {
   const int stages = static_cast<int>(outline.stages.size());
   Timetable table;
-  for (int stage = 0; stage < stages; ++stage) table.jobs.push_back(order_jobs(outline, rhythm, stage));
+  for (int stage = 0; stage < stages; ++stage) table.tasks.push_back(order_tasks(outline, rhythm, stage));
 
   std::map<std::tuple<int, int, int>, int> arrivals;  // (from, to, wave) to time
   std::vector<size_t> placed(stages);
   const auto place_next = [&](int stage) {
-    if (placed[stage] == table.jobs[stage].size()) return false;
-    Job& job = table.jobs[stage][placed[stage]];
-    const int direction = job.kind == Job::forward ? 1 : -1;
-    job.start = placed[stage] > 0 ? table.jobs[stage][placed[stage] - 1].end() : 0;
-    if (const int from = stage - direction; job.kind != Job::weights && from >= 0 && from < stages) {
-      const auto arrival = arrivals.find({from, stage, job.wave});
+    if (placed[stage] == table.tasks[stage].size()) return false;
+    Task& task = table.tasks[stage][placed[stage]];
+    const int direction = task.kind == Task::forward ? 1 : -1;
+    task.start = placed[stage] > 0 ? table.tasks[stage][placed[stage] - 1].end() : 0;
+    if (const int from = stage - direction; task.kind != Task::weights && from >= 0 && from < stages) {
+      const auto arrival = arrivals.find({from, stage, task.wave});
       if (arrival == arrivals.end()) return false;
-      job.start = std::max(job.start, arrival->second);
+      task.start = std::max(task.start, arrival->second);
     }
-    const bool sends = job.kind == Job::forward ? stage + 1 < stages
-                                                : job.kind != Job::weights && outline.first_trained < outline.stages[stage].begin;
+    const bool sends = task.kind == Task::forward ? stage + 1 < stages
+                                                : task.kind != Task::weights && outline.first_trained < outline.stages[stage].begin;
     if (sends) {
-      arrivals[{stage, stage + direction, job.wave}] = job.end();
-      table.transfers.push_back({job.end(), stage, stage + direction, job.wave});
+      arrivals[{stage, stage + direction, task.wave}] = task.end();
+      table.transfers.push_back({task.end(), stage, stage + direction, task.wave});
     }
     ++placed[stage];
     return true;
@@ -87,7 +87,7 @@ Timetable simulate(const Outline& outline, const Rhythm& rhythm) {
       while (place_next(stage)) moved = true;
     }
   }
-  for (int stage = 0; stage < stages; ++stage) ensure(placed[stage] == table.jobs[stage].size(), "a schedule can finish");
+  for (int stage = 0; stage < stages; ++stage) ensure(placed[stage] == table.tasks[stage].size(), "a schedule can finish");
   std::ranges::sort(table.transfers);
   return table;
 }
@@ -96,21 +96,21 @@ class Emitter {
  public:
   Emitter(const Outline& outline, const Rhythm& rhythm, int stage) : outline_(outline), rhythm_(rhythm), stage_(stage) {}
 
-  void add_job(const Job& job) {
+  void add_task(const Task& task) {
     const Range layers = outline_.stages[stage_];
-    if (job.kind == Job::forward) {
+    if (task.kind == Task::forward) {
       const int64_t end = rhythm_.goal == Rhythm::Goal::train ? std::min<int64_t>(layers.end, outline_.head()) : layers.end;
-      for (int64_t layer = layers.begin; layer < end; ++layer) add(job.wave, layer, {Action::forward});
+      for (int64_t layer = layers.begin; layer < end; ++layer) add(task.wave, layer, {Action::forward});
     } else {
       for (int64_t layer = layers.end - 1; layer >= std::max<int64_t>(layers.begin, outline_.first_trained); --layer) {
         // The head has done nearly all of its weight gradients by now, and its scratch is large.
-        const bool at_once = job.kind == Job::backward_with_weights || layer == outline_.head();
-        if (job.kind == Job::weights) {
-          if (!at_once) add(job.wave, layer, {Action::weight_gradient});
+        const bool at_once = task.kind == Task::backward_with_weights || layer == outline_.head();
+        if (task.kind == Task::weights) {
+          if (!at_once) add(task.wave, layer, {Action::weight_gradient});
         } else if (at_once) {
-          add(job.wave, layer, {Action::backward, Action::weight_gradient});
+          add(task.wave, layer, {Action::backward, Action::weight_gradient});
         } else {
-          add(job.wave, layer, {Action::backward});
+          add(task.wave, layer, {Action::backward});
         }
       }
     }
@@ -156,9 +156,9 @@ Program schedule_passes(const Outline& outline, const Rhythm& rhythm, int stage)
   const Timetable table = simulate(outline, rhythm);
   Emitter emitter(outline, rhythm, stage);
   auto transfer = table.transfers.begin();
-  for (const Job& job : table.jobs[stage]) {
-    for (; transfer != table.transfers.end() && transfer->time <= job.start; ++transfer) emitter.add_transfer(*transfer);
-    emitter.add_job(job);
+  for (const Task& task : table.tasks[stage]) {
+    for (; transfer != table.transfers.end() && transfer->time <= task.start; ++transfer) emitter.add_transfer(*transfer);
+    emitter.add_task(task);
   }
   for (; transfer != table.transfers.end(); ++transfer) emitter.add_transfer(*transfer);
   return emitter.finish();
@@ -167,9 +167,9 @@ Program schedule_passes(const Outline& outline, const Rhythm& rhythm, int stage)
 double idle_share(const Outline& outline, const Rhythm& rhythm) {
   double busy = 0;
   int end = 0;
-  for (const auto& jobs : simulate(outline, rhythm).jobs) {
-    for (const Job& job : jobs) busy += job.end() - job.start;
-    end = std::max(end, jobs.back().end());
+  for (const auto& tasks : simulate(outline, rhythm).tasks) {
+    for (const Task& task : tasks) busy += task.end() - task.start;
+    end = std::max(end, tasks.back().end());
   }
   return 1 - busy / (end * static_cast<double>(outline.stages.size()));
 }

@@ -39,8 +39,8 @@ void Optimizer::sum_loss(Group& all) { all.all_reduce(kernels_.stream(), sums())
 
 void Optimizer::clip(const Store& store, Group& all) {
   for (const int unit : store.units()) {
-    for (const Piece& piece : store.owned_pieces(unit)) {
-      kernels_.run(op::Sum{.x = piece.gradient, .squares = true, .out = &state()->gradient_squares});
+    for (const Slice& slice : store.owned_slices(unit)) {
+      kernels_.run(op::Sum{.x = slice.gradient, .squares = true, .out = &state()->gradient_squares});
     }
   }
   sum_loss(all);
@@ -49,14 +49,14 @@ void Optimizer::clip(const Store& store, Group& all) {
 
 void Optimizer::update(Store& store, std::span<const ParamSpec> parameters, int unit, double lr) {
   store.begin_change(unit);
-  for (const Piece& piece : store.pieces(unit, Part::trained)) {
-    kernels_.run(op::Update{.master = piece.master,
-                            .gradient = piece.gradient,
-                            .first_moment = piece.moments[0],
-                            .second_moment = piece.moments[1],
+  for (const Slice& slice : store.slices(unit, Part::trained)) {
+    kernels_.run(op::Update{.master = slice.master,
+                            .gradient = slice.gradient,
+                            .first_moment = slice.moments[0],
+                            .second_moment = slice.moments[1],
                             .state = state(),
                             .lr = static_cast<float>(lr),
-                            .weight_decay = parameters[piece.param].decays ? static_cast<float>(config_.weight_decay) : 0,
+                            .weight_decay = parameters[slice.param].decays ? static_cast<float>(config_.weight_decay) : 0,
                             .momentum = static_cast<float>(config_.momentum),
                             .first_share = static_cast<float>(1 - config_.betas[0]),
                             .second_share = static_cast<float>(1 - config_.betas[1]),

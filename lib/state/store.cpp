@@ -10,7 +10,7 @@ constexpr std::array kinds{Part::trained, Part::frozen, Part::quantised};
 
 }  // namespace
 
-Piece Piece::narrowed(Range within) const {
+Slice Slice::narrowed(Range within) const {
   const auto cut = [&](const Tensor& tensor) { return tensor.col_range(within.shifted(-elements.begin)); };
   return {param, within, {cut(master.weight), cut(master.rest)}, cut(gradient), {cut(moments[0]), cut(moments[1])}};
 }
@@ -32,7 +32,7 @@ Store::Store(const Setup& setup, Device& device, const Mesh& mesh, const Kernels
   memory_ = device.allocate(carve(dry_address(0)), Tier::device);
   carve(memory_.get());
   for (const int unit : present_) {
-    list_pieces(unit);
+    list_slices(unit);
     for (const Tensor& moment : states_[unit].moments) compute_.zero(moment);
   }
 }
@@ -71,33 +71,33 @@ int64_t Store::carve(std::byte* memory) {
   return total();
 }
 
-void Store::list_pieces(int unit) {
+void Store::list_slices(int unit) {
   State& state = states_[unit];
   for (const Part::Kind kind : kinds) {
     const Part& part = setup_.units[unit].parts[kind];
-    Piece shard{.master = {state.weights[kind].shard}};
+    Slice shard{.master = {state.weights[kind].shard}};
     if (kind == Part::trained) shard = {0, {}, {shard.master.weight, state.master_rest}, state.gradient.shard, state.moments};
     shard.elements = shard_range(part);
     for (const auto& [param, span] : part.members) {
       if (span.overlap(shard.elements).empty()) continue;
-      Piece piece = shard.narrowed(span.overlap(shard.elements));
+      Slice slice = shard.narrowed(span.overlap(shard.elements));
       const int64_t first = kind == Part::quantised ? 0 : setup_.parameters[param].local_elements().begin;
-      piece.param = param;
-      piece.elements = piece.elements.shifted(first - span.begin);
-      state.pieces[kind].push_back(piece);
+      slice.param = param;
+      slice.elements = slice.elements.shifted(first - span.begin);
+      state.slices[kind].push_back(slice);
     }
   }
 }
 
-std::vector<Piece> Store::owned_pieces(int unit) const {
-  std::vector<Piece> owned;
+std::vector<Slice> Store::owned_slices(int unit) const {
+  std::vector<Slice> owned;
   if (setup_.units[unit].layers.front() < setup_.layers.begin) return owned;
-  for (const Piece& piece : pieces(unit, Part::trained)) {
-    if (setup_.parameters[piece.param].spread == Spread::replicated && mesh_.tensor->rank() > 0) continue;
+  for (const Slice& slice : slices(unit, Part::trained)) {
+    if (setup_.parameters[slice.param].spread == Spread::replicated && mesh_.tensor->rank() > 0) continue;
     constexpr int64_t grain = 16;  // keeps the shares aligned
-    const Range grains = even_part(ceil_div(piece.elements.size(), grain), mesh_.replica->size(), mesh_.replica->rank());
-    const Range share = Range{grains.begin * grain, grains.end * grain}.shifted(piece.elements.begin).overlap(piece.elements);
-    if (!share.empty()) owned.push_back(piece.narrowed(share));
+    const Range grains = even_part(ceil_div(slice.elements.size(), grain), mesh_.replica->size(), mesh_.replica->rank());
+    const Range share = Range{grains.begin * grain, grains.end * grain}.shifted(slice.elements.begin).overlap(slice.elements);
+    if (!share.empty()) owned.push_back(slice.narrowed(share));
   }
   return owned;
 }

@@ -8,16 +8,16 @@
 namespace trainer {
 
 /// The run of one parameter's elements that lies in this rank's shard, with all that is kept for them. Each tensor is
-/// [1, elements]. A frozen piece has only `master.weight`; a quantised one counts bytes of its Nf4Layout instead.
-struct Piece {
+/// [1, elements]. A frozen slice has only `master.weight`; a quantised one counts bytes of its Nf4Layout instead.
+struct Slice {
   int param = 0;
   Range elements;  ///< among all of the parameter's
   op::Master master;
   Tensor gradient;
   std::array<Tensor, 2> moments;
 
-  /// The piece of `within`, a range of `elements`.
-  Piece narrowed(Range within) const;
+  /// The slice of `within`, a range of `elements`.
+  Slice narrowed(Range within) const;
 };
 
 /// What a rank keeps between steps, in bytes.
@@ -62,7 +62,7 @@ class Store {
   /// Makes the compute stream wait for the sums, and frees their buffers.
   void retire(int unit);
 
-  /// Call before changing the unit's pieces on the compute stream. Blocks while a checkpoint is reading them.
+  /// Call before changing the unit's slices on the compute stream. Blocks while a checkpoint is reading them.
   void begin_change(int unit);
   /// Call afterwards. Starts sending the new weights to the ranks that keep them whole.
   void publish(int unit, Part::Kind kind);
@@ -70,9 +70,9 @@ class Store {
   void reserve_for_reading(int unit, std::shared_future<void> done) { states_[unit].read = std::move(done); }
 
   /// All that this rank's shard holds of the unit.
-  const std::vector<Piece>& pieces(int unit, Part::Kind kind) const { return states_[unit].pieces[kind]; }
-  /// This rank's share of the trained pieces, such that all ranks' shares hold each element of the model once.
-  std::vector<Piece> owned_pieces(int unit) const;
+  const std::vector<Slice>& slices(int unit, Part::Kind kind) const { return states_[unit].slices[kind]; }
+  /// This rank's share of the trained slices, such that all ranks' shares hold each element of the model once.
+  std::vector<Slice> owned_slices(int unit) const;
 
  private:
   struct Held {
@@ -85,7 +85,7 @@ class Store {
     Held gradient;
     Tensor master_rest;
     std::array<Tensor, 2> moments;
-    std::array<std::vector<Piece>, 3> pieces;
+    std::array<std::vector<Slice>, 3> slices;
 
     Lease weight_lease, gradient_lease;
     std::vector<Lease> reduction_leases;
@@ -97,7 +97,7 @@ class Store {
   };
 
   int64_t carve(std::byte* memory);
-  void list_pieces(int unit);
+  void list_slices(int unit);
   Range shard_range(const Part& part) const;
   Tensor shaped(const Tensor& flat, const Part::Member& member) const;
   void widen(int unit);

@@ -1,6 +1,7 @@
 #include "train/training.h"
 
 #include <chrono>
+#include <utility>
 
 #include "base/log.h"
 #include "config/describe.h"

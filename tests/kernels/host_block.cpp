@@ -1,0 +1,77 @@
+#include "kernels/host_block.h"
+
+#include <atomic>
+#include <barrier>
+#include <deque>
+#include <thread>
+#include <vector>
+
+#include "kernels/cuda/drivers.h"
+
+namespace trainer::test {
+namespace {
+
+struct BlockMemory {
+  explicit BlockMemory(int threads) : all(threads), offered(threads), rounds(threads) {
+    for (int first = 0; first < threads; first += cuda::warp) warps.emplace_back(cuda::warp);
+  }
+
+  std::barrier<> all;
+  std::deque<std::barrier<>> warps;
+  std::vector<std::array<float, 2>> offered;
+  std::vector<int> rounds;
+  std::vector<float> shared = std::vector<float>(cuda::shared_floats, NAN);
+};
+
+struct HostBlock {
+  BlockMemory* memory;
+  cuda::Grid grid;
+  int64_t block;
+  int lane;
+
+  int64_t index() const { return block; }
+  int64_t count() const { return grid.blocks; }
+  int thread() const { return lane; }
+  int threads() const { return grid.threads; }
+  void barrier() const { memory->all.arrive_and_wait(); }
+  float* shared() const { return memory->shared.data(); }
+  static void add(double* total, double value) { std::atomic_ref(*total) += value; }
+  float shuffle(float value, int lane_mask) const {
+    // Two rounds alternate, so that a lane may offer its next value while its partner still reads this one.
+    const int round = memory->rounds[lane] ^= 1;
+    memory->offered[lane][round] = value;
+    memory->warps[lane / cuda::warp].arrive_and_wait();
+    return memory->offered[lane ^ lane_mask][round];
+  }
+};
+
+template <class Kernel>
+void launch(const Kernel& kernel) {
+  const op::Extent extent = kernel.extent();
+  const cuda::Grid grid = cuda::grid_for<Kernel>(extent);
+  BlockMemory memory(grid.threads);
+  // A map's threads never meet, so they take turns; so do the blocks of any kernel.
+  constexpr bool cooperates = !std::is_base_of_v<op::Map, Kernel>;
+  std::vector<std::jthread> threads;
+  for (int lane = 0; lane < grid.threads; ++lane) {
+    const auto run = [&, lane] {
+      for (int64_t block = 0; block < grid.blocks; ++block) {
+        cuda::drive(HostBlock{&memory, grid, block, lane}, kernel, extent);
+        if (cooperates) memory.all.arrive_and_wait();
+      }
+    };
+    if (cooperates) {
+      threads.emplace_back(run);
+    } else {
+      run();
+    }
+  }
+}
+
+}  // namespace
+
+void run_on_host_threads(const Op& op, void* /*stream*/) {
+  std::visit([](const auto& kernel) { launch(kernel); }, op);
+}
+
+}  // namespace trainer::test

@@ -1,0 +1,194 @@
+// Every layout, with every feature, must reproduce what one rank computes in one micro-batch.
+
+#include <catch2/catch_test_macros.hpp>
+#include <format>
+
+#include "train/trial.h"
+
+namespace trainer {
+namespace {
+
+struct Feature {
+  const char* family;
+  const char* name;
+  void (*apply)(Recipe&);
+};
+
+void plain(Recipe& /*recipe*/) {}
+void dropout(Recipe& recipe) { recipe.tuning.dropout = 0.2; }
+
+void mixed_frozen(Recipe& recipe) {
+  recipe.tuning.freeze = {"*wte*", "*.h.0.*", "*k_proj*", "*.1.mlp.fc_out.weight", "*.2.ln_1.bias", "lm_head.weight"};
+  recipe.tuning.unfreeze = {"*.h.0.mlp.fc_in.bias"};
+}
+
+void only_the_end(Recipe& recipe) {
+  recipe.tuning.freeze = {"*"};
+  recipe.tuning.unfreeze = {"*layers.2.mlp*", "*.norm.*"};
+}
+
+void lora(Recipe& recipe) {
+  recipe.tuning.lora = {.rank = 3, .alpha = 5, .dropout = 0.2};
+  recipe.tuning.dropout = 0.1;
+}
+
+void lora_beside_others(Recipe& recipe) {
+  recipe.tuning.lora = {.rank = 2, .alpha = 2, .targets = {"c_attn", "mlp.c_proj", "lm_head"}};
+  recipe.tuning.unfreeze = {"*ln_2*", "*wpe*"};
+}
+
+void quantised(Recipe& recipe) {
+  Architecture& model = recipe.architecture;
+  model.hidden = 64;
+  model.head_size = 64;
+  model.mlp = 256;
+  model.init_std = 0.1;
+  recipe.tuning.lora = {.rank = 2, .alpha = 1, .base = BaseStorage::nf4};
+}
+
+constexpr std::array features{
+    Feature{"gptj", "plain", plain},
+    Feature{"neox", "dropout", dropout},
+    Feature{"neox-serial", "plain", plain},
+    Feature{"gpt2", "dropout, tied", dropout},
+    Feature{"qwen3", "plain", plain},
+    Feature{"gptj", "mixed frozen", mixed_frozen},
+    Feature{"llama", "only the end trained", only_the_end},
+    Feature{"neox", "LoRA", lora},
+    Feature{"gpt2", "LoRA beside other tensors", lora_beside_others},
+    Feature{"gptj", "QLoRA", quantised},
+};
+
+constexpr Placement zero1{};
+constexpr Placement zero2{true, false};
+constexpr Placement zero3{true, true};
+constexpr UnitSize sublayer{UnitSize::Kind::sublayer};
+constexpr UnitSize two_blocks{UnitSize::Kind::parameters, 5000};
+
+/// Meshes are pipeline, replica, shard, tensor.
+std::vector<Layout> data_parallel_layouts() {
+  std::vector<Layout> layouts;
+  for (const int ranks : {1, 2, 3, 8}) {
+    std::vector<std::pair<Axes, Placement>> shardings{{{1, ranks}, zero1}};
+    for (const Placement placement : {zero1, zero2, zero3}) shardings.push_back({{1, 1, ranks}, placement});
+    if (ranks == 8) shardings.insert(shardings.end(), {{{1, 2, 4}, zero3}, {{1, 4, 2}, zero1}, {{1, 2, 4}, zero2}});
+    for (const auto& [mesh, placement] : shardings) {
+      for (const Recompute recompute : {Recompute::none, Recompute::light, Recompute::full}) {
+        for (const int micro_batch_size : {1, 3}) {
+          const size_t count = layouts.size();
+          layouts.push_back({.mesh = mesh,
+                             .placement = placement,
+                             .unit = count % 5 == 1 ? sublayer : count % 5 == 3 ? two_blocks : UnitSize{},
+                             .recompute = recompute,
+                             .recomputed_blocks = count % 7 == 0 ? 2 : 3,
+                             .micro_batch_size = micro_batch_size,
+                             .wave = recompute == Recompute::full ? 3 : 1,
+                             .logit_bytes = count % 2 == 0 ? 1024 : 1 << 20});
+        }
+      }
+    }
+  }
+  return layouts;
+}
+
+std::vector<Layout> model_parallel_layouts() {
+  constexpr auto alternating = PipelineSchedule::one_forward_one_backward;
+  return {
+      {.mesh = {1, 1, 1, 2}, .micro_batch_size = 3},
+      {.mesh = {1, 1, 1, 4}, .unit = sublayer, .recompute = Recompute::light, .logit_bytes = 1024},
+      {.mesh = {1, 1, 3, 2}, .placement = zero3, .recompute = Recompute::full, .wave = 2},
+      {.mesh = {2}},
+      {.mesh = {2, 2}, .recompute = Recompute::light, .schedule = alternating},
+      {.mesh = {3, 1, 2}, .placement = zero2, .unit = sublayer},
+      {.mesh = {4}, .recompute = Recompute::full, .micro_batch_size = 2},
+      {.mesh = {4, 1, 2}, .placement = zero3, .unit = two_blocks, .schedule = alternating},
+      {.mesh = {2, 1, 2, 2}, .placement = zero1},
+      {.mesh = {2, 1, 2, 2}, .placement = zero3, .recompute = Recompute::full},
+  };
+}
+
+std::string describe(const Layout& layout) {
+  const auto& [pipeline, replica, shard, tensor] = layout.mesh;
+  return std::format("pipeline {} replica {} shard {} tensor {}, sharded gradients {} weights {}, unit {}, recompute {}, micro-batch {}",
+                     pipeline, replica, shard, tensor, layout.placement.shard_gradients, layout.placement.shard_weights,
+                     static_cast<int>(layout.unit.kind), static_cast<int>(layout.recompute), layout.micro_batch_size);
+}
+
+Recipe recipe_for(const Feature& feature) {
+  Recipe recipe = test::small_recipe(feature.family);
+  feature.apply(recipe);
+  return recipe;
+}
+
+/// Skips a layout that needs more ranks than the job has, or more key heads than the model.
+void check_layout(const Recipe& recipe, const Layout& layout, Pacing pacing, double tolerance = 1e-4) {
+  const Ranks& world = test::world();
+  if (layout.mesh.ranks() > world.size() || recipe.architecture.kv_heads % layout.mesh.tensor != 0) return;
+  const bool takes_part = world.rank() < layout.mesh.ranks();
+  const Ranks ranks = world.split(takes_part ? 0 : 1, world.rank());
+  if (!takes_part) return;
+  const test::Outcome found = test::run_trial(recipe, layout, ranks, pacing);
+  if (!ranks.leads()) return;
+
+  const test::Outcome expected = test::run_trial(recipe, {.micro_batch_size = recipe.batch_size}, {});
+  const auto [gradient_error, gradient] = test::worst_difference(found.gradients, expected.gradients);
+  const auto [weight_error, weight] = test::worst_difference(found.weights, expected.weights);
+  CAPTURE(describe(layout), pacing, gradient, weight);
+  CHECK(gradient_error < tolerance);
+  CHECK(weight_error < tolerance);
+  for (size_t step = 0; step < expected.losses.size(); ++step) {
+    CHECK(std::abs(found.losses[step] / expected.losses[step] - 1) < tolerance);
+    CHECK(std::abs(found.norms[step] / expected.norms[step] - 1) < tolerance);
+  }
+}
+
+constexpr std::array pacings{Pacing::threads, Pacing::hold_all, Pacing::hold_compute};
+
+}  // namespace
+
+TEST_CASE("every sharding, recomputation and micro-batch size reproduces one rank") {
+  size_t turn = 0;
+  for (const Layout& layout : data_parallel_layouts()) {
+    // Three features a layout, in rotation, which gives every sharding every feature.
+    for (const Pacing pacing : pacings) {
+      const Feature& feature = features[turn++ % features.size()];
+      CAPTURE(feature.family, feature.name);
+      check_layout(recipe_for(feature), layout, pacing);
+    }
+  }
+}
+
+TEST_CASE("tensor and pipeline parallelism reproduce one rank") {
+  size_t turn = 0;
+  for (const Layout& layout : model_parallel_layouts()) {
+    for (const Feature& feature : features) {
+      CAPTURE(feature.family, feature.name);
+      check_layout(recipe_for(feature), layout, pacings[turn++ % pacings.size()]);
+    }
+  }
+}
+
+TEST_CASE("16-bit types and reductions reproduce one rank, within their rounding") {
+  for (const DType type : {DType::bf16, DType::fp16}) {
+    for (const Axes mesh : {Axes{1, 2}, Axes{1, 1, 2}, Axes{1, 2, 3}, Axes{2, 1, 2, 2}}) {
+      Recipe recipe = test::small_recipe("gpt2");
+      CAPTURE(type);
+      if (type == DType::bf16) check_layout(recipe, {.mesh = mesh, .placement = {true, true, type}}, Pacing::hold_compute, 0.05);
+      recipe.type = type;
+      check_layout(recipe, {.mesh = mesh, .placement = {false, false, type}}, Pacing::hold_all, type == DType::bf16 ? 0.2 : 0.03);
+    }
+  }
+}
+
+TEST_CASE("recomputation changes no bit") {
+  if (!test::world().leads() || std::getenv("TRAINER_TEST_DEVICE") != nullptr) return;
+  for (const Feature& feature : features) {
+    const test::Outcome kept = test::run_trial(recipe_for(feature), {}, {});
+    for (const Recompute recompute : {Recompute::light, Recompute::full}) {
+      CAPTURE(feature.family, feature.name, recompute);
+      CHECK(test::run_trial(recipe_for(feature), {.recompute = recompute}, {}).gradients == kept.gradients);
+    }
+  }
+}
+
+}  // namespace trainer

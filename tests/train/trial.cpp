@@ -1,0 +1,91 @@
+#include "train/trial.h"
+
+#include "checkpoint/loading.h"
+#include "model/description.h"
+#include "support/devices.h"
+
+namespace trainer::test {
+
+Recipe small_recipe(const std::string& family) {
+  NewModelConfig shape{.family = family.substr(0, family.find('-')), .layers = 3, .hidden = 24, .heads = 4, .mlp = 37, .vocabulary = 53, .context = 19};
+  if (family == "gptj" || family.starts_with("neox")) shape.rotary = 4;
+  if (family == "neox-serial") shape.parallel_residual = false;
+  if (family == "qwen3") shape.kv_heads = 2;
+  Recipe recipe{.architecture = describe_new_model(shape, 0, {}).architecture, .clip_norm = 0.5, .seed = 5, .sequence_length = 13, .batch_size = 7};
+  recipe.architecture.init_std = 0.3;
+  recipe.optimizer = {.name = OptimizerKind::sgd, .momentum = 0.5, .weight_decay = 0.1};
+  return recipe;
+}
+
+std::vector<Sequence> sequences_for(const Recipe& recipe, int64_t count, uint64_t seed) {
+  const Random random(seed, Purpose::shuffle);
+  uint64_t drawn = 0;
+  const auto below = [&](int64_t bound) { return static_cast<int32_t>(random.bits(drawn++) % bound); };
+  std::vector<Sequence> sequences(count);
+  for (Sequence& sequence : sequences) {
+    const int64_t length = below(2) == 0 ? recipe.sequence_length : 1 + below(recipe.sequence_length);
+    for (int32_t i = 0; i < length; ++i) {
+      sequence.tokens.push_back(below(recipe.architecture.vocabulary));
+      sequence.targets.push_back(below(5) == 0 ? -1 : below(recipe.architecture.vocabulary));
+      if (i == 0 || below(9) == 0) sequence.starts.push_back(i);
+    }
+  }
+  return sequences;
+}
+
+Outcome run_trial(const Recipe& recipe, const Layout& layout, const Ranks& ranks, Pacing pacing) {
+  const auto device = test::device(1, pacing);
+  Engine engine(Blueprint(recipe, layout, ranks.rank()), *device, open_mesh(ranks, layout.mesh, device->kind()), Kernels(*device));
+  const std::vector<ParamSpec>& parameters = engine.blueprint().decoder.parameters;
+  // Biases and LoRA's B start at zero, which would hide faults.
+  const ParamSource nowhere_zero = [&](ParamSpec spec, Range elements, float* out) {
+    if (spec.fill != Fill::normal) spec.fill_scale = 0.3F;
+    const float mean = spec.fill == Fill::ones ? 1 : 0;
+    spec.fill = Fill::normal;
+    random_source(recipe.seed)(spec, elements, out);
+    for (int64_t i = 0; i < elements.size(); ++i) out[i] += mean;
+  };
+  load_weights(engine.store(), parameters, nowhere_zero, *device, engine.kernels(), ranks);
+  if (recipe.type == DType::fp16) engine.optimizer().set_state({.loss_scale = 64});
+
+  Outcome outcome;
+  const auto finish = [&] {
+    const StepResult result = engine.finish();
+    outcome.losses.push_back(result.loss());
+    outcome.norms.push_back(result.state.gradient_norm);
+  };
+  engine.train(sequences_for(recipe, recipe.batch_size, 1), 0, 0.2);
+  engine.train(sequences_for(recipe, 2, 2), 1, 0.1);
+  finish();
+  finish();
+  engine.evaluate(sequences_for(recipe, recipe.batch_size - 1, 3));
+  finish();
+
+  Staging staging(*device, engine.kernels());
+  for (const auto& [field, values] : {std::pair{Field::gradient, &outcome.gradients}, {Field::master, &outcome.weights}}) {
+    const ParamSource source = gathering_source(engine.store(), parameters, field, staging, ranks);
+    for (const ParamSpec& spec : parameters) {
+      if (!spec.trained) continue;
+      (*values)[spec.name()].assign(spec.size(), NAN);
+      source(spec, {0, spec.size()}, (*values)[spec.name()].data());
+    }
+  }
+  return outcome;
+}
+
+std::pair<double, std::string> worst_difference(const std::map<std::string, std::vector<float>>& found,
+                                                const std::map<std::string, std::vector<float>>& expected) {
+  std::pair<double, std::string> worst;
+  for (const auto& [name, values] : expected) {
+    // The floor is for gradients that are zero but for rounding, such as that of K's bias.
+    double scale = 0.01;
+    for (const float value : values) scale = std::max<double>(scale, std::abs(value));
+    for (size_t i = 0; i < values.size(); ++i) {
+      const double error = std::abs(found.at(name)[i] - values[i]) / scale;
+      if (!(error <= worst.first)) worst = {std::isnan(error) ? INFINITY : error, name};
+    }
+  }
+  return worst;
+}
+
+}  // namespace trainer::test
