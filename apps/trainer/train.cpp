@@ -4,6 +4,8 @@
 
 namespace trainer {
 
-void add_train_command(CLI::App& app) { add_session_command(app, "train", "Trains; this is the default command", train); }
+void add_train_command(CLI::App& app) {
+  add_session_command(app, "train", "Trains; this is the default command", train);
+}
 
 }  // namespace trainer

@@ -37,6 +37,10 @@ std::string_view name_of(DType type) {
   return names.at(static_cast<size_t>(type));
 }
 
+// Without F16C, each fp16 value costs a library call.
+#if defined(__x86_64__) && !defined(__clang__)
+[[gnu::flatten, gnu::target_clones("arch=x86-64-v3", "default")]]
+#endif
 void convert(const void* from, DType from_type, void* to, DType to_type, int64_t count) {
   if (count == 0) return;
   if (from_type == to_type) {

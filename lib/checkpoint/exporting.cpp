@@ -74,12 +74,14 @@ void write_tensor(const File& file, int64_t offset, const Parts& parts, DType ty
 
 std::vector<TensorDeclaration> declare_tensors(std::span<const ParamSpec> parameters, DType type) {
   std::vector<TensorDeclaration> declarations;
-  for (const Parts& parts : group_by_tensor(parameters)) declarations.push_back({parts.front()->tensor, type, parts.front()->stored_shape});
+  for (const Parts& parts : group_by_tensor(parameters))
+    declarations.push_back({parts.front()->tensor, type, parts.front()->stored_shape});
   return declarations;
 }
 
 void feed_tensors(std::span<const ParamSpec> parameters, const ParamSource& source) {
-  for (const Parts& parts : group_by_tensor(parameters)) visit_slabs(parts, source, [](const ParamSpec&, Range, const float*) {});
+  for (const Parts& parts : group_by_tensor(parameters))
+    visit_slabs(parts, source, [](const ParamSpec&, Range, const float*) {});
 }
 
 void write_tensors(const fs::path& folder, const SafetensorsShards& shards, std::span<const ParamSpec> parameters,

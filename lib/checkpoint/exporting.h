@@ -8,7 +8,8 @@ namespace trainer {
 /// The Hugging Face tensors that some parameters make up, in the parameters' order.
 std::vector<TensorDeclaration> declare_tensors(std::span<const ParamSpec> parameters, DType type);
 
-/// Calls `source` as `write_tensors` does, and drops the values: the part of the ranks that only feed a gathering source.
+/// Calls `source` as `write_tensors` does, and drops the values: the part of the ranks that only feed a gathering
+/// source.
 void feed_tensors(std::span<const ParamSpec> parameters, const ParamSource& source);
 
 /// Writes and syncs the files of `shards`, which were laid out from `declare_tensors`, perhaps under other names.

@@ -25,13 +25,15 @@ void quantise(const Tensor& values, const Tensor& codes, const Tensor& scales) {
   };
   std::fill_n(&scales.at<float>(0, 0), scales.size(), 0.0F);
   for (int64_t row = 0; row < values.rows; ++row) {
-    for (int64_t col = 0; col < values.cols; ++col) scale(row, col) = std::max(scale(row, col), std::abs(values.at<float>(row, col)));
+    for (int64_t col = 0; col < values.cols; ++col)
+      scale(row, col) = std::max(scale(row, col), std::abs(values.at<float>(row, col)));
   }
   const auto code = [&](int64_t row, int64_t col) {
     return nearest_code(values.at<float>(row, col) * (1 / std::max(scale(row, col), 1e-38F)));
   };
   for (int64_t row = 0; row < codes.rows; ++row) {
-    for (int64_t col = 0; col < codes.cols; ++col) codes.at<uint8_t>(row, col) = code(row, col) | code(row, col + codes.cols) << 4;
+    for (int64_t col = 0; col < codes.cols; ++col)
+      codes.at<uint8_t>(row, col) = code(row, col) | code(row, col + codes.cols) << 4;
   }
 }
 
@@ -48,7 +50,8 @@ void load_quantised(const Slice& slice, const ParamSpec& spec, const ParamSource
   for (int64_t first = 0; first < layout.rows; first += band) {
     const Range rows{first, std::min(first + band, layout.rows)};
     const Tensor codes = layout.codes(bytes.data()).row_range(rows);
-    const Tensor scales = layout.scales(bytes.data()).row_range({rows.begin / rows_per_scale, rows.end / rows_per_scale});
+    const Tensor scales =
+        layout.scales(bytes.data()).row_range({rows.begin / rows_per_scale, rows.end / rows_per_scale});
     if (!is_wanted(codes) && !is_wanted(scales)) continue;
     values.resize(rows.size() * spec.cols);
     source(spec, Range{0, std::ssize(values)}.shifted((spec.local.begin + first) * spec.cols), values.data());
@@ -67,7 +70,8 @@ void load_weights(Store& store, std::span<const ParamSpec> parameters, const Par
     for (const int unit : store.units()) {
       for (const Part::Kind kind : {Part::trained, Part::frozen}) {
         for (const Slice& slice : store.slices(unit, kind)) {
-          staging.write(slice, Field::master, [&](Range elements, float* out) { source(parameters[slice.param], elements, out); });
+          staging.write(slice, Field::master,
+                        [&](Range elements, float* out) { source(parameters[slice.param], elements, out); });
         }
       }
       for (const Slice& slice : store.slices(unit, Part::quantised)) {
@@ -111,10 +115,12 @@ ParamSource gathering_source(const Store& store, std::span<const ParamSpec> para
       std::vector<float> outgoing(ranks.leads() ? 0 : common.size());
       float* place = ranks.leads() ? out + (common.begin - elements.begin) : outgoing.data();
       if (rank == ranks.rank()) {
-        staging.read(whole.narrowed(common), field,
-                     [&](Range slab, const float* values) { std::copy_n(values, slab.size(), place + (slab.begin - common.begin)); });
+        staging.read(whole.narrowed(common), field, [&](Range slab, const float* values) {
+          std::copy_n(values, slab.size(), place + (slab.begin - common.begin));
+        });
       }
-      const Message message{ranks.leads() ? Message::Way::in : Message::Way::out, ranks.leads() ? rank : 0, place, common.size() * 4};
+      const Message message{ranks.leads() ? Message::Way::in : Message::Way::out, ranks.leads() ? rank : 0, place,
+                            common.size() * 4};
       if (rank > 0) ranks.exchange({&message, 1});
     }
   };

@@ -11,8 +11,8 @@ namespace trainer {
 void load_weights(Store& store, std::span<const ParamSpec> parameters, const ParamSource& source, Device& device,
                   const Kernels& kernels, const Ranks& ranks);
 
-/// A source of the trained parameters as they are in the ranks' stores. Making it and each call are collective, and only
-/// the leader's `out` is written. The arguments outlive it.
+/// A source of the trained parameters as they are in the ranks' stores. Making it and each call are collective, and
+/// only the leader's `out` is written. The arguments outlive it.
 ParamSource gathering_source(const Store& store, std::span<const ParamSpec> parameters, Field field, Staging& staging,
                              const Ranks& ranks);
 

@@ -53,7 +53,8 @@ struct StoredParam {
     for (int64_t first = 0; first < rows; first += band) {
       const Range some{first, std::min(first + band, rows)};
       read_rows(some, values.data());
-      for (int64_t i = 0; i < some.size() * spec.cols; ++i) sums[i % spec.cols] += values[i] / static_cast<double>(rows);
+      for (int64_t i = 0; i < some.size() * spec.cols; ++i)
+        sums[i % spec.cols] += values[i] / static_cast<double>(rows);
     }
     return {sums.begin(), sums.end()};
   }
@@ -99,12 +100,13 @@ ParamSource file_source(std::shared_ptr<const WeightFiles> files, const Naming& 
     names[spec.tensor] = files->require(naming(spec.tensor), shape);
   }
   return [files = std::move(files), names, stored_vocabulary](const ParamSpec& spec, Range elements, float* out) {
-    StoredParam{*files, names.at(spec.tensor), spec, spec.per_token ? stored_vocabulary : spec.rows}.read(elements, out);
+    StoredParam{*files, names.at(spec.tensor), spec, spec.per_token ? stored_vocabulary : spec.rows}.read(elements,
+                                                                                                          out);
   };
 }
 
-ParamSource model_source(const fs::path& folder, const Architecture& architecture, std::span<const ParamSpec> parameters,
-                         int64_t stored_vocabulary) {
+ParamSource model_source(const fs::path& folder, const Architecture& architecture,
+                         std::span<const ParamSpec> parameters, int64_t stored_vocabulary) {
   const auto files = std::make_shared<const WeightFiles>(WeightFiles::open_folder(folder));
   const Naming naming = [&](const std::string& tensor) { return stored_names(architecture, tensor); };
   std::vector<ParamSpec> base;

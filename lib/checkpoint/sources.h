@@ -24,7 +24,7 @@ ParamSource file_source(std::shared_ptr<const WeightFiles> files, const Naming& 
                         std::span<const ParamSpec> parameters, int64_t stored_vocabulary);
 
 /// The model in `folder`, for all of `parameters` but adapters. A tensor that nothing asks for is refused.
-ParamSource model_source(const fs::path& folder, const Architecture& architecture, std::span<const ParamSpec> parameters,
-                         int64_t stored_vocabulary);
+ParamSource model_source(const fs::path& folder, const Architecture& architecture,
+                         std::span<const ParamSpec> parameters, int64_t stored_vocabulary);
 
 }  // namespace trainer

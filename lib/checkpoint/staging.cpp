@@ -26,7 +26,8 @@ Staging::Staging(Device& device, const Kernels& kernels)
 
 void Staging::move(const Slice& slab_slice, Field field, Direction direction) {
   Stream& stream = kernels_.stream();
-  const Tensor values = Tensor::dense((on_device_ ? on_device_ : on_host_).get(), DType::fp32, 1, slab_slice.elements.size());
+  const Tensor values =
+      Tensor::dense((on_device_ ? on_device_ : on_host_).get(), DType::fp32, 1, slab_slice.elements.size());
   if (on_device_ && direction == Direction::write) stream.copy(values.data, on_host_.get(), values.bytes());
   kernels_.run(op::CopyMaster{{}, place_of(slab_slice, field), values, direction});
   if (on_device_ && direction == Direction::read) stream.copy(on_host_.get(), values.data, values.bytes());

@@ -4,8 +4,8 @@
 
 namespace trainer {
 
-/// A number along each of the four axes: their lengths, or one rank's place. Neighbouring ranks differ in `tensor`, then
-/// in `shard`, so that the groups which talk most share a host.
+/// A number along each of the four axes: their lengths, or one rank's place. Neighbouring ranks differ in `tensor`,
+/// then in `shard`, so that the groups which talk most share a host.
 struct Axes {
   int pipeline = 1;
   int replica = 1;

@@ -49,13 +49,18 @@ class MpiGroup : public Group {
     });
   }
   void send(Stream& stream, const Tensor& tensor, int peer) override { move(stream, Message::Way::out, tensor, peer); }
-  void receive(Stream& stream, const Tensor& tensor, int peer) override { move(stream, Message::Way::in, tensor, peer); }
+  void receive(Stream& stream, const Tensor& tensor, int peer) override {
+    move(stream, Message::Way::in, tensor, peer);
+  }
 
  private:
-  Tensor part_of(const Tensor& whole, int member) const { return whole.col_range(even_part(whole.cols, size(), member)); }
+  Tensor part_of(const Tensor& whole, int member) const {
+    return whole.col_range(even_part(whole.cols, size(), member));
+  }
 
   void move(Stream& stream, Message::Way way, const Tensor& tensor, int peer) {
-    stream.submit([message = Message{way, peer, tensor.data, tensor.bytes()}, this] { ranks_.exchange({&message, 1}); });
+    stream.submit(
+        [message = Message{way, peer, tensor.data, tensor.bytes()}, this] { ranks_.exchange({&message, 1}); });
   }
 
   void gather(const Tensor& whole, const Tensor& part) {
@@ -75,7 +80,9 @@ class MpiGroup : public Group {
     const int64_t chunk = std::max<int64_t>(round_bytes / width / size(), 4096);
     received_.resize(chunk * width * size());
     for (int64_t first = 0; first < ceil_div(whole.cols, size()); first += chunk) {
-      const auto piece = [&](const Tensor& of) { return of.col_range(Range{first, first + chunk}.overlap({0, of.cols})); };
+      const auto piece = [&](const Tensor& of) {
+        return of.col_range(Range{first, first + chunk}.overlap({0, of.cols}));
+      };
       const Tensor mine = piece(part_of(whole, rank()));
       std::vector<Message> messages;
       std::vector<const std::byte*> terms(size(), mine.data);

@@ -33,7 +33,8 @@ std::unique_ptr<Device> open_gpu([[maybe_unused]] int local_rank) {
 #ifdef TRAINER_CUDA
   return open_cuda(local_rank);
 #else
-  throw SettingError("device", "needs a GPU, but this is the CPU build; run scripts/setup.sh --cuda or set device: cpu");
+  throw SettingError("device",
+                     "needs a GPU, but this is the CPU build; run scripts/setup.sh --cuda or set device: cpu");
 #endif
 }
 

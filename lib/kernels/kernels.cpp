@@ -21,7 +21,8 @@ void Kernels::run(const Op& op) const {
 
 void Kernels::multiply(const Product& product) const {
   const auto& [out, left, right, accumulate, scale] = product;
-  ensure(left.rows() == out.rows && right.cols() == out.cols && left.cols() == right.rows(), "a product's shapes agree");
+  ensure(left.rows() == out.rows && right.cols() == out.cols && left.cols() == right.rows(),
+         "a product's shapes agree");
   ensure(left.matrix.type == right.matrix.type, "a product's factors have one type");
   if (out.size() == 0) return;
   if (left.cols() > 0) {

@@ -10,7 +10,8 @@ namespace {
 /// A tensor's values in fp64.
 struct Exact {
   explicit Exact(const Tensor& of) : tensor(of), values(of.size()) {
-    for (int64_t row = 0; row < of.rows; ++row) convert(of.address(row), of.type, &(*this)(row, 0), DType::fp64, of.cols);
+    for (int64_t row = 0; row < of.rows; ++row)
+      convert(of.address(row), of.type, &(*this)(row, 0), DType::fp64, of.cols);
   }
   static Exact zeros_for(const Tensor& of) {
     Exact exact(of);
@@ -20,7 +21,8 @@ struct Exact {
 
   double& operator()(int64_t row, int64_t col) { return values[row * tensor.cols + col]; }
   void write_back() {
-    for (int64_t row = 0; row < tensor.rows; ++row) convert(&(*this)(row, 0), DType::fp64, tensor.address(row), tensor.type, tensor.cols);
+    for (int64_t row = 0; row < tensor.rows; ++row)
+      convert(&(*this)(row, 0), DType::fp64, tensor.address(row), tensor.type, tensor.cols);
   }
 
   Tensor tensor;
@@ -62,7 +64,8 @@ void visit_pairs(const Attention& a, Visit visit) {
           for (int64_t i = 0; i < a.head_size; ++i) score += q(query, own + i) * k(key, shared + i);
           sum += weights.emplace_back(std::exp(score * a.scale()));
         }
-        for (int64_t key = begin; key < end; ++key) visit(query, own, key, shared, weights[key - begin] / sum, std::log(sum));
+        for (int64_t key = begin; key < end; ++key)
+          visit(query, own, key, shared, weights[key - begin] / sum, std::log(sum));
       }
     }
   }
@@ -81,10 +84,12 @@ void attend(const Attention& a) {
 void attend_backward(const AttentionBackward& backward) {
   const Attention& a = backward.forward;
   Exact q(a.q), k(a.k), v(a.v), out(a.out), d_out(backward.d_out);
-  Exact d_q = Exact::zeros_for(backward.d_q), d_k = Exact::zeros_for(backward.d_k), d_v = Exact::zeros_for(backward.d_v);
+  Exact d_q = Exact::zeros_for(backward.d_q), d_k = Exact::zeros_for(backward.d_k),
+        d_v = Exact::zeros_for(backward.d_v);
   visit_pairs(a, [&](int64_t query, int64_t own, int64_t key, int64_t shared, double probability, double /*log_sum*/) {
     double d_score = 0;
-    for (int64_t i = 0; i < a.head_size; ++i) d_score += d_out(query, own + i) * (v(key, shared + i) - out(query, own + i));
+    for (int64_t i = 0; i < a.head_size; ++i)
+      d_score += d_out(query, own + i) * (v(key, shared + i) - out(query, own + i));
     d_score *= probability * a.scale();
     for (int64_t i = 0; i < a.head_size; ++i) {
       d_v(key, shared + i) += probability * d_out(query, own + i);

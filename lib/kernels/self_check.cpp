@@ -20,12 +20,14 @@ struct Shape {
 /// Makes the same operands on any device, and reads them all back, margins included.
 class Bench : public Shape {
  public:
-  Bench(Device& device, Backend backend, Shape shape) : Shape(shape), kernels(device.compute(), backend), device_(device) {}
+  Bench(Device& device, Backend backend, Shape shape)
+      : Shape(shape), kernels(device.compute(), backend), device_(device) {}
 
   template <class T>
   Tensor upload(const std::vector<T>& values, DType of) {
-    const Tensor tensor = Tensor::dense(buffers_.emplace_back(device_.allocate(values.size() * sizeof(T), Tier::device)).get(), of, 1,
-                                        values.size() * sizeof(T) / size_of(of));
+    const Tensor tensor =
+        Tensor::dense(buffers_.emplace_back(device_.allocate(values.size() * sizeof(T), Tier::device)).get(), of, 1,
+                      values.size() * sizeof(T) / size_of(of));
     kernels.stream().copy(tensor.data, values.data(), tensor.bytes());
     kernels.stream().synchronize();
     return tensor;
@@ -35,7 +37,8 @@ class Bench : public Shape {
   Tensor random(DType of, int64_t height, int64_t width, float low = -2, bool dense = false) {
     const int64_t side = dense ? 0 : margin;
     std::vector<float> values(height * (width + 2 * side));
-    for (float& value : values) value = std::round((low + (2 - low) * static_cast<float>(random_.uniform(drawn_++))) * 64) / 64;
+    for (float& value : values)
+      value = std::round((low + (2 - low) * static_cast<float>(random_.uniform(drawn_++))) * 64) / 64;
     std::vector<std::byte> bytes(values.size() * size_of(of));
     convert(values.data(), DType::fp32, bytes.data(), of, std::ssize(values));
     return watched_.emplace_back(upload(bytes, of).reshaped(height, width + 2 * side)).col_range({side, side + width});
@@ -77,10 +80,17 @@ class Bench : public Shape {
 };
 
 void elementwise(Bench& b) {
-  b.kernels.run(op::Combine{{}, b.matrix(), b.matrix(), b.vector(), b.vector(), b.matrix(), {0.25F, {3, Purpose::dropout}, b.indices(999), 5}});
+  b.kernels.run(op::Combine{{},
+                            b.matrix(),
+                            b.matrix(),
+                            b.vector(),
+                            b.vector(),
+                            b.matrix(),
+                            {0.25F, {3, Purpose::dropout}, b.indices(999), 5}});
   b.kernels.copy(b.floats(b.rows, b.cols), b.matrix());
   const int size = static_cast<int>(b.cols / 2);
-  b.kernels.run(op::Rotate{{}, b.random(b.type, b.rows, 2 * size), b.floats(9, size / 4 * 2), b.indices(9), 2, size, -1});
+  b.kernels.run(
+      op::Rotate{{}, b.random(b.type, b.rows, 2 * size), b.floats(9, size / 4 * 2), b.indices(9), 2, size, -1});
 }
 
 void activations(Bench& b) {
@@ -104,7 +114,8 @@ void norms(Bench& b) {
     const auto wide = [&] { return b.random(b.type, b.rows, heads * b.cols); };
     const auto if_whole = [&](const Tensor& tensor) { return heads == 1 ? tensor : Tensor{}; };
     const op::NormInput in{wide(), b.floats(b.rows * heads, 2), heads, b.cols, heads == 1};
-    b.kernels.run(op::Normalize{{}, in, b.vector(), if_whole(b.vector()), wide(), 1e-5F, if_whole(wide()), wide(), b.vector()});
+    b.kernels.run(
+        op::Normalize{{}, in, b.vector(), if_whole(b.vector()), wide(), 1e-5F, if_whole(wide()), wide(), b.vector()});
     b.kernels.run(op::NormalizeBackward{{}, in, b.vector(), wide(), if_whole(wide()), wide()});
     b.kernels.run(op::SumColumns{{}, wide(), in, b.floats(1, b.cols), heads == 1});
   }
@@ -129,7 +140,8 @@ void optimizers(Bench& b) {
   b.kernels.run(op::CopyMaster{{}, master, b.floats(1, count), op::CopyMaster::Direction::write});
   b.kernels.run(op::Sum{{}, gradient, true, &state->gradient_squares});
   b.kernels.run(op::Decide{{}, state, 3, 0.9, 0.99, true});
-  b.kernels.run(op::Update{{}, master, gradient, b.floats(1, count), b.floats(1, count, 1), state, 0.1F, 0.1F, 0, 0.1F, 0.01F, 1e-8F});
+  b.kernels.run(op::Update{
+      {}, master, gradient, b.floats(1, count), b.floats(1, count, 1), state, 0.1F, 0.1F, 0, 0.1F, 0.01F, 1e-8F});
   b.kernels.run(op::Update{{}, master, gradient, b.floats(1, count), {}, state, 0.1F, 0.1F, 0.9F});
   b.kernels.run(op::CopyMaster{{}, master, b.floats(1, count), op::CopyMaster::Direction::read});
 }
@@ -155,11 +167,20 @@ void attention(Bench& b) {
   const auto log_sums = [&](int64_t rows) { return b.random(DType::fp32, 2, rows, 0, true); };
   const Boundaries sequences = b.boundaries({0, 1, 34, tokens}, tokens - 34);
   for (const int64_t kv_heads : {1, 2}) {
-    const Attention a{heads(tokens, 2), heads(tokens, kv_heads), heads(tokens, kv_heads), heads(tokens, 2), log_sums(tokens),
-                      sequences, sequences, size, kv_heads == 1 ? 40 : 0};
+    const Attention a{heads(tokens, 2),
+                      heads(tokens, kv_heads),
+                      heads(tokens, kv_heads),
+                      heads(tokens, 2),
+                      log_sums(tokens),
+                      sequences,
+                      sequences,
+                      size,
+                      kv_heads == 1 ? 40 : 0};
     b.kernels.attend(a);
-    b.kernels.attend_backward({a, heads(tokens, 2), heads(tokens, 2), heads(tokens, kv_heads), heads(tokens, kv_heads)});
-    b.kernels.attend({heads(3, 2), a.k, a.v, heads(3, 2), log_sums(3), b.boundaries({0, 3}, 3), b.boundaries({0, tokens}, tokens), size, a.window});
+    b.kernels.attend_backward(
+        {a, heads(tokens, 2), heads(tokens, 2), heads(tokens, kv_heads), heads(tokens, kv_heads)});
+    b.kernels.attend({heads(3, 2), a.k, a.v, heads(3, 2), log_sums(3), b.boundaries({0, 3}, 3),
+                      b.boundaries({0, tokens}, tokens), size, a.window});
   }
 }
 
@@ -179,8 +200,13 @@ double largest_error(const std::vector<std::vector<float>>& found, const std::ve
 
 std::vector<KernelCheck> check_kernels(Device& device, Backend backend, KernelSet set) {
   using Case = std::pair<const char*, void (*)(Bench&)>;
-  std::vector<Case> cases{{"dropout and rotary", elementwise}, {"activations", activations}, {"embeddings", embeddings},
-                          {"norms", norms}, {"cross-entropy", cross_entropy}, {"optimizers", optimizers}, {"NF4", nf4}};
+  std::vector<Case> cases{{"dropout and rotary", elementwise},
+                          {"activations", activations},
+                          {"embeddings", embeddings},
+                          {"norms", norms},
+                          {"cross-entropy", cross_entropy},
+                          {"optimizers", optimizers},
+                          {"NF4", nf4}};
   if (set == KernelSet::all) cases.insert(cases.end(), {{"products", products}, {"attention", attention}});
 
   const auto host = open_cpu(1);
@@ -188,7 +214,10 @@ std::vector<KernelCheck> check_kernels(Device& device, Backend backend, KernelSe
   for (const auto& [name, run] : cases) {
     for (const DType type : {DType::fp32, DType::bf16, DType::fp16}) {
       if (type == DType::bf16 && !device.has_bf16()) continue;
-      KernelCheck check{std::format("{} in {}", name, name_of(type)), 0, type == DType::fp32 ? 2e-5 : type == DType::bf16 ? 2e-2 : 3e-3};
+      KernelCheck check{std::format("{} in {}", name, name_of(type)), 0,
+                        type == DType::fp32   ? 2e-5
+                        : type == DType::bf16 ? 2e-2
+                                              : 3e-3};
       for (const Shape shape : {Shape{type, 70, 64, 8}, Shape{type, 9, 45, 3}, Shape{type, 4, 8200, 8}}) {
         Bench tried(device, backend, shape);
         Bench reference(*host, reference_backend(), shape);

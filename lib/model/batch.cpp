@@ -22,7 +22,8 @@ class Packer {
   Boundaries put_boundaries(const Words& starts) {
     Boundaries boundaries{.on_host = next_.on_host};
     boundaries.on_device = put(starts);
-    for (int64_t i = 0; i < boundaries.count(); ++i) boundaries.longest = std::max(boundaries.longest, boundaries[i].size());
+    for (int64_t i = 0; i < boundaries.count(); ++i)
+      boundaries.longest = std::max(boundaries.longest, boundaries[i].size());
     return boundaries;
   }
 

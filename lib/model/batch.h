@@ -22,8 +22,8 @@ struct Batch {
   Boundaries sequences, keys;
   op::Grouping by_id, by_position;
 
-  Tensor scored;        ///< the rows that have a target
-  Tensor targets;       ///< their targets
+  Tensor scored;   ///< the rows that have a target
+  Tensor targets;  ///< their targets
   Tensor scored_serials;
   Tensor score_of_row;  ///< each row's place in `scored`, or -1
 

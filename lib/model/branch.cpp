@@ -30,7 +30,8 @@ Branch::Activations Branch::carve(const Pass& pass) const {
   for (size_t i = 0; i < entries.size(); ++i) {
     const Normalizer& norm = entries[i].norm;
     // Where tokens are split, this would be the one saved tensor that does not shrink with the tensor degree.
-    a.normed_is_kept[i] = pass.keep == Keep::all && !pass.splits_tokens() && entries[i].projection.reads_input(pass.sink);
+    a.normed_is_kept[i] =
+        pass.keep == Keep::all && !pass.splits_tokens() && entries[i].projection.reads_input(pass.sink);
     a.statistics[i] = norm.take_statistics(pass.saved, pass.batch.tokens, norm.width);
     a.normed[i] = take(a.normed_is_kept[i], norm.width);
   }
@@ -40,7 +41,8 @@ Branch::Activations Branch::carve(const Pass& pass) const {
   a.attention = attention.carve(pass, a.qkv);
   a.mixed_is_kept = mlp.width == 0 || (pass.keep == Keep::all && exit.reads_input(pass.sink));
   a.mixed = take(a.mixed_is_kept, exit.width());
-  a.attended = a.mixed_is_kept ? a.mixed.col_range({0, attention.output_width()}) : take(true, attention.output_width());
+  a.attended =
+      a.mixed_is_kept ? a.mixed.col_range({0, attention.output_width()}) : take(true, attention.output_width());
   return a;
 }
 

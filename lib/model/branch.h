@@ -6,8 +6,9 @@
 namespace trainer {
 
 /// y = x + dropout(out(mix(in(norm(x))))), where mix is attention, an MLP, or both side by side. A serial block is two
-/// branches, and a parallel-residual block one. Where that one is cut in two so that less is gathered at once, the first
-/// half passes on two planes, its input and its result, and the second adds to the result what it makes of the input.
+/// branches, and a parallel-residual block one. Where that one is cut in two so that less is gathered at once, the
+/// first half passes on two planes, its input and its result, and the second adds to the result what it makes of the
+/// input.
 class Branch : public Layer {
  public:
   /// A norm with the projection that reads it.

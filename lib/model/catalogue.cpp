@@ -20,7 +20,8 @@ bool names_module(const std::string& target, const std::string& module) {
 ParamSpec replicated(std::string tensor, std::vector<int64_t> shape) {
   const int64_t rows = shape[0];
   const int64_t cols = shape.size() > 1 ? shape[1] : 1;
-  return {.tensor = std::move(tensor), .stored_shape = std::move(shape), .rows = rows, .cols = cols, .local = {0, rows}};
+  return {
+      .tensor = std::move(tensor), .stored_shape = std::move(shape), .rows = rows, .cols = cols, .local = {0, rows}};
 }
 
 void transpose_source(ParamSpec& spec) {
@@ -162,7 +163,8 @@ void Catalogue::apply_globs(const char* key, const std::vector<std::string>& glo
 
 Decoder Catalogue::finish() {
   for (const std::string& target : tuning_.lora ? tuning_.lora->targets : std::vector<std::string>{}) {
-    if (target == all_linear || std::ranges::any_of(linear_modules_, [&](auto& m) { return names_module(target, m); })) {
+    if (target == all_linear ||
+        std::ranges::any_of(linear_modules_, [&](auto& m) { return names_module(target, m); })) {
       continue;
     }
     std::vector<std::string> choices{std::string(all_linear)};

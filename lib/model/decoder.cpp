@@ -25,7 +25,11 @@ void check_degree(const Architecture& model, int degree) {
 class Builder {
  public:
   Builder(const Architecture& model, const Tuning& tuning, const Cut& cut)
-      : model_(model), names_(model.names), dropout_(static_cast<float>(tuning.dropout)), cut_(cut), catalogue_(model, tuning, cut) {}
+      : model_(model),
+        names_(model.names),
+        dropout_(static_cast<float>(tuning.dropout)),
+        cut_(cut),
+        catalogue_(model, tuning, cut) {}
 
   Decoder build() {
     const int embedding = add_embedding();
@@ -100,8 +104,10 @@ class Builder {
       projection.part = std::string(1, "qkv"[which]);
       projection.stored_width = widths[0] + widths[1] + widths[2];
     }
-    if (model_.qkv_layout == QkvLayout::stacked && which > 0) projection.source.offset = widths[0] + (which - 1) * widths[1];
-    if (model_.qkv_layout == QkvLayout::interleaved) projection.source = {.offset = which * size, .group = size, .period = 3 * size};
+    if (model_.qkv_layout == QkvLayout::stacked && which > 0)
+      projection.source.offset = widths[0] + (which - 1) * widths[1];
+    if (model_.qkv_layout == QkvLayout::interleaved)
+      projection.source = {.offset = which * size, .group = size, .period = 3 * size};
     // Scores don't change when Q and K are permuted alike, so one rotary kernel serves both conventions.
     if (model_.positions == Positions::rotary_pairs && which < 2) {
       projection.source.head_size = size;
@@ -134,7 +140,7 @@ class Builder {
     Mlp& mlp = branch.mlp;
     Linear& entry = branch.entries.back().projection;
     mlp.gated = model_.activation == Activation::swiglu;
-    mlp.curve = mlp.gated                                    ? op::Curve::silu
+    mlp.curve = mlp.gated                                   ? op::Curve::silu
                 : model_.activation == Activation::gelu_erf ? op::Curve::gelu_erf
                                                             : op::Curve::gelu_tanh;
     mlp.width = even_part(model_.mlp, cut_.tensor_degree, cut_.tensor_rank).size();

@@ -64,11 +64,13 @@ void Head::score(const Pass& pass, const Tensor& normed, Goal goal, const Tensor
   for (int64_t begin = 0; begin < count; begin += size) {
     const Range rows{begin, std::min(begin + size, count)};
     const Tensor serials = batch.scored_serials.col_range(rows);
-    const op::Logits logits{buffer.row_range({0, rows.size()}), pass.weight(bias), batch.targets.col_range(rows), first};
+    const op::Logits logits{buffer.row_range({0, rows.size()}), pass.weight(bias), batch.targets.col_range(rows),
+                            first};
     projection.forward(pass, hidden.row_range(rows), serials, logits.values);
     const Tensor joined = join(pass, logits);
     if (goal == Goal::gradients) {
-      pass.kernels.run(op::CrossEntropyBackward{{}, logits, joined, pass.step.target_weight, &pass.step.state->loss_scale});
+      pass.kernels.run(
+          op::CrossEntropyBackward{{}, logits, joined, pass.step.target_weight, &pass.step.state->loss_scale});
       projection.backward(pass, hidden.row_range(rows), serials, logits.values, d_hidden.row_range(rows));
       pass.sink.add(bias, op::SumColumns{.d_out = logits.values});
       pass.sink.settle(pass.kernels, pass.views);

@@ -21,8 +21,8 @@ class Embedding : public Layer {
   float dropout = 0;
 };
 
-/// The final norm, the logits and the loss, which is added to the step's state. Logits exist only for tokens that have a
-/// target, one chunk at a time, so training calls `backward` alone, which settles each chunk's gradients as it goes.
+/// The final norm, the logits and the loss, which is added to the step's state. Logits exist only for tokens that have
+/// a target, one chunk at a time, so training calls `backward` alone, which settles each chunk's gradients as it goes.
 class Head : public Layer {
  public:
   void forward(const Pass& pass, const Tensor& x, const Tensor& y) const override;

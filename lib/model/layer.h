@@ -11,12 +11,12 @@ namespace trainer {
 
 /// What every layer of a step may read.
 struct StepContext {
-  DType type = DType::fp32;       ///< of weights and activations
-  Tensor rotary_table;            ///< see op::Rotate
+  DType type = DType::fp32;        ///< of weights and activations
+  Tensor rotary_table;             ///< see op::Rotate
   op::StepState* state = nullptr;  ///< on the device
-  std::optional<Random> dropout;  ///< absent in evaluation
-  float target_weight = 1;        ///< one over the step's number of targets
-  int64_t logit_bytes = 0;        ///< the most that a chunk of logits takes
+  std::optional<Random> dropout;   ///< absent in evaluation
+  float target_weight = 1;         ///< one over the step's number of targets
+  int64_t logit_bytes = 0;         ///< the most that a chunk of logits takes
 };
 
 /// What a layer's forward pass keeps for its backward pass.
@@ -48,7 +48,9 @@ struct Pass {
   Tensor all_tokens(const Tensor& own) const;
   /// Where to put this rank's term, for all tokens, of a sum whose own tokens belong in `own`.
   Tensor term_for(const Tensor& own) const { return own && splits_tokens() ? temporary(own.cols) : own; }
-  void sum_terms(const Tensor& own, const Tensor& term) const { tensor_group.reduce_scatter(kernels.stream(), own, term); }
+  void sum_terms(const Tensor& own, const Tensor& term) const {
+    tensor_group.reduce_scatter(kernels.stream(), own, term);
+  }
 
   /// The mask of `site`, a number that is the same on every layout, for a range of the tokens.
   op::Dropout dropout(float rate, uint64_t site, Range tokens) const;
@@ -66,8 +68,8 @@ class Layer {
 
   std::string name;
   std::vector<int> parameters;
-  int64_t block = 0;          ///< -1 for the embedding; the number of blocks for the head
-  int output_planes = 1;      ///< 0 for the head
+  int64_t block = 0;           ///< -1 for the embedding; the number of blocks for the head
+  int output_planes = 1;       ///< 0 for the head
   double flops_per_token = 0;  ///< of the forward pass, over all tensor ranks
 };
 

@@ -43,7 +43,8 @@ struct Bottleneck {
   Factor a;  ///< [input, rank]
   Tensor input, values;
 
-  Bottleneck(const Linear& linear, const Linear::Adapter& adapter, const Pass& pass, const Tensor& x, const Tensor& serials)
+  Bottleneck(const Linear& linear, const Linear::Adapter& adapter, const Pass& pass, const Tensor& x,
+             const Tensor& serials)
       : dropout(pass.dropout(adapter.dropout, adapter.dropout_site, {})),
         a{pass.weight(adapter.a), linear.way == Linear::Way::widens},
         input(x.col_range(adapter.span)),
@@ -76,7 +77,8 @@ void Linear::forward(const Pass& pass, const Tensor& x, const Tensor& serials, c
   }
 }
 
-void Linear::backward(const Pass& pass, const Tensor& x, const Tensor& serials, const Tensor& d_y, const Tensor& d_x) const {
+void Linear::backward(const Pass& pass, const Tensor& x, const Tensor& serials, const Tensor& d_y,
+                      const Tensor& d_x) const {
   using Outer = GradientSink::Outer;
   const bool widens = way == Way::widens;
   if (d_x) (widens ? narrow : widen)(*this, pass, d_y, d_x, false);
@@ -89,7 +91,8 @@ void Linear::backward(const Pass& pass, const Tensor& x, const Tensor& serials, 
     const Tensor d_values = pass.scratch.take(x.type, x.rows, bottleneck.values.cols);
     bool accumulate = false;
     for (const auto& [b, span] : adapter.b) {
-      pass.kernels.multiply({d_values, {d_y.col_range(span)}, {pass.weight(b)}, std::exchange(accumulate, true), adapter.scale});
+      pass.kernels.multiply(
+          {d_values, {d_y.col_range(span)}, {pass.weight(b)}, std::exchange(accumulate, true), adapter.scale});
       pass.sink.add(b, Outer{d_y.col_range(span), bottleneck.values, adapter.scale});
     }
     pass.sink.add(adapter.a, widens ? Outer{d_values, bottleneck.input} : Outer{bottleneck.input, d_values});

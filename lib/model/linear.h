@@ -36,7 +36,8 @@ struct Linear {
   bool reads_input(const GradientSink& sink) const;
 
   /// `serials` numbers the rows, for the adapters' dropout.
-  void forward(const Pass& pass, const Tensor& x, const Tensor& serials, const Tensor& y, bool accumulate = false) const;
+  void forward(const Pass& pass, const Tensor& x, const Tensor& serials, const Tensor& y,
+               bool accumulate = false) const;
   /// Computes `d_x` unless it is absent, and hands the weights' gradients to the sink.
   void backward(const Pass& pass, const Tensor& x, const Tensor& serials, const Tensor& d_y, const Tensor& d_x) const;
 };

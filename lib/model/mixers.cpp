@@ -29,8 +29,13 @@ Attention SelfAttention::describe(const Pass& pass, const Saved& saved, const Te
 
 void SelfAttention::rotate(const Pass& pass, const Tensor& qk, float direction) const {
   if (!rotates) return;
-  pass.kernels.run(op::Rotate{{}, qk, pass.step.rotary_table, pass.batch.positions, static_cast<int>(heads + kv_heads),
-                              static_cast<int>(head_size), direction});
+  pass.kernels.run(op::Rotate{{},
+                              qk,
+                              pass.step.rotary_table,
+                              pass.batch.positions,
+                              static_cast<int>(heads + kv_heads),
+                              static_cast<int>(head_size),
+                              direction});
 }
 
 void SelfAttention::forward(const Pass& pass, const Saved& saved, const Tensor& qkv, const Tensor& out) const {
@@ -59,8 +64,8 @@ void SelfAttention::forward(const Pass& pass, const Saved& saved, const Tensor& 
 void SelfAttention::backward(const Pass& pass, const Saved& saved, const Tensor& qkv, const Tensor& out,
                              const Tensor& d_out, const Tensor& d_qkv) const {
   const Tensor d_qk = q_norm ? pass.temporary(span(1).end) : d_qkv.col_range({0, span(1).end});
-  pass.kernels.attend_backward({describe(pass, saved, qkv, out), d_out, d_qk.col_range(span(0)), d_qk.col_range(span(1)),
-                                d_qkv.col_range(span(2))});
+  pass.kernels.attend_backward({describe(pass, saved, qkv, out), d_out, d_qk.col_range(span(0)),
+                                d_qk.col_range(span(1)), d_qkv.col_range(span(2))});
   rotate(pass, d_qk, -1);
   if (q_norm) {
     const auto through = [&](const Normalizer& norm, const Tensor& statistics, Range cols) {

@@ -24,7 +24,8 @@ struct Normalizer {
 
   /// The kernel, for the caller to run.
   op::Normalize forward(const Pass& pass, const Tensor& x, const Tensor& statistics, const Tensor& out) const {
-    return {.in = input(x, statistics), .weight = pass.weight(weight), .bias = pass.weight(bias), .out = out, .eps = eps};
+    return {
+        .in = input(x, statistics), .weight = pass.weight(weight), .bias = pass.weight(bias), .out = out, .eps = eps};
   }
 
   /// d_x = d_residual + the input's gradient. Either may be absent.

@@ -30,8 +30,11 @@ void GradientSink::settle(const Kernels& kernels, ParamViews& views) {
     const bool accumulate = views.written[param];
     if (const auto* outer = std::get_if<Outer>(&contribution)) {
       if (outer->left.rows == 0) continue;
-      const Product product{gradient.reshaped(outer->left.cols, outer->right.cols), transposed(outer->left),
-                            {outer->right}, accumulate, outer->scale};
+      const Product product{gradient.reshaped(outer->left.cols, outer->right.cols),
+                            transposed(outer->left),
+                            {outer->right},
+                            accumulate,
+                            outer->scale};
       if (products.empty() || !merge(products.back(), product)) products.push_back(product);
     } else if (auto* sum = std::get_if<op::SumColumns>(&contribution)) {
       if (sum->d_out.rows == 0) continue;

@@ -6,11 +6,13 @@ Blueprint::Blueprint(Recipe given_recipe, const Layout& given_layout, int given_
     : recipe(std::move(given_recipe)),
       layout(given_layout),
       rank(given_rank),
-      micro_batches(static_cast<int>(ceil_div(ceil_div(recipe.batch_size, layout.mesh.data()), layout.micro_batch_size))),
+      micro_batches(
+          static_cast<int>(ceil_div(ceil_div(recipe.batch_size, layout.mesh.data()), layout.micro_batch_size))),
       micro_batch_tokens(round_up(layout.micro_batch_size * recipe.sequence_length, layout.mesh.tensor)) {
   const Axes place = layout.mesh.place_of(rank);
   const Architecture& model = recipe.architecture;
-  decoder = build_decoder(model, recipe.tuning, {place.tensor, layout.mesh.tensor, layout.unit.kind == UnitSize::Kind::sublayer});
+  decoder = build_decoder(model, recipe.tuning,
+                          {place.tensor, layout.mesh.tensor, layout.unit.kind == UnitSize::Kind::sublayer});
   const auto attention_flops = static_cast<double>(2 * recipe.sequence_length * model.heads * model.head_size);
   const std::vector<Range> stages = balance_stages(decoder, layout.mesh.pipeline, attention_flops);
   units = form_units(decoder, layout.unit, stages);

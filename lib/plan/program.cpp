@@ -125,7 +125,8 @@ std::vector<Range> balance_stages(const Decoder& decoder, int stages, double att
   starts.push_back(std::ssize(decoder.layers));
   cost_before.push_back(cost);
   if (stages > items) {
-    throw SettingError("parallel.pipeline", "is {}, but {} blocks and the head fill at most {} stages", stages, items - 1, items);
+    throw SettingError("parallel.pipeline", "is {}, but {} blocks and the head fill at most {} stages", stages,
+                       items - 1, items);
   }
 
   // best[s][i]: the first i items in s stages, judged by the costliest stage and then by evenness; and the last cut.
@@ -172,9 +173,11 @@ Program make_program(const Outline& outline, const Rhythm& rhythm, int stage) {
 }
 
 std::string to_text(const Program& program) {
-  constexpr std::array names{"forward", "backward", "weight_gradient", "send_value", "receive_value", "send_gradient",
-                             "receive_gradient", "finish_send", "fetch", "release", "reduce", "reduce_last", "tie",
-                             "retire", "update", "sum_loss", "clip"};
+  constexpr std::array names{"forward",       "backward",      "weight_gradient",  "send_value",
+                             "receive_value", "send_gradient", "receive_gradient", "finish_send",
+                             "fetch",         "release",       "reduce",           "reduce_last",
+                             "tie",           "retire",        "update",           "sum_loss",
+                             "clip"};
   std::string text;
   for (const auto& [action, subject, micro_batch] : program) {
     text += names.at(static_cast<size_t>(action));

@@ -36,8 +36,8 @@ struct Timetable {
   std::vector<Transfer> transfers;
 };
 
-/// 1F1B runs just enough forward passes ahead to fill the later stages. ZB-H1 also puts off stage s's weight gradients by
-/// s waves, so that they fill the time in which it would wait at the end.
+/// 1F1B runs just enough forward passes ahead to fill the later stages. ZB-H1 also puts off stage s's weight gradients
+/// by s waves, so that they fill the time in which it would wait at the end.
 std::vector<Task> order_tasks(const Outline& outline, const Rhythm& rhythm, int stage) {
   const int waves = static_cast<int>(ceil_div(rhythm.micro_batches, rhythm.wave));
   const bool trains = rhythm.goal == Rhythm::Goal::train && outline.first_trained < outline.stages[stage].end;
@@ -72,8 +72,9 @@ Timetable simulate(const Outline& outline, const Rhythm& rhythm) {
       if (arrival == arrivals.end()) return false;
       task.start = std::max(task.start, arrival->second);
     }
-    const bool sends = task.kind == Task::forward ? stage + 1 < stages
-                                                : task.kind != Task::weights && outline.first_trained < outline.stages[stage].begin;
+    const bool sends = task.kind == Task::forward
+                           ? stage + 1 < stages
+                           : task.kind != Task::weights && outline.first_trained < outline.stages[stage].begin;
     if (sends) {
       arrivals[{stage, stage + direction, task.wave}] = task.end();
       table.transfers.push_back({task.end(), stage, stage + direction, task.wave});
@@ -87,19 +88,22 @@ Timetable simulate(const Outline& outline, const Rhythm& rhythm) {
       while (place_next(stage)) moved = true;
     }
   }
-  for (int stage = 0; stage < stages; ++stage) ensure(placed[stage] == table.tasks[stage].size(), "a schedule can finish");
+  for (int stage = 0; stage < stages; ++stage)
+    ensure(placed[stage] == table.tasks[stage].size(), "a schedule can finish");
   std::ranges::sort(table.transfers);
   return table;
 }
 
 class Emitter {
  public:
-  Emitter(const Outline& outline, const Rhythm& rhythm, int stage) : outline_(outline), rhythm_(rhythm), stage_(stage) {}
+  Emitter(const Outline& outline, const Rhythm& rhythm, int stage)
+      : outline_(outline), rhythm_(rhythm), stage_(stage) {}
 
   void add_task(const Task& task) {
     const Range layers = outline_.stages[stage_];
     if (task.kind == Task::forward) {
-      const int64_t end = rhythm_.goal == Rhythm::Goal::train ? std::min<int64_t>(layers.end, outline_.head()) : layers.end;
+      const int64_t end =
+          rhythm_.goal == Rhythm::Goal::train ? std::min<int64_t>(layers.end, outline_.head()) : layers.end;
       for (int64_t layer = layers.begin; layer < end; ++layer) add(task.wave, layer, {Action::forward});
     } else {
       for (int64_t layer = layers.end - 1; layer >= std::max<int64_t>(layers.begin, outline_.first_trained); --layer) {
@@ -121,7 +125,8 @@ class Emitter {
     const int64_t layer = outline_.stages[std::max(transfer.from, transfer.to)].begin;
     const bool onward = transfer.to > transfer.from;
     if (transfer.to == stage_) add(transfer.wave, layer, {onward ? Action::receive_value : Action::receive_gradient});
-    if (transfer.from == stage_) unfinished_ += add(transfer.wave, layer, {onward ? Action::send_value : Action::send_gradient});
+    if (transfer.from == stage_)
+      unfinished_ += add(transfer.wave, layer, {onward ? Action::send_value : Action::send_gradient});
   }
 
   Program finish() {
@@ -157,7 +162,8 @@ Program schedule_passes(const Outline& outline, const Rhythm& rhythm, int stage)
   Emitter emitter(outline, rhythm, stage);
   auto transfer = table.transfers.begin();
   for (const Task& task : table.tasks[stage]) {
-    for (; transfer != table.transfers.end() && transfer->time <= task.start; ++transfer) emitter.add_transfer(*transfer);
+    for (; transfer != table.transfers.end() && transfer->time <= task.start; ++transfer)
+      emitter.add_transfer(*transfer);
     emitter.add_task(task);
   }
   for (; transfer != table.transfers.end(); ++transfer) emitter.add_transfer(*transfer);

@@ -20,7 +20,8 @@ void MetricsFile::add_step(const StepMetrics& metrics) {
 }
 
 void MetricsFile::add_evaluation(int64_t step, double loss) {
-  append(nlohmann::ordered_json{{"step", step}, {"eval_loss", loss}, {"eval_perplexity", std::exp(loss)}}.dump() + '\n');
+  append(nlohmann::ordered_json{{"step", step}, {"eval_loss", loss}, {"eval_perplexity", std::exp(loss)}}.dump() +
+         '\n');
 }
 
 void MetricsFile::append(const std::string& line) {

@@ -15,11 +15,13 @@ double learning_rate(const OptimizerConfig& config, int64_t step, int64_t steps)
   if (now < warmup) return config.lr * now / warmup;
   if (config.schedule == Schedule::constant) return config.lr;
   const double progress = (now - warmup) / std::max(1.0, end - warmup);
-  const double left = config.schedule == Schedule::linear ? 1 - progress : (1 + std::cos(std::numbers::pi * progress)) / 2;
+  const double left =
+      config.schedule == Schedule::linear ? 1 - progress : (1 + std::cos(std::numbers::pi * progress)) / 2;
   return config.min_lr + (config.lr - config.min_lr) * left;
 }
 
-Optimizer::Optimizer(const OptimizerConfig& config, double clip_norm, DType type, Device& device, const Kernels& kernels)
+Optimizer::Optimizer(const OptimizerConfig& config, double clip_norm, DType type, Device& device,
+                     const Kernels& kernels)
     : config_(config),
       clip_norm_(clip_norm),
       dynamic_scale_(type == DType::fp16),
@@ -44,23 +46,25 @@ void Optimizer::clip(const Store& store, Group& all) {
     }
   }
   sum_loss(all);
-  kernels_.run(op::Decide{{}, state(), static_cast<float>(clip_norm_), config_.betas[0], config_.betas[1], dynamic_scale_});
+  kernels_.run(
+      op::Decide{{}, state(), static_cast<float>(clip_norm_), config_.betas[0], config_.betas[1], dynamic_scale_});
 }
 
 void Optimizer::update(Store& store, std::span<const ParamSpec> parameters, int unit, double lr) {
   store.begin_change(unit);
   for (const Slice& slice : store.slices(unit, Part::trained)) {
-    kernels_.run(op::Update{.master = slice.master,
-                            .gradient = slice.gradient,
-                            .first_moment = slice.moments[0],
-                            .second_moment = slice.moments[1],
-                            .state = state(),
-                            .lr = static_cast<float>(lr),
-                            .weight_decay = parameters[slice.param].decays ? static_cast<float>(config_.weight_decay) : 0,
-                            .momentum = static_cast<float>(config_.momentum),
-                            .first_share = static_cast<float>(1 - config_.betas[0]),
-                            .second_share = static_cast<float>(1 - config_.betas[1]),
-                            .eps = static_cast<float>(config_.eps)});
+    kernels_.run(
+        op::Update{.master = slice.master,
+                   .gradient = slice.gradient,
+                   .first_moment = slice.moments[0],
+                   .second_moment = slice.moments[1],
+                   .state = state(),
+                   .lr = static_cast<float>(lr),
+                   .weight_decay = parameters[slice.param].decays ? static_cast<float>(config_.weight_decay) : 0,
+                   .momentum = static_cast<float>(config_.momentum),
+                   .first_share = static_cast<float>(1 - config_.betas[0]),
+                   .second_share = static_cast<float>(1 - config_.betas[1]),
+                   .eps = static_cast<float>(config_.eps)});
   }
   store.publish(unit, Part::trained);
 }

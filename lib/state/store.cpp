@@ -76,7 +76,8 @@ void Store::list_slices(int unit) {
   for (const Part::Kind kind : kinds) {
     const Part& part = setup_.units[unit].parts[kind];
     Slice shard{.master = {state.weights[kind].shard}};
-    if (kind == Part::trained) shard = {0, {}, {shard.master.weight, state.master_rest}, state.gradient.shard, state.moments};
+    if (kind == Part::trained)
+      shard = {0, {}, {shard.master.weight, state.master_rest}, state.gradient.shard, state.moments};
     shard.elements = shard_range(part);
     for (const auto& [param, span] : part.members) {
       if (span.overlap(shard.elements).empty()) continue;
@@ -95,8 +96,10 @@ std::vector<Slice> Store::owned_slices(int unit) const {
   for (const Slice& slice : slices(unit, Part::trained)) {
     if (setup_.parameters[slice.param].spread == Spread::replicated && mesh_.tensor->rank() > 0) continue;
     constexpr int64_t grain = 16;  // keeps the shares aligned
-    const Range grains = even_part(ceil_div(slice.elements.size(), grain), mesh_.replica->size(), mesh_.replica->rank());
-    const Range share = Range{grains.begin * grain, grains.end * grain}.shifted(slice.elements.begin).overlap(slice.elements);
+    const Range grains =
+        even_part(ceil_div(slice.elements.size(), grain), mesh_.replica->size(), mesh_.replica->rank());
+    const Range share =
+        Range{grains.begin * grain, grains.end * grain}.shifted(slice.elements.begin).overlap(slice.elements);
     if (!share.empty()) owned.push_back(slice.narrowed(share));
   }
   return owned;

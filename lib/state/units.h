@@ -30,8 +30,8 @@ struct Unit {
   bool trains() const { return !parts[Part::trained].members.empty(); }
 };
 
-/// Groups layers into units that stay within a pipeline stage; `stages` are ranges of layers. The embedding and the head
-/// stand alone, and so do parameters that layers of two units share, such as a tied head.
+/// Groups layers into units that stay within a pipeline stage; `stages` are ranges of layers. The embedding and the
+/// head stand alone, and so do parameters that layers of two units share, such as a tied head.
 std::vector<Unit> form_units(const Decoder& decoder, const UnitSize& size, std::span<const Range> stages);
 
 /// Where a quantised parameter's codes and scales lie in its bytes; see op::WidenNf4.
@@ -39,7 +39,9 @@ struct Nf4Layout {
   explicit Nf4Layout(const ParamSpec& spec);
 
   Tensor codes(std::byte* start) const { return Tensor::dense(start, DType::uint8, rows, cols / 2); }
-  Tensor scales(std::byte* start) const { return Tensor::dense(start + code_bytes(), DType::fp32, scale_rows, scale_cols); }
+  Tensor scales(std::byte* start) const {
+    return Tensor::dense(start + code_bytes(), DType::fp32, scale_rows, scale_cols);
+  }
   int64_t code_bytes() const { return rows * cols / 2; }
   int64_t bytes() const { return round_up(code_bytes() + 4 * scale_rows * scale_cols, 16); }
 

@@ -101,13 +101,15 @@ Pass Executor::begin_pass(int layer, int micro_batch) {
   own.scratch = arena_.open();
   own.sink.emplace(blueprint_.decoder.parameters);
   const Keep keep = blueprint_.recompute(layer) == Recompute::light ? Keep::products : Keep::all;
-  return {step_, work_.batches[micro_batch], kernels_, *mesh_.tensor, store_.views(), *own.sink, keep, own.saved, own.scratch};
+  return {step_,      work_.batches[micro_batch], kernels_, *mesh_.tensor, store_.views(), *own.sink, keep, own.saved,
+          own.scratch};
 }
 
 void Executor::forward(int layer, int micro_batch) {
   for (const int unit : blueprint_.outline.units_of[layer]) store_.acquire(unit);
   Frame& own = frame(layer, micro_batch);
-  const Tensor y = layer < blueprint_.outline.head() ? make(frame(layer + 1, micro_batch).input, layer + 1, micro_batch) : Tensor{};
+  const Tensor y =
+      layer < blueprint_.outline.head() ? make(frame(layer + 1, micro_batch).input, layer + 1, micro_batch) : Tensor{};
   blueprint_.decoder.layers[layer]->forward(begin_pass(layer, micro_batch), await(own.input), y);
   own.scratch.close();
   if (!has_backward(layer) || blueprint_.recompute(layer) == Recompute::full) own.saved.close();

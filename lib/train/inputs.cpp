@@ -19,8 +19,9 @@ ModelInputs open_model(const ModelConfig& config, Fetch fetch) {
   ModelInputs model{.config = config};
   if (config.path.empty()) {
     if (config.tokenizer || !config.shape.vocabulary) model.tokenizer = open_tokenizer(config);
-    model.description = model.tokenizer ? describe_new_model(config.shape, model.tokenizer->size(), model.tokenizer->eos())
-                                        : describe_new_model(config.shape, 0, {});
+    model.description = model.tokenizer
+                            ? describe_new_model(config.shape, model.tokenizer->size(), model.tokenizer->eos())
+                            : describe_new_model(config.shape, 0, {});
   } else {
     model.repository = Repository::open(config.path, config.revision);
     if (!model.repository->commit().empty()) model.config.revision = model.repository->commit();

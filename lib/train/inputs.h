@@ -27,7 +27,8 @@ ParamSource initial_weights(const ModelInputs& model, std::span<const ParamSpec>
 
 enum class Splits { both, validation };
 
-/// Builds the token cache if need be. A new model that was given no tokenizer gets the byte tokenizer if a row has text.
+/// Builds the token cache if need be. A new model that was given no tokenizer gets the byte tokenizer if a row has
+/// text.
 DataSets open_data(const DataConfig& config, ModelInputs& model, uint64_t seed, Splits splits);
 
 /// Runs `work` on the leader, then on the other hosts' first ranks, then on the rest, so that whatever it downloads or

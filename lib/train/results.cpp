@@ -19,10 +19,13 @@ void write_model(const fs::path& folder, const ExportedModel& exported, const Pa
 void export_result(Session& session, const fs::path& folder, const ParamSource& initial) {
   Engine& engine = *session.engine;
   Staging staging(engine.device(), engine.kernels());
-  const ParamSource trained = gathering_source(engine.store(), session.parameters(), Field::master, staging, session.ranks);
+  const ParamSource trained =
+      gathering_source(engine.store(), session.parameters(), Field::master, staging, session.ranks);
   if (!session.ranks.leads()) return feed_tensors(session.parameters(), trained);
   write_model(folder, {session.model, session.parameters(), session.recipe.type, session.config.model.dropout},
-              [&](const ParamSpec& spec, Range elements, float* out) { (spec.trained ? trained : initial)(spec, elements, out); });
+              [&](const ParamSpec& spec, Range elements, float* out) {
+                (spec.trained ? trained : initial)(spec, elements, out);
+              });
 }
 
 }  // namespace trainer

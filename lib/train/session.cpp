@@ -12,7 +12,8 @@ void Session::open_hardware() {
   ranks.together([&] { device = open_device(config.device, on_host.rank(), sharing); });
   const bool on_gpu = device->kind() == DeviceKind::cuda;
   const int64_t memory = device->available_memory() / (on_gpu ? 1 : on_host.size());
-  const auto most = ranks.largest({on_gpu ? 1 : 0, on_gpu ? 0 : 1, device->has_bf16() ? 0 : 1, -on_host.size(), -memory});
+  const auto most =
+      ranks.largest({on_gpu ? 1 : 0, on_gpu ? 0 : 1, device->has_bf16() ? 0 : 1, -on_host.size(), -memory});
   if (most[0] == most[1]) throw SettingError("device", "is auto, and only some ranks have a GPU; set cpu or cuda");
   hardware = {device->kind(), most[2] == 0, ranks.size(), static_cast<int>(-most[3]), -most[4]};
 }
@@ -24,7 +25,8 @@ void Session::prepare(Splits splits) {
     if (!ranks.leads()) return;
     model = open_model(config.model, Fetch::description);
     RunConfig trial = config;
-    settle_layout(trial, settle_recipe(trial, model.description.architecture, hardware, splits == Splits::both), hardware);
+    settle_layout(trial, settle_recipe(trial, model.description.architecture, hardware, splits == Splits::both),
+                  hardware);
   });
   config.model.revision = ranks.broadcast(model.config.revision);
   once_per_cache(ranks, on_host, [&] {
@@ -38,7 +40,8 @@ void Session::prepare(Splits splits) {
 
 void Session::start(const ParamSource& weights) {
   Mesh mesh = open_mesh(ranks, layout.mesh, device->kind());
-  engine = std::make_unique<Engine>(Blueprint(recipe, layout, ranks.rank()), *device, std::move(mesh), Kernels(*device));
+  engine =
+      std::make_unique<Engine>(Blueprint(recipe, layout, ranks.rank()), *device, std::move(mesh), Kernels(*device));
   load_weights(engine->store(), engine->blueprint().decoder.parameters, weights, *device, engine->kernels(), ranks);
 }
 
@@ -47,7 +50,8 @@ Session::Evaluation Session::evaluate(const Dataset& sequences) {
   int64_t targets = 0;
   for (int64_t first = 0; first < sequences.size() || engine->unfinished() > 0; first += recipe.batch_size) {
     std::vector<Sequence> batch;
-    for (int64_t i = first; i < std::min(first + recipe.batch_size, sequences.size()); ++i) batch.push_back(sequences.sequence(i));
+    for (int64_t i = first; i < std::min(first + recipe.batch_size, sequences.size()); ++i)
+      batch.push_back(sequences.sequence(i));
     if (!batch.empty()) engine->evaluate(batch);
     if (first == 0) continue;
     const StepResult result = engine->finish();

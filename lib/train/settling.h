@@ -17,7 +17,8 @@ struct Hardware {
 
 Recipe settle_recipe(RunConfig& config, const Architecture& architecture, const Hardware& hardware, bool trains);
 
-/// The fastest layout that the config allows and the memory holds. If there is none, a SettingError with what would fit.
+/// The fastest layout that the config allows and the memory holds. If there is none, a SettingError with what would
+/// fit.
 Layout settle_layout(RunConfig& config, const Recipe& recipe, const Hardware& hardware);
 
 }  // namespace trainer

@@ -22,7 +22,8 @@ class Training {
         config_(session.config),
         sampler_(session.data.train->size(), session.recipe.batch_size, config_.data.shuffle, config_.train.seed),
         steps_(config_.train.steps ? *config_.train.steps
-                                   : static_cast<int64_t>(std::ceil(*config_.train.epochs * static_cast<double>(sampler_.steps_per_epoch())))) {
+                                   : static_cast<int64_t>(std::ceil(*config_.train.epochs *
+                                                                    static_cast<double>(sampler_.steps_per_epoch())))) {
     if (session.ranks.leads()) metrics_.emplace(fs::path(config_.output) / "metrics.jsonl");
   }
 
@@ -58,19 +59,24 @@ class Training {
                     .skipped = result.state.skipped != 0};
     if (session_.recipe.type == DType::fp16) row.loss_scale = result.state.loss_scale;
     if (metrics_) metrics_->add_step(row);
-    log::info("step {}/{}  loss {:.4f}  {:.0f} tokens/s", row.step, steps_, row.loss, static_cast<double>(row.tokens) / row.seconds);
+    log::info("step {}/{}  loss {:.4f}  {:.0f} tokens/s", row.step, steps_, row.loss,
+              static_cast<double>(row.tokens) / row.seconds);
     check_health(row);
   }
 
-  /// The device has already kept a step that is not finite from the weights. In fp16 that is how the loss scale is found.
+  /// The device has already kept a step that is not finite from the weights. In fp16 that is how the loss scale is
+  /// found.
   void check_health(const StepMetrics& row) {
     skipped_ += row.skipped ? 1 : 0;
     if (!row.skipped || row.loss_scale.value_or(1) > 1) return;
     if (row.loss_scale) {
-      throw Error("step {} overflowed fp16 with the loss scale down to 1, after {} skipped steps; use train.precision: bf16, or a lower optimizer.lr",
-                  row.step, skipped_);
+      throw Error(
+          "step {} overflowed fp16 with the loss scale down to 1, after {} skipped steps; use train.precision: bf16, "
+          "or a lower optimizer.lr",
+          row.step, skipped_);
     }
-    throw Error("step {} has loss {} and gradient norm {}; lower optimizer.lr, or add optimizer.warmup", row.step, row.loss, row.grad_norm);
+    throw Error("step {} has loss {} and gradient norm {}; lower optimizer.lr, or add optimizer.warmup", row.step,
+                row.loss, row.grad_norm);
   }
 
   void evaluate() {
@@ -100,7 +106,8 @@ void train(Session& session) {
   session.ranks.together([&] {
     initial = initial_weights(session.model, session.parameters(), session.config.train.seed);
     if (!session.ranks.leads()) return;
-    if (fs::exists(output / "model")) throw SettingError("output", "is {}, which already holds a model", output.string());
+    if (fs::exists(output / "model"))
+      throw SettingError("output", "is {}, which already holds a model", output.string());
     fs::create_directories(output);
     write_atomically(output / "config.yaml", to_yaml(session.config));
   });

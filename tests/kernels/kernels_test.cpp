@@ -61,7 +61,8 @@ TEST_CASE("dropout keeps the mean, and its rows and columns are independent") {
   std::vector<int32_t> tokens(edge);
   for (int i = 0; i < edge; ++i) tokens[i] = i;
   const Tensor x = Tensor::dense(values.data(), DType::fp32, edge, edge);
-  cpu::drivers().run(op::Combine{.out = x, .x = x, .dropout = {0.25F, {7, Purpose::dropout}, row_of(tokens, DType::int32)}});
+  cpu::drivers().run(
+      op::Combine{.out = x, .x = x, .dropout = {0.25F, {7, Purpose::dropout}, row_of(tokens, DType::int32)}});
   const auto mean_product = [&](size_t distance) {
     double sum = 0;
     for (size_t i = 0; i < values.size(); ++i) sum += values[i] * values[(i + distance) % values.size()];

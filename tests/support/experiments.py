@@ -78,7 +78,12 @@ def write_config(folder, **sections):
         "output": str(folder / "run"),
         "device": DEVICE,
         "model": {"path": str(folder / "base")},
-        "data": {"train": str(folder / "train.jsonl"), "sequence_length": LENGTH, "shuffle": False, "append_eos": False},
+        "data": {
+            "train": str(folder / "train.jsonl"),
+            "sequence_length": LENGTH,
+            "shuffle": False,
+            "append_eos": False,
+        },
         "train": {"precision": "fp32"},
     }
     for name, section in sections.items():

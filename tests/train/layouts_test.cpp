@@ -78,7 +78,9 @@ std::vector<Layout> data_parallel_layouts() {
           const size_t count = layouts.size();
           layouts.push_back({.mesh = mesh,
                              .placement = placement,
-                             .unit = count % 5 == 1 ? sublayer : count % 5 == 3 ? two_blocks : UnitSize{},
+                             .unit = count % 5 == 1   ? sublayer
+                                     : count % 5 == 3 ? two_blocks
+                                                      : UnitSize{},
                              .recompute = recompute,
                              .recomputed_blocks = count % 7 == 0 ? 2 : 3,
                              .micro_batch_size = micro_batch_size,
@@ -109,9 +111,11 @@ std::vector<Layout> model_parallel_layouts() {
 
 std::string describe(const Layout& layout) {
   const auto& [pipeline, replica, shard, tensor] = layout.mesh;
-  return std::format("pipeline {} replica {} shard {} tensor {}, sharded gradients {} weights {}, unit {}, recompute {}, micro-batch {}",
-                     pipeline, replica, shard, tensor, layout.placement.shard_gradients, layout.placement.shard_weights,
-                     static_cast<int>(layout.unit.kind), static_cast<int>(layout.recompute), layout.micro_batch_size);
+  return std::format(
+      "pipeline {} replica {} shard {} tensor {}, sharded gradients {} weights {}, unit {}, recompute {}, micro-batch "
+      "{}",
+      pipeline, replica, shard, tensor, layout.placement.shard_gradients, layout.placement.shard_weights,
+      static_cast<int>(layout.unit.kind), static_cast<int>(layout.recompute), layout.micro_batch_size);
 }
 
 Recipe recipe_for(const Feature& feature) {
@@ -173,9 +177,11 @@ TEST_CASE("16-bit types and reductions reproduce one rank, within their rounding
     for (const Axes mesh : {Axes{1, 2}, Axes{1, 1, 2}, Axes{1, 2, 3}, Axes{2, 1, 2, 2}}) {
       Recipe recipe = test::small_recipe("gpt2");
       CAPTURE(type);
-      if (type == DType::bf16) check_layout(recipe, {.mesh = mesh, .placement = {true, true, type}}, Pacing::hold_compute, 0.05);
+      if (type == DType::bf16)
+        check_layout(recipe, {.mesh = mesh, .placement = {true, true, type}}, Pacing::hold_compute, 0.05);
       recipe.type = type;
-      check_layout(recipe, {.mesh = mesh, .placement = {false, false, type}}, Pacing::hold_all, type == DType::bf16 ? 0.2 : 0.03);
+      check_layout(recipe, {.mesh = mesh, .placement = {false, false, type}}, Pacing::hold_all,
+                   type == DType::bf16 ? 0.2 : 0.03);
     }
   }
 }

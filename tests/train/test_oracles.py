@@ -104,7 +104,9 @@ def test_steps_match_transformers(tmp_path, family, settings):
         loss = mean_loss(model, batch)
         loss.backward()
         assert row["loss"] == pytest.approx(loss.item(), rel=1e-5)
-        assert row["grad_norm"] == pytest.approx(float(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)), rel=1e-4)
+        assert row["grad_norm"] == pytest.approx(
+            float(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)), rel=1e-4
+        )
         assert row["lr"] == pytest.approx(schedule.get_last_lr()[0])
         assert row["tokens"] == sum(map(len, batch))
         optimizer.step()

@@ -7,11 +7,21 @@
 namespace trainer::test {
 
 Recipe small_recipe(const std::string& family) {
-  NewModelConfig shape{.family = family.substr(0, family.find('-')), .layers = 3, .hidden = 24, .heads = 4, .mlp = 37, .vocabulary = 53, .context = 19};
+  NewModelConfig shape{.family = family.substr(0, family.find('-')),
+                       .layers = 3,
+                       .hidden = 24,
+                       .heads = 4,
+                       .mlp = 37,
+                       .vocabulary = 53,
+                       .context = 19};
   if (family == "gptj" || family.starts_with("neox")) shape.rotary = 4;
   if (family == "neox-serial") shape.parallel_residual = false;
   if (family == "qwen3") shape.kv_heads = 2;
-  Recipe recipe{.architecture = describe_new_model(shape, 0, {}).architecture, .clip_norm = 0.5, .seed = 5, .sequence_length = 13, .batch_size = 7};
+  Recipe recipe{.architecture = describe_new_model(shape, 0, {}).architecture,
+                .clip_norm = 0.5,
+                .seed = 5,
+                .sequence_length = 13,
+                .batch_size = 7};
   recipe.architecture.init_std = 0.3;
   recipe.optimizer = {.name = OptimizerKind::sgd, .momentum = 0.5, .weight_decay = 0.1};
   return recipe;
@@ -35,7 +45,8 @@ std::vector<Sequence> sequences_for(const Recipe& recipe, int64_t count, uint64_
 
 Outcome run_trial(const Recipe& recipe, const Layout& layout, const Ranks& ranks, Pacing pacing) {
   const auto device = test::device(1, pacing);
-  Engine engine(Blueprint(recipe, layout, ranks.rank()), *device, open_mesh(ranks, layout.mesh, device->kind()), Kernels(*device));
+  Engine engine(Blueprint(recipe, layout, ranks.rank()), *device, open_mesh(ranks, layout.mesh, device->kind()),
+                Kernels(*device));
   const std::vector<ParamSpec>& parameters = engine.blueprint().decoder.parameters;
   // Biases and LoRA's B start at zero, which would hide faults.
   const ParamSource nowhere_zero = [&](ParamSpec spec, Range elements, float* out) {
@@ -62,7 +73,8 @@ Outcome run_trial(const Recipe& recipe, const Layout& layout, const Ranks& ranks
   finish();
 
   Staging staging(*device, engine.kernels());
-  for (const auto& [field, values] : {std::pair{Field::gradient, &outcome.gradients}, {Field::master, &outcome.weights}}) {
+  for (const auto& [field, values] :
+       {std::pair{Field::gradient, &outcome.gradients}, {Field::master, &outcome.weights}}) {
     const ParamSource source = gathering_source(engine.store(), parameters, field, staging, ranks);
     for (const ParamSpec& spec : parameters) {
       if (!spec.trained) continue;

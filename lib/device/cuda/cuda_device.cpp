@@ -77,7 +77,8 @@ class CudaDevice : public Device {
       const char* reason = cudaGetErrorString(cudaGetLastError());
       throw Error("cannot allocate {} of {} memory: {}", format_bytes(bytes), pinned ? "pinned" : "GPU", reason);
     }
-    return {static_cast<std::byte*>(memory), [pinned](std::byte* data) { pinned ? cudaFreeHost(data) : cudaFree(data); }};
+    return {static_cast<std::byte*>(memory),
+            [pinned](std::byte* data) { pinned ? cudaFreeHost(data) : cudaFree(data); }};
   }
 
   int64_t available_memory() const override {

@@ -44,7 +44,9 @@ void multiply(const Product& product) {
   thread_local Tile left_tile;
   thread_local Tile right_tile;
   thread_local Tile sum_tile;
-  const auto widened = [](Tile& tile, const Factor& factor) { return Factor{tile.copy_of(factor.matrix), factor.transposed}; };
+  const auto widened = [](Tile& tile, const Factor& factor) {
+    return Factor{tile.copy_of(factor.matrix), factor.transposed};
+  };
   const auto cut = [](int64_t begin, int64_t size) { return Range{begin, std::min(begin + edge, size)}; };
   for (int64_t row = 0; row < product.out.rows; row += edge) {
     for (int64_t col = 0; col < product.out.cols; col += edge) {

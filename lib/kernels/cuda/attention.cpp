@@ -42,7 +42,9 @@ std::optional<int64_t> keys_before(const Attention& a) {
   return a.window > 0 ? std::optional(a.window - 1) : std::nullopt;
 }
 
-std::optional<int64_t> keys_after(const Attention& a) { return a.window > 0 ? std::optional<int64_t>(0) : std::nullopt; }
+std::optional<int64_t> keys_after(const Attention& a) {
+  return a.window > 0 ? std::optional<int64_t>(0) : std::nullopt;
+}
 
 std::optional<int64_t> window_of(const Attention& a) { return a.window > 0 ? std::optional(a.window) : std::nullopt; }
 
@@ -50,7 +52,9 @@ std::optional<int64_t> window_of(const Attention& a) { return a.window > 0 ? std
 at::Tensor efficient_operand(const Tensor& tensor, Range rows, const Attention& a) {
   const at::Tensor own = heads_of(tensor.row_range(rows), a);
   const at::Tensor repeated = own.unsqueeze(2).expand({-1, -1, a.heads() / own.size(1), -1}).flatten(1, 2);
-  return at::constant_pad_nd(repeated, {0, round_up(a.head_size, head_alignment) - a.head_size}).contiguous().unsqueeze(0);
+  return at::constant_pad_nd(repeated, {0, round_up(a.head_size, head_alignment) - a.head_size})
+      .contiguous()
+      .unsqueeze(0);
 }
 
 /// Undoes `efficient_operand`, summing over the query heads that share a head of `tensor`.
@@ -74,8 +78,8 @@ void attend(const Attention& a) {
     const Range queries = a.queries[sequence];
     const Range keys = a.keys[sequence];
     const auto result = at::_efficient_attention_forward(
-        efficient_operand(a.q, queries, a), efficient_operand(a.k, keys, a), efficient_operand(a.v, keys, a), {}, {}, {},
-        {}, {}, 0.0, causal_from_bottom_right, true, a.scale(), {}, window_of(a));
+        efficient_operand(a.q, queries, a), efficient_operand(a.k, keys, a), efficient_operand(a.v, keys, a), {}, {},
+        {}, {}, {}, 0.0, causal_from_bottom_right, true, a.scale(), {}, window_of(a));
     store_efficient(a.out, queries, std::get<0>(result), a);
     view(a.log_sums.col_range(queries)).copy_(std::get<1>(result).select(0, 0).narrow(1, 0, queries.size()));
   }

@@ -8,9 +8,9 @@
 ///   block.index(), block.count()      this block, and how many there are
 ///   block.thread(), block.threads()   likewise within the block; a multiple of the warp size
 ///   block.barrier()
-///   block.shuffle(value, lane_mask)   the value of the thread whose lane differs by `lane_mask`; the whole warp calls it
-///   block.shared()                    `shared_floats` floats that the block's threads share
-///   block.add(total, value)           an atomic addition of doubles
+///   block.shuffle(value, lane_mask)   the value of the thread whose lane differs by `lane_mask`; the whole warp calls
+///   it block.shared()                    `shared_floats` floats that the block's threads share block.add(total, value)
+///   an atomic addition of doubles
 namespace trainer::cuda {
 
 constexpr int warp = 32;
@@ -32,7 +32,8 @@ Grid grid_for(op::Extent extent) {
   if constexpr (std::is_base_of_v<op::PerRow, Kernel>) {
     return {extent.rows, static_cast<int>(std::min<int64_t>(round_up(ceil_div(packs, 2), warp), most_threads))};
   } else if constexpr (std::is_base_of_v<op::PerColumn, Kernel>) {
-    return {ceil_div(packs, band_packs), static_cast<int>(std::min<int64_t>(round_up(extent.rows, warp), most_threads))};
+    return {ceil_div(packs, band_packs),
+            static_cast<int>(std::min<int64_t>(round_up(extent.rows, warp), most_threads))};
   } else {
     constexpr int64_t most_blocks = std::is_base_of_v<op::Total, Kernel> ? 2048 : 65536;
     return {std::min(ceil_div(extent.rows * packs, threads), most_blocks), threads};
@@ -82,7 +83,8 @@ struct Across {
   static TRAINER_HD Cursor only(int64_t col) { return {col, 1}; }
   template <class Visit>
   TRAINER_HD void each(Visit visit) const {
-    for (int64_t pack = block.thread(); pack * lanes < cols; pack += block.threads()) visit(Cursor::of_pack(pack, cols));
+    for (int64_t pack = block.thread(); pack * lanes < cols; pack += block.threads())
+      visit(Cursor::of_pack(pack, cols));
   }
   template <class Term, class Join>
   TRAINER_HD float reduce(Term term, float total, Join join) const {
@@ -104,7 +106,8 @@ TRAINER_HD void sum_band(const Block& block, const Kernel& kernel, op::Extent ex
   const int column = block.thread() % band_packs;
   const Cursor at = Cursor::of_pack(block.index() * band_packs + column, extent.cols);
   Value sum = 0.0F;
-  for (int64_t row = block.thread() / band_packs; at.count > 0 && row < extent.rows; row += block.threads() / band_packs) {
+  for (int64_t row = block.thread() / band_packs; at.count > 0 && row < extent.rows;
+       row += block.threads() / band_packs) {
     sum = sum + kernel.term(row, at);
   }
   for (int mask = warp / 2; mask >= band_packs; mask /= 2) {
@@ -117,7 +120,8 @@ TRAINER_HD void sum_band(const Block& block, const Kernel& kernel, op::Extent ex
   }
   block.barrier();
   if (block.thread() >= band_packs || at.count <= 0) return;
-  for (int other = 1; other < block.threads() / warp; ++other) sum = sum + by_lane([&](int i) { return slot(other)[i]; });
+  for (int other = 1; other < block.threads() / warp; ++other)
+    sum = sum + by_lane([&](int i) { return slot(other)[i]; });
   at.store(op::line(kernel.out), kernel.accumulate ? sum + at.load(op::line(kernel.out)) : sum);
 }
 
@@ -132,7 +136,8 @@ TRAINER_HD void drive(const Block& block, const Kernel& kernel, op::Extent exten
     sum_band(block, kernel, extent);
   } else {
     float sum = 0;
-    visit_packs(block, extent, [&](int64_t row, const Cursor& at) { sum += at.fold(0.0F, kernel.term(row, at), Plus{}); });
+    visit_packs(block, extent,
+                [&](int64_t row, const Cursor& at) { sum += at.fold(0.0F, kernel.term(row, at), Plus{}); });
     sum = reduce_block(block, sum, Plus{});
     if (block.thread() == 0) block.add(kernel.out, sum);
   }

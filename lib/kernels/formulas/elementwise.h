@@ -56,7 +56,8 @@ TRAINER_HD Slope<Value> evaluate(Curve curve, Value x) {
     // Abramowitz and Stegun 7.1.26, within 1.5e-7 of erf, which shares its exponential with the density.
     const Value t = 1.0F / (1.0F + 0.23164189F * abs(x));
     const Value bell = exp(-0.5F * x * x);
-    const Value series = 0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F)));
+    const Value series =
+        0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F)));
     const Value tail = 0.5F * t * series * bell;
     const Value p = select(x < 0.0F, tail, 1.0F - tail);
     return {x * p, p + x * bell * 0.39894228F};

@@ -11,7 +11,8 @@
 ///   at.load(line), at.store(line, value)            values of any floating-point type, as a vector of fp32
 ///   at.load_bits(line), at.store_bits(line, bits)   8- or 16-bit words, as a vector of uint32
 ///   at.col, at.columns()                            the first column, and each lane's column as a vector of uint32
-/// Vectors have arithmetic and comparisons, mix with scalars, and offer exp, sqrt, abs, max, select, bits_of, from_bits.
+/// Vectors have arithmetic and comparisons, mix with scalars, and offer exp, sqrt, abs, max, select, bits_of,
+/// from_bits.
 namespace trainer::op {
 
 struct Extent {
