@@ -4,6 +4,9 @@
 
 namespace trainer {
 
+/// The folder of `output` that a finished run's weights go to.
+inline std::string result_name(const RunConfig& config) { return config.lora ? "adapter" : "model"; }
+
 /// What an export needs beside the weights.
 struct ExportedModel {
   const ModelInputs& model;
