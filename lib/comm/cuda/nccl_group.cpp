@@ -27,7 +27,8 @@ class NcclGroup : public Group {
     if (ranks.leads()) check(ncclGetUniqueId(&id), "make an id");
     const std::string shared = ranks.broadcast(std::string(id.internal, sizeof id.internal));
     std::memcpy(id.internal, shared.data(), sizeof id.internal);
-    check(ncclCommInitRank(&communicator_, size(), id, rank()), "join its ranks");
+    const ncclResult_t status = ncclCommInitRank(&communicator_, size(), id, rank());
+    check(status, status == ncclInvalidUsage ? "join its ranks, which each need a GPU of their own" : "join its ranks");
   }
   NcclGroup(const NcclGroup&) = delete;
   NcclGroup& operator=(const NcclGroup&) = delete;

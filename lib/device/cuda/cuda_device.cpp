@@ -1,5 +1,6 @@
 #include "device/cuda/cuda_device.h"
 
+#include <ATen/Context.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 #include <cuda_runtime_api.h>
@@ -59,6 +60,8 @@ class CudaDevice : public Device {
   explicit CudaDevice(c10::DeviceIndex gpu) : gpu_(gpu) {
     check_cuda(cudaSetDevice(gpu), "open the GPU");
     check_cuda(cudaGetDeviceProperties(&properties_, gpu), "query the GPU");
+    // LibTorch starts its allocator with the first tensor that it owns, but cuBLAS's workspace is needed before that.
+    at::globalContext().lazyInitDevice(at::kCUDA);
     compute_ = std::make_unique<CudaStream>(gpu, false);
     transfer_ = std::make_unique<CudaStream>(gpu, true);
     save_ = std::make_unique<CudaStream>(gpu, false);
@@ -97,6 +100,15 @@ class CudaDevice : public Device {
   cudaDeviceProp properties_{};
 };
 
+/// CUDA's own message is the same for a missing driver and an old one.
+std::string why_no_gpu(cudaError_t status) {
+  if (status != cudaErrorInsufficientDriver) return cudaGetErrorString(status);
+  int version = 0;
+  cudaDriverGetVersion(&version);
+  if (version == 0) return "there is no NVIDIA driver";
+  return std::format("the driver is for CUDA {}, and this build needs {}", version / 1000, CUDART_VERSION / 1000);
+}
+
 }  // namespace
 
 void check_cuda(int status, const char* action) {
@@ -110,7 +122,7 @@ std::unique_ptr<Device> open_cuda(int local_rank) {
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status != cudaSuccess || count == 0) {
     throw SettingError("device", "needs a GPU, but none is usable ({}); check nvidia-smi, or set device: cpu",
-                       cudaGetErrorString(status));
+                       why_no_gpu(status));
   }
   return std::make_unique<CudaDevice>(static_cast<c10::DeviceIndex>(local_rank % count));
 }

@@ -6,8 +6,9 @@
 #include <ATen/ops/_efficient_attention_forward.h>
 #include <ATen/ops/_flash_attention_backward.h>
 #include <ATen/ops/_flash_attention_forward.h>
-#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
 #include <c10/cuda/CUDAFunctions.h>
 
 #include "kernels/aten_view.h"
@@ -48,19 +49,24 @@ std::optional<int64_t> keys_after(const Attention& a) {
 
 std::optional<int64_t> window_of(const Attention& a) { return a.window > 0 ? std::optional(a.window) : std::nullopt; }
 
-/// One sequence as [1, tokens, query heads, padded head size], dense.
+/// [tokens, heads of `own`, the query heads that share one, head size]
+at::Tensor grouped(const at::Tensor& padded, const at::Tensor& own, const Attention& a) {
+  return padded.select(0, 0).narrow(2, 0, a.head_size).unflatten(1, {own.size(1), -1});
+}
+
+/// One sequence as [1, tokens, query heads, padded head size]. Always a new tensor, since the kernel checks the strides
+/// even of dimensions of length one, which `contiguous` leaves as they are.
 at::Tensor efficient_operand(const Tensor& tensor, Range rows, const Attention& a) {
   const at::Tensor own = heads_of(tensor.row_range(rows), a);
-  const at::Tensor repeated = own.unsqueeze(2).expand({-1, -1, a.heads() / own.size(1), -1}).flatten(1, 2);
-  return at::constant_pad_nd(repeated, {0, round_up(a.head_size, head_alignment) - a.head_size})
-      .contiguous()
-      .unsqueeze(0);
+  at::Tensor padded = at::zeros({1, rows.size(), a.heads(), round_up(a.head_size, head_alignment)}, own.options());
+  grouped(padded, own, a).copy_(own.unsqueeze(2));
+  return padded;
 }
 
 /// Undoes `efficient_operand`, summing over the query heads that share a head of `tensor`.
 void store_efficient(const Tensor& tensor, Range rows, const at::Tensor& result, const Attention& a) {
   const at::Tensor own = heads_of(tensor.row_range(rows), a);
-  own.copy_(result.select(0, 0).narrow(2, 0, a.head_size).unflatten(1, {own.size(1), -1}).sum(2));
+  own.copy_(grouped(result, own, a).sum(2));
 }
 
 }  // namespace
@@ -102,13 +108,14 @@ void attend_backward(const AttentionBackward& backward) {
   const at::Tensor no_state = at::empty({}, at::kLong);
   for (int64_t sequence = 0; sequence < a.queries.count(); ++sequence) {
     const Range rows = a.queries[sequence];
-    const int64_t padding = round_up(rows.size(), log_sum_alignment) - rows.size();
-    const at::Tensor log_sums = at::constant_pad_nd(view(a.log_sums.col_range(rows)), {0, padding}, INFINITY);
+    const at::Tensor own = view(a.log_sums.col_range(rows));
+    const at::Tensor log_sums =
+        at::full({1, a.heads(), round_up(rows.size(), log_sum_alignment)}, INFINITY, own.options());
+    log_sums.narrow(2, 0, rows.size()).copy_(own);
     const auto result = at::_efficient_attention_backward(
         efficient_operand(backward.d_out, rows, a), efficient_operand(a.q, rows, a), efficient_operand(a.k, rows, a),
         efficient_operand(a.v, rows, a), {}, efficient_operand(a.out, rows, a), {}, {}, rows.size(), rows.size(),
-        log_sums.contiguous().unsqueeze(0), 0.0, no_state, no_state, causal_from_bottom_right, false, a.scale(), {},
-        window_of(a));
+        log_sums, 0.0, no_state, no_state, causal_from_bottom_right, false, a.scale(), {}, window_of(a));
     store_efficient(backward.d_q, rows, std::get<0>(result), a);
     store_efficient(backward.d_k, rows, std::get<1>(result), a);
     store_efficient(backward.d_v, rows, std::get<2>(result), a);
