@@ -61,6 +61,17 @@ function(trainer_library name)
   target_link_libraries(trainer_${name} ${ARGN})
 endfunction()
 
+# Adds the current folder's cuda/ to trainer_NAME. Only those files see the libraries in the other arguments, and only
+# `chooser` sees TRAINER_CUDA, so every other file is compiled exactly as in the CPU build, and ccache serves it.
+function(trainer_cuda_part name chooser)
+  file(GLOB sources CONFIGURE_DEPENDS cuda/*.cpp cuda/*.cu)
+  add_library(trainer_${name}_cuda OBJECT ${sources})
+  target_include_directories(trainer_${name}_cuda PRIVATE ${PROJECT_SOURCE_DIR}/lib)
+  target_link_libraries(trainer_${name}_cuda PRIVATE CUDA::cudart ${ARGN})
+  target_link_libraries(trainer_${name} PRIVATE trainer_${name}_cuda)
+  set_source_files_properties(${chooser} PROPERTIES COMPILE_DEFINITIONS TRAINER_CUDA)
+endfunction()
+
 file(GLOB libraries CONFIGURE_DEPENDS lib/*/CMakeLists.txt)
 foreach(library IN LISTS libraries)
   cmake_path(GET library PARENT_PATH folder)

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs the dependencies if need be, and builds into build/ (or $TRAINER_BUILD).
-# Usage: scripts/setup.sh [--cpu | --cuda] [TARGET...]     The default target is the trainer; `all` adds the tests.
+# Usage: scripts/setup.sh [--cpu | --cuda] [-DNAME=VALUE...] [TARGET...]
+# The default target is the trainer; `all` adds the tests. -D options go to CMake, which remembers them.
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
@@ -8,7 +9,7 @@ build=${TRAINER_BUILD:-$trainer_root/build}
 
 case ${1:-} in
   --cpu | --cuda) kind=${1#--} && shift ;;
-  -*) echo "usage: scripts/setup.sh [--cpu | --cuda] [TARGET...]" >&2 && exit 2 ;;
+  -[!D]*) echo "usage: scripts/setup.sh [--cpu | --cuda] [-DNAME=VALUE...] [TARGET...]" >&2 && exit 2 ;;
   *)
     if [[ -e $build/kind ]]; then
       kind=$(< "$build/kind")
@@ -19,6 +20,8 @@ case ${1:-} in
     fi
     ;;
 esac
+settings=()
+while [[ ${1:-} == -D* ]]; do settings+=("$1") && shift; done
 
 prefix=$(environment build "$kind")
 export PATH=$prefix/bin:$PATH CCACHE_DIR=${CCACHE_DIR:-$trainer_cache/ccache} CCACHE_BASEDIR=$trainer_root
@@ -28,13 +31,16 @@ unset CUDA_HOME CUDA_PATH LIBRARY_PATH CPATH CFLAGS CXXFLAGS LDFLAGS
 if [[ ! -e $build/prefix || $(< "$build/prefix") != "$prefix" ]]; then
   compiler=$prefix/bin/x86_64-conda-linux-gnu
   options=(-DCMAKE_PREFIX_PATH="$prefix" -DCMAKE_C_COMPILER="$compiler-gcc" -DCMAKE_CXX_COMPILER="$compiler-g++"
-    -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_EXE_LINKER_FLAGS="-Wl,-rpath,$prefix/lib -Wl,-rpath-link,$prefix/lib"
-    -DTRAINER_WERROR="${TRAINER_WERROR:-OFF}")
+    -DCMAKE_CXX_COMPILER_LAUNCHER="$trainer_root/scripts/cached-compiler.sh" -DTRAINER_WERROR="${TRAINER_WERROR:-OFF}"
+    -DCMAKE_EXE_LINKER_FLAGS="-Wl,-rpath,$prefix/lib -Wl,-rpath-link,$prefix/lib")
   [[ $kind == cpu ]] || options+=(-DTRAINER_CUDA=ON -DCMAKE_CUDA_COMPILER="$prefix/bin/nvcc"
     -DCMAKE_CUDA_HOST_COMPILER="$compiler-g++" -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
-  cmake --fresh -S "$trainer_root" -B "$build" -G Ninja --log-level=WARNING "${options[@]}" >&2
+  cmake --fresh -S "$trainer_root" -B "$build" -G Ninja --log-level=WARNING "${options[@]}" "${settings[@]}" >&2
+  ln -sfn "$prefix" "$build/env"
   echo "$kind" > "$build/kind"
   echo "$prefix" > "$build/prefix"
+elif ((${#settings[@]} > 0)); then
+  cmake -S "$trainer_root" -B "$build" --log-level=WARNING "${settings[@]}" >&2
 fi
 cmake --build "$build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target "${@:-trainer}" >&2
 echo "The ${kind^^} build is in $build. \`source scripts/env.sh\` puts it on PATH." >&2

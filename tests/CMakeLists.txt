@@ -35,10 +35,10 @@ endfunction()
 trainer_probe(model description_probe)
 trainer_probe(checkpoint weights_probe)
 
-# The GPU's drivers run on host threads, under the sanitizers.
+# The GPU's drivers run on host threads, under the sanitizers. CUDA cannot start in AddressSanitizer's address space.
 trainer_test(kernels)
 target_sources(test_kernels PRIVATE kernels/host_block.cpp)
-if(TRAINER_SANITIZERS)
+if(TRAINER_SANITIZERS AND NOT TRAINER_CUDA)
   set_source_files_properties(kernels/host_block.cpp PROPERTIES COMPILE_OPTIONS
                               "-fsanitize=address,undefined;-fno-sanitize-recover=all")
   target_link_options(test_kernels PRIVATE -fsanitize=address,undefined)

@@ -7,8 +7,8 @@ add_library(trainer_apps STATIC ${shared_sources})
 target_include_directories(trainer_apps PUBLIC .)
 target_link_libraries(trainer_apps PUBLIC CLI11::CLI11 trainer_config PRIVATE ${CMAKE_DL_LIBS})
 # CLI11_COMPILE leaves CLI11's function bodies to cli11.cpp, which makes every other file quick to compile.
-target_compile_definitions(trainer_apps PUBLIC CLI11_COMPILE
-                           PRIVATE TRAINER_VERSION="${PROJECT_VERSION}" TRAINER_MPIRUN="${MPIEXEC_EXECUTABLE}")
+target_compile_definitions(trainer_apps PUBLIC CLI11_COMPILE PRIVATE TRAINER_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(launch.cpp PROPERTIES COMPILE_DEFINITIONS TRAINER_MPIRUN="${MPIEXEC_EXECUTABLE}")
 target_compile_options(trainer_apps PRIVATE -O0)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)

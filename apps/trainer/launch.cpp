@@ -21,7 +21,9 @@ struct Flags {
 };
 
 Launch launch_here(const Flags& flags) {
-  Launch launch{.mpirun = TRAINER_MPIRUN, .ranks = flags.ranks, .as_root = geteuid() == 0};
+  // The path is relative in a build that travels with its own Open MPI.
+  const fs::path mpirun = fs::read_symlink("/proc/self/exe").parent_path() / TRAINER_MPIRUN;
+  Launch launch{.mpirun = mpirun, .ranks = flags.ranks, .as_root = geteuid() == 0};
   if (flags.hostfile) launch.hosts = read_hostfile(*flags.hostfile);
   if (const char* nodes = std::getenv("SLURM_JOB_NUM_NODES")) launch.slurm_nodes = parse_whole(nodes).value_or(0);
   if (!flags.ranks) launch.gpus = count_gpus();
