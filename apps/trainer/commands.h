@@ -8,6 +8,10 @@ namespace trainer {
 
 void add_train_command(CLI::App& app);
 void add_check_command(CLI::App& app);
+void add_eval_command(CLI::App& app);
+void add_export_command(CLI::App& app);
+void add_generate_command(CLI::App& app);
+void add_prepare_command(CLI::App& app);
 void add_launch_command(CLI::App& app);
 void add_options_command(CLI::App& app);
 void add_preview_command(CLI::App& app);

@@ -8,6 +8,10 @@ void add_commands(CLI::App& app) {
   add_train_command(app);
   add_check_command(app);
   add_options_command(app);
+  add_prepare_command(app);
+  add_eval_command(app);
+  add_generate_command(app);
+  add_export_command(app);
   add_preview_command(app);
   add_tokenize_command(app);
   add_launch_command(app);

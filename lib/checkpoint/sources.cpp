@@ -106,12 +106,15 @@ ParamSource file_source(std::shared_ptr<const WeightFiles> files, const Naming& 
 }
 
 ParamSource model_source(const fs::path& folder, const Architecture& architecture,
-                         std::span<const ParamSpec> parameters, int64_t stored_vocabulary) {
+                         std::span<const ParamSpec> parameters) {
   const auto files = std::make_shared<const WeightFiles>(WeightFiles::open_folder(folder));
-  const Naming naming = [&](const std::string& tensor) { return stored_names(architecture, tensor); };
+  const Naming naming = [&](const std::string& tensor) {
+    const bool is_tied_head = architecture.tied && tensor == architecture.names.head + ".weight";
+    return stored_names(architecture, is_tied_head ? architecture.names.embedding + ".weight" : tensor);
+  };
   std::vector<ParamSpec> base;
   std::ranges::copy_if(parameters, std::back_inserter(base), [](const ParamSpec& spec) { return !spec.adapter; });
-  ParamSource source = file_source(files, naming, base, stored_vocabulary);
+  ParamSource source = file_source(files, naming, base, architecture.vocabulary);
 
   std::set<std::string> expected;
   for (const ParamSpec& spec : base) std::ranges::move(naming(spec.tensor), std::inserter(expected, expected.end()));

@@ -23,8 +23,9 @@ using Naming = std::function<std::vector<std::string>(const std::string& tensor)
 ParamSource file_source(std::shared_ptr<const WeightFiles> files, const Naming& naming,
                         std::span<const ParamSpec> parameters, int64_t stored_vocabulary);
 
-/// The model in `folder`, for all of `parameters` but adapters. A tensor that nothing asks for is refused.
+/// The model in `folder`, for all of `parameters` but adapters. `architecture` is that of the files: `parameters` may
+/// have another vocabulary, and a head of their own. A tensor that nothing asks for is refused.
 ParamSource model_source(const fs::path& folder, const Architecture& architecture,
-                         std::span<const ParamSpec> parameters, int64_t stored_vocabulary);
+                         std::span<const ParamSpec> parameters);
 
 }  // namespace trainer

@@ -1,19 +1,78 @@
 #include "train/results.h"
 
+#include <algorithm>
+
 #include "checkpoint/exporting.h"
 #include "checkpoint/loading.h"
 
 namespace trainer {
+namespace {
 
-void write_model(const fs::path& folder, const ExportedModel& exported, const ParamSource& weights) {
-  constexpr int64_t file_bytes = 5'000'000'000;
-  const auto& [model, parameters, type, dropout] = exported;
+/// `fill` writes into another folder, which then takes the name, or is removed.
+void write_folder(const fs::path& folder, const std::function<void(const fs::path&)>& fill) {
   const fs::path temporary = temporary_beside(folder);
-  fs::create_directories(temporary);
-  write_tensors(temporary, shard_safetensors(declare_tensors(parameters, type), file_bytes), parameters, type, weights);
-  write_atomically(temporary / "config.json", exported_config(model.description, type, dropout));
-  if (model.tokenizer) model.tokenizer->save(temporary);
-  publish(temporary, folder);
+  try {
+    fs::create_directories(temporary);
+    fill(temporary);
+    publish(temporary, folder);
+  } catch (const std::exception&) {
+    std::error_code ignored;
+    fs::remove_all(temporary, ignored);
+    throw;
+  }
+}
+
+AdapterContents contents_of(const ExportedModel& exported) {
+  const ModelInputs& model = exported.model;
+  const bool resized = !model.is_random() && model.description.architecture.vocabulary != model.stored.vocabulary;
+  return adapter_contents(*exported.config.lora, model.stored, exported.parameters, exported.weights,
+                          [&](const ParamSpec& spec) {
+                            return (resized && spec.per_token) || (model.adapter && model.adapter->holds(spec.tensor));
+                          });
+}
+
+}  // namespace
+
+void write_model(const fs::path& folder, const ExportedModel& exported, DType type) {
+  constexpr int64_t file_bytes = 5'000'000'000;
+  const auto& [model, config, parameters, weights] = exported;
+  ModelDescription description = model.description;
+  Architecture& architecture = description.architecture;
+  // An adapter on a tied head must not reach the embedding.
+  if (std::ranges::any_of(parameters, [](const ParamSpec& spec) { return spec.adapter && spec.per_token; })) {
+    architecture.tied = false;
+  }
+  const std::vector<ParamSpec> plain =
+      config.lora ? build_decoder(architecture, {}).parameters : std::vector(parameters.begin(), parameters.end());
+  const ParamSource source = config.lora ? merged_source(*config.lora, architecture, parameters, weights) : weights;
+  write_folder(folder, [&](const fs::path& to) {
+    write_tensors(to, shard_safetensors(declare_tensors(plain, type), file_bytes), plain, type, source);
+    write_atomically(to / "config.json", exported_config(description, type, config.model.dropout));
+    if (model.generation_config) write_atomically(to / "generation_config.json", read_text(*model.generation_config));
+    if (model.tokenizer) model.tokenizer->save(to);
+  });
+}
+
+void write_adapter(const fs::path& folder, const ExportedModel& exported, DType type) {
+  const ModelInputs& model = exported.model;
+  AdapterContents contents = contents_of(exported);
+  AdapterConfig& adapter = contents.config;
+  if (!model.is_random()) adapter.revision = model.repository->commit();
+  adapter.base_model = model.is_random() ? fs::weakly_canonical(fs::absolute(folder) / own_base_folder).string()
+                       : adapter.revision.empty() ? fs::canonical(model.repository->folder()).string()
+                                                  : model.repository->name();
+  SafetensorsShards files = shard_safetensors(declare_tensors(contents.parameters, type), INT64_MAX);
+  files.shards.front().file_name = "adapter_model.safetensors";
+  write_folder(folder, [&](const fs::path& to) {
+    write_tensors(to, files, contents.parameters, type, contents.source);
+    write_atomically(to / "adapter_config.json", exported_adapter_config(adapter, model.stored));
+    if (model.tokenizer) model.tokenizer->save(to);
+    if (!model.is_random()) return;
+    const RunConfig unadapted{.model = exported.config.model};
+    const Decoder base = build_decoder(model.description.architecture, {});
+    write_model(to / own_base_folder, {model, unadapted, base.parameters, random_source(exported.config.train.seed)},
+                DType::fp32);
+  });
 }
 
 void export_result(Session& session, const fs::path& folder, const ParamSource& initial) {
@@ -21,11 +80,18 @@ void export_result(Session& session, const fs::path& folder, const ParamSource& 
   Staging staging(engine.device(), engine.kernels());
   const ParamSource trained =
       gathering_source(engine.store(), session.parameters(), Field::master, staging, session.ranks);
-  if (!session.ranks.leads()) return feed_tensors(session.parameters(), trained);
-  write_model(folder, {session.model, session.parameters(), session.recipe.type, session.config.model.dropout},
-              [&](const ParamSpec& spec, Range elements, float* out) {
-                (spec.trained ? trained : initial)(spec, elements, out);
-              });
+  const ParamSource weights = [&](const ParamSpec& spec, Range elements, float* out) {
+    if (spec.trained) return trained(spec, elements, out);
+    if (session.ranks.leads()) initial(spec, elements, out);
+  };
+  const ExportedModel exported{session.model, session.config, session.parameters(), weights};
+  if (!session.config.lora) {
+    if (session.ranks.leads()) return write_model(folder, exported, session.recipe.type);
+    return feed_tensors(session.parameters(), weights);
+  }
+  if (session.ranks.leads()) return write_adapter(folder, exported, DType::fp32);
+  const AdapterContents contents = contents_of(exported);
+  feed_tensors(contents.parameters, contents.source);
 }
 
 }  // namespace trainer

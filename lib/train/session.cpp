@@ -25,15 +25,22 @@ void Session::prepare(Splits splits) {
     if (!ranks.leads()) return;
     model = open_model(config.model, Fetch::description);
     RunConfig trial = config;
+    adopt_adapter(trial, model);
     settle_layout(trial, settle_recipe(trial, model.description.architecture, hardware, splits == Splits::both),
                   hardware);
   });
   config.model.revision = ranks.broadcast(model.config.revision);
   once_per_cache(ranks, on_host, [&] {
-    model = open_model(config.model, Fetch::everything);
+    model = open_model(config.model, Fetch::everything, on_host.leads() ? Network::allowed : Network::cache_only);
     data = open_data(config.data, model, config.train.seed, splits);
   });
-  recipe = settle_recipe(config, model.description.architecture, hardware, splits == Splits::both);
+  settle(splits == Splits::both);
+  if (splits == Splits::both) remark_on_tuning(model, parameters());
+}
+
+void Session::settle(bool trains) {
+  adopt_adapter(config, model);
+  recipe = settle_recipe(config, model.description.architecture, hardware, trains);
   layout = settle_layout(config, recipe, hardware);
   whole_ = build_decoder(recipe.architecture, recipe.tuning);
 }

@@ -15,6 +15,9 @@ class Session {
 
   /// Opens the device, the model and the data, and fills in what the config leaves open. Allocates next to nothing.
   void prepare(Splits splits);
+  /// The first and the last part of `prepare`, for a caller that opens `model` itself and needs no data.
+  void open_hardware();
+  void settle(bool trains);
   /// Allocates the engine, and loads `weights` into it.
   void start(const ParamSource& weights);
 
@@ -38,8 +41,6 @@ class Session {
   std::unique_ptr<Engine> engine;
 
  private:
-  void open_hardware();
-
   Decoder whole_;  ///< as one tensor rank would hold it
 };
 

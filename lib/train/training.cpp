@@ -106,7 +106,7 @@ void train(Session& session) {
   session.ranks.together([&] {
     initial = initial_weights(session.model, session.parameters(), session.config.train.seed);
     if (!session.ranks.leads()) return;
-    if (fs::exists(output / "model"))
+    if (fs::exists(output / result_name(session.config)))
       throw SettingError("output", "is {}, which already holds a model", output.string());
     fs::create_directories(output);
     write_atomically(output / "config.yaml", to_yaml(session.config));
@@ -116,8 +116,8 @@ void train(Session& session) {
   }
   session.start(initial);
   Training(session).run();
-  export_result(session, output / "model", initial);
-  log::info("The model is in {}.", (output / "model").string());
+  export_result(session, output / result_name(session.config), initial);
+  log::info("The model is in {}.", (output / result_name(session.config)).string());
 }
 
 }  // namespace trainer

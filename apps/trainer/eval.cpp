@@ -1,0 +1,44 @@
+#include <iostream>
+
+#include "commands.h"
+#include "model/json_config.h"
+#include "session_command.h"
+#include "train/trained.h"
+
+namespace trainer {
+namespace {
+
+struct EvalFlags {
+  std::optional<std::string> model;
+  bool json = false;
+};
+
+void evaluate(Session& session, const EvalFlags& flags) {
+  const auto [subject, evaluation] = score(session, flags.model);
+  if (!session.ranks.leads()) return;
+  const auto [loss, targets] = evaluation;
+  if (!flags.json) {
+    std::cout << std::format("loss {:.6f}  perplexity {:.4f}  tokens {}\n", loss, std::exp(loss), targets);
+    return;
+  }
+  JsonConfig json;
+  json.set("model", subject.name);
+  json.set("kind", subject.kind);
+  json.set("loss", loss);
+  json.set("perplexity", std::exp(loss));
+  json.set("tokens", targets);
+  std::cout << json.dump_compact() << '\n';
+}
+
+}  // namespace
+
+void add_eval_command(CLI::App& app) {
+  const auto flags = std::make_shared<EvalFlags>();
+  CLI::App& command = add_session_command(app, "eval", "Measures the loss and perplexity on data.validation",
+                                          [flags](Session& session) { evaluate(session, *flags); });
+  command.add_option("--model", flags->model,
+                     "A model, an adapter, a checkpoint or a run; by default this run's result, else model.path");
+  command.add_flag("--json", flags->json, "Prints one JSON object");
+}
+
+}  // namespace trainer

@@ -1,0 +1,194 @@
+#include "checkpoint/adapters.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/error.h"
+#include "model/decoder.h"
+#include "model/description.h"
+
+namespace trainer {
+namespace {
+
+constexpr std::string_view peft_prefix = "base_model.model.";
+constexpr std::string_view base_layer = ".base_layer";
+
+/// Transformers 5 gives every head this name, and version 4 calls GPT-NeoX's embed_out.
+constexpr const char* usual_head = "lm_head";
+
+bool is_factor(const std::string& tensor) { return tensor.find(".lora_") != std::string::npos; }
+
+std::string module_of(const std::string& tensor) {
+  return tensor.substr(0, is_factor(tensor) ? tensor.find(".lora_") : tensor.rfind('.'));
+}
+
+std::string our_name(std::string name, const Architecture& base) {
+  if (name.starts_with(peft_prefix)) name.erase(0, peft_prefix.size());
+  if (const size_t at = name.find(base_layer); at != std::string::npos) name.erase(at, base_layer.size());
+  return module_of(name) == usual_head ? base.names.head + name.substr(name.find('.')) : name;
+}
+
+bool is_at_either_end(const std::string& module, const Architecture& model) {
+  return module == model.names.embedding || module == model.names.head;
+}
+
+const ParamSpec* find_parameter(std::span<const ParamSpec> parameters, const std::string& tensor,
+                                const std::string& part) {
+  const auto found = std::ranges::find_if(parameters, [&](const ParamSpec& spec) {
+    return spec.tensor == tensor && (spec.part.empty() || spec.part == part);
+  });
+  return found == parameters.end() ? nullptr : &*found;
+}
+
+/// out[rows, cols] += scale * split[rows, rank] * whole, which is [rank, cols], or [cols, rank] if `transposed`.
+void add_product(std::span<const float> split, std::vector<float> whole, bool transposed, float scale, int64_t cols,
+                 float* out) {
+  const int64_t rank = std::ssize(whole) / cols;
+  if (transposed) {
+    const std::vector<float> stored = whole;
+    for (int64_t i = 0; i < std::ssize(whole); ++i) whole[i] = stored[i % cols * rank + i / cols];
+  }
+  std::vector<float> sum(cols);
+  for (int64_t row = 0; row < std::ssize(split) / rank; ++row) {
+    std::ranges::fill(sum, 0.0F);
+    for (int64_t k = 0; k < rank; ++k) {
+      const float factor = split[row * rank + k];
+      for (int64_t col = 0; col < cols; ++col) sum[col] += factor * whole[k * cols + col];
+    }
+    for (int64_t col = 0; col < cols; ++col) out[row * cols + col] += scale * sum[col];
+  }
+}
+
+}  // namespace
+
+StoredAdapter::StoredAdapter(AdapterConfig config, const fs::path& weights, const Architecture& base)
+    : config_(std::move(config)),
+      architecture_(base),
+      path_(weights),
+      files_(std::make_shared<const WeightFiles>(WeightFiles::open_files({&weights, 1}))) {
+  for (const std::string& name : files_->names()) names_.try_emplace(our_name(name, base), name);
+  std::vector<std::string>& targets = config_.lora.targets;
+  std::ranges::replace(targets, std::string(usual_head), base.names.head);
+  std::ranges::replace(config_.modules_to_save, std::string(usual_head), base.names.head);
+  const auto is_unused = [&](const std::string& target) {
+    return std::ranges::none_of(names_, [&](const auto& entry) {
+      return is_factor(entry.first) && ("." + module_of(entry.first)).ends_with("." + target);
+    });
+  };
+  if (!std::ranges::all_of(targets, is_unused)) std::erase_if(targets, is_unused);
+  std::ranges::sort(targets);
+
+  for (const std::string& tensor : {base.names.head + ".weight", base.names.embedding + ".weight"}) {
+    if (!holds(tensor)) continue;
+    const std::vector<int64_t>& shape = files_->find(names_.at(tensor))->shape;
+    if (shape.size() == 2 && shape[0] > 0 && shape[1] == base.hidden) architecture_.vocabulary = shape[0];
+    // PEFT trains a copy of a module that it saves whole.
+    if (is_saved_whole(tensor)) architecture_.tied = false;
+  }
+  if (architecture_.tied) names_.erase(base.names.head + ".weight");
+  refuse_others(
+      build_decoder(architecture_, {.lora = LoraConfig{.targets = {"all-linear", base.names.head}}}).parameters);
+}
+
+void StoredAdapter::refuse_others(std::span<const ParamSpec> parameters) const {
+  std::set<std::string> tensors;
+  for (const ParamSpec& spec : parameters) tensors.insert(spec.tensor);
+  for (const auto& [tensor, stored] : names_) {
+    if (tensors.contains(tensor) || is_ignored_tensor(architecture_, tensor)) continue;
+    throw InputError(
+        "{} holds the tensor {}, which is neither the base model's nor a LoRA factor of a targeted linear "
+        "module; merge the adapter with PEFT and use the merged model",
+        path_.string(), stored);
+  }
+}
+
+bool StoredAdapter::is_saved_whole(const std::string& tensor) const {
+  return std::ranges::any_of(config_.modules_to_save,
+                             [&](const std::string& end) { return tensor.find(end + ".") != std::string::npos; });
+}
+
+std::vector<std::string> StoredAdapter::trained_tensors() const {
+  std::vector<std::string> tensors;
+  for (const auto& [tensor, stored] : names_) {
+    // An embedding and a head are also saved for no other reason than that they were resized.
+    const bool trained = is_saved_whole(tensor) || !is_at_either_end(module_of(tensor), architecture_);
+    if (trained && !is_factor(tensor) && !is_ignored_tensor(architecture_, tensor)) tensors.push_back(tensor);
+  }
+  return tensors;
+}
+
+ParamSource StoredAdapter::over(ParamSource base, std::span<const ParamSpec> parameters) const {
+  std::vector<ParamSpec> own;
+  std::set<std::string> tensors;
+  for (const ParamSpec& spec : parameters) {
+    if (!spec.adapter && !holds(spec.tensor)) continue;
+    own.push_back(spec);
+    tensors.insert(spec.tensor);
+  }
+  refuse_others(parameters);
+  const Naming naming = [&](const std::string& tensor) {
+    return std::vector{holds(tensor) ? names_.at(tensor) : std::string(peft_prefix) + tensor};
+  };
+  return [base = std::move(base), tensors, stored = file_source(files_, naming, own, architecture_.vocabulary)](
+             const ParamSpec& spec, Range elements, float* out) {
+    (tensors.contains(spec.tensor) ? stored : base)(spec, elements, out);
+  };
+}
+
+// PEFT loads whatever tensor of the base an adapter holds. It also trains and saves again those of `modules_to_save`,
+// but these are copies, so a module that is adapted, tied or partly frozen cannot be among them.
+AdapterContents adapter_contents(const LoraConfig& lora, const Architecture& base,
+                                 std::span<const ParamSpec> parameters, const ParamSource& weights,
+                                 const std::function<bool(const ParamSpec&)>& is_changed) {
+  const bool untied = base.tied && find_parameter(parameters, base.names.head + ".weight", "") != nullptr;
+  std::set<std::string> adapted, in_place, whole;
+  if (base.tied && !untied) in_place = {base.names.embedding, base.names.head};
+  for (const ParamSpec& spec : parameters) {
+    if (spec.adapter) adapted.insert(module_of(spec.tensor));
+    if (spec.adapter || !(spec.tuned || (untied && spec.per_token))) in_place.insert(module_of(spec.tensor));
+  }
+
+  AdapterContents contents{.config = {.lora = lora}};
+  std::map<std::string, ParamSpec> originals;
+  for (const ParamSpec& spec : parameters) {
+    const std::string module = module_of(spec.tensor);
+    if (!spec.adapter && !spec.tuned && !is_changed(spec) && in_place.contains(module)) continue;
+    const std::string_view infix = !spec.adapter && adapted.contains(module) ? base_layer : "";
+    for (const std::string& name : std::set{module, module == base.names.head ? usual_head : module}) {
+      if (!in_place.contains(module)) whole.insert(name);
+      ParamSpec& renamed = contents.parameters.emplace_back(spec);
+      renamed.tensor = std::format("{}{}{}{}", peft_prefix, name, infix, spec.tensor.substr(module.size()));
+      originals.emplace(renamed.name(), spec);
+    }
+  }
+  if (adapted.contains(base.names.head)) contents.config.lora.targets.emplace_back(usual_head);
+  contents.config.modules_to_save = {whole.begin(), whole.end()};
+  contents.source = [originals, weights](const ParamSpec& spec, Range elements, float* out) {
+    weights(originals.at(spec.name()), elements, out);
+  };
+  return contents;
+}
+
+ParamSource merged_source(const LoraConfig& lora, const Architecture& architecture,
+                          std::span<const ParamSpec> parameters, const ParamSource& weights) {
+  return [&, parameters](const ParamSpec& spec, Range elements, float* out) {
+    const ParamSpec* own = find_parameter(parameters, spec.tensor, spec.part);
+    weights(own != nullptr ? *own : *find_parameter(parameters, architecture.names.embedding + ".weight", ""), elements,
+            out);
+    const ParamSpec* a = find_parameter(parameters, module_of(spec.tensor) + ".lora_A.weight", spec.part);
+    if (a == nullptr || spec.is_vector()) return;
+    const ParamSpec* b = find_parameter(parameters, module_of(spec.tensor) + ".lora_B.weight", spec.part);
+    const auto read = [&](const ParamSpec& factor, Range rows) {
+      std::vector<float> values(rows.size() * factor.cols);
+      weights(factor, {rows.begin * factor.cols, rows.end * factor.cols}, values.data());
+      return values;
+    };
+    // One factor's rows are the matrix's rows.
+    const ParamSpec& whole = spec.input_down_rows ? *b : *a;
+    add_product(read(spec.input_down_rows ? *a : *b, {elements.begin / spec.cols, elements.end / spec.cols}),
+                read(whole, {0, whole.rows}), spec.input_down_rows,
+                static_cast<float>(lora.alpha / static_cast<double>(lora.rank)), spec.cols, out);
+  };
+}
+
+}  // namespace trainer

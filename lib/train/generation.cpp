@@ -1,0 +1,155 @@
+#include "train/generation.h"
+
+#include <set>
+
+#include "base/log.h"
+#include "model/json_config.h"
+#include "text/unicode.h"
+#include "train/trained.h"
+
+namespace trainer {
+namespace {
+
+/// One sequence's way through the engine, with the keys and values of its past.
+class Continuation {
+ public:
+  static int64_t bytes(const Architecture& model, int64_t length, DType type) {
+    return 2 * model.layers * length * model.kv_heads * model.head_size * size_of(type);
+  }
+
+  explicit Continuation(Engine& engine) : engine_(engine) {
+    const Recipe& recipe = engine.blueprint().recipe;
+    const Architecture& model = recipe.architecture;
+    const auto allocate = [&](DType type, int64_t rows, int64_t cols) {
+      memory_.push_back(engine.device().allocate(rows * cols * size_of(type), Tier::device));
+      return Tensor::dense(memory_.back().get(), type, rows, cols);
+    };
+    for (int64_t block = 0; block < model.layers; ++block) {
+      decoding_.keys.push_back(allocate(recipe.type, recipe.sequence_length, model.kv_heads * model.head_size));
+      decoding_.values.push_back(allocate(recipe.type, recipe.sequence_length, model.kv_heads * model.head_size));
+    }
+    decoding_.logits = allocate(DType::fp32, 1, model.vocabulary);
+    logits_.resize(model.vocabulary);
+  }
+  Continuation(const Continuation&) = delete;
+  Continuation& operator=(const Continuation&) = delete;
+  ~Continuation() { engine_.device().drain(); }
+
+  /// Returns the logits of the token that follows.
+  std::span<const float> append(const std::vector<int32_t>& tokens) {
+    const Sequence sequence{tokens, std::vector<int32_t>(tokens.size(), -1), {0}};
+    engine_.evaluate({&sequence, 1}, &decoding_);
+    engine_.finish();
+    Stream& stream = engine_.device().compute();
+    stream.copy(logits_.data(), decoding_.logits.data, decoding_.logits.bytes());
+    stream.synchronize();
+    decoding_.past += std::ssize(tokens);
+    return logits_;
+  }
+
+ private:
+  Engine& engine_;
+  std::vector<Buffer> memory_;
+  Decoding decoding_;
+  std::vector<float> logits_;
+};
+
+/// Takes the whole characters off the front of `bytes`, and leaves what may yet become one.
+std::string take_characters(std::string& bytes) {
+  std::string whole;
+  for (;;) {
+    const size_t valid = std::min(text::find_invalid_utf8(bytes), bytes.size());
+    whole += bytes.substr(0, valid);
+    bytes.erase(0, valid);
+    if (bytes.empty()) return whole;
+    size_t begun = 1;
+    while (begun < bytes.size() && text::is_inner_byte(bytes[begun])) ++begun;
+    const bool unfinished = begun < text::char_size(bytes.front());
+    if (unfinished && begun == bytes.size()) return whole;
+    whole += "\uFFFD";
+    bytes.erase(0, unfinished ? begun : 1);
+  }
+}
+
+std::vector<int32_t> encode_prompt(const std::string& prompt, const ModelInputs& model) {
+  const Tokenizer& tokenizer = *model.tokenizer;
+  std::vector<int32_t> ids = tokenizer.encode(prompt);
+  // With neither text nor a BOS, the end of an earlier document is the only way to begin.
+  const auto opening = ids.empty() && !tokenizer.bos() ? tokenizer.eos() : tokenizer.bos();
+  if (opening && (ids.empty() || ids.front() != *opening)) ids.insert(ids.begin(), *opening);
+  if (ids.empty()) throw InputError("--prompt is empty, and the tokenizer has no token to begin with; give some text");
+  const int64_t context = model.description.architecture.context;
+  if (std::ssize(ids) >= context) {
+    throw InputError("--prompt has {} tokens, which leaves no room in the model's context of {}; shorten it",
+                     format_count(std::ssize(ids)), format_count(context));
+  }
+  return ids;
+}
+
+std::set<int64_t> stop_tokens(const ModelInputs& model, const std::vector<std::string>& named) {
+  std::set<int64_t> stops(model.description.eos_tokens.begin(), model.description.eos_tokens.end());
+  if (const auto eos = model.tokenizer->eos()) stops.insert(*eos);
+  for (const std::string& token : named) {
+    const auto id = model.tokenizer->find(token);
+    if (!id) throw InputError("--stop is \"{}\", which is not one token; spell it as the tokenizer's files do", token);
+    stops.insert(*id);
+  }
+  if (!model.generation_config) return stops;
+  const std::string text = read_config_text(*model.generation_config);
+  try {
+    const auto listed = JsonConfig(text, model.generation_config->string()).integers("eos_token_id");
+    if (listed) stops.insert(listed->begin(), listed->end());
+  } catch (const SettingError& error) {
+    throw locate(error, *model.generation_config, text);
+  }
+  return stops;
+}
+
+/// Loads the model for one sequence of `length` tokens.
+void start(Session& session, const Subject& subject, int64_t length) {
+  session.config.data.sequence_length = length;
+  session.config.train.batch_size = 1;
+  session.open_hardware();
+  const Architecture& model = session.model.description.architecture;
+  const DType type = settle_recipe(session.config, model, session.hardware, false).type;
+  session.hardware.memory -= Continuation::bytes(model, length, type);
+  session.settle(false);
+  session.start(weights_of(subject, session.model, session.parameters()));
+}
+
+}  // namespace
+
+Generation generate(const GenerationRequest& request, const std::function<void(std::string_view)>& show) {
+  Session session(
+      {.device = request.device, .model = {.tokenizer = request.tokenizer}, .train = {.precision = request.precision}},
+      Ranks());
+  const Subject subject = select_subject(session.config, request.model);
+  const ModelInputs& model = session.model = open_model(session.config.model, Fetch::everything);
+  if (!model.tokenizer) throw InputError("{} has no tokenizer; name one with --tokenizer", subject.name);
+  const std::set<int64_t> stops = stop_tokens(model, request.stop_tokens);
+  Generation made{.prompt = encode_prompt(request.prompt, model)};
+  const int64_t context = model.description.architecture.context;
+  const int64_t limit = std::min(request.max_tokens, context - std::ssize(made.prompt));
+  if (limit < request.max_tokens) log::info("The model's context leaves room for {} new tokens.", limit);
+  start(session, subject, std::ssize(made.prompt) + limit);
+
+  Continuation continuation(*session.engine);
+  std::string pending;
+  const auto add = [&](const std::string& text) {
+    made.text += text;
+    show(text);
+  };
+  show(request.prompt);
+  for (std::vector<int32_t> input = made.prompt; std::ssize(made.tokens) < limit && !made.ended;) {
+    input = {choose_token(continuation.append(input), request.sampling, std::ssize(made.tokens))};
+    made.ended = stops.contains(input.front());
+    const bool opens = request.prompt.empty() && made.tokens.empty();
+    made.tokens.push_back(input.front());
+    if (!made.ended) pending += model.tokenizer->decode(input, opens ? Piece::first : Piece::continuation);
+    add(take_characters(pending));
+  }
+  if (!pending.empty()) add("\uFFFD");
+  return made;
+}
+
+}  // namespace trainer

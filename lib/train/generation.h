@@ -1,0 +1,33 @@
+#pragma once
+
+#include <functional>
+#include <string_view>
+
+#include "config/run_config.h"
+#include "train/sampling.h"
+
+namespace trainer {
+
+struct GenerationRequest {
+  std::string model;  ///< as for `select_subject`
+  std::string prompt;
+  std::optional<std::string> tokenizer;
+  std::optional<DeviceKind> device;
+  std::optional<Precision> precision;
+  int64_t max_tokens = 128;
+  std::vector<std::string> stop_tokens;  ///< beside the model's EOS tokens, as the tokenizer spells them
+  Sampling sampling;
+};
+
+struct Generation {
+  std::vector<int32_t> prompt;
+  std::vector<int32_t> tokens;  ///< with the EOS, if there was one
+  std::string text;             ///< without it
+  bool ended = false;           ///< by an EOS rather than a limit
+};
+
+/// Continues the prompt on one device. `show` gets the prompt and then the text as it is made, always in whole UTF-8
+/// characters; bytes that form none become U+FFFD.
+Generation generate(const GenerationRequest& request, const std::function<void(std::string_view)>& show);
+
+}  // namespace trainer
