@@ -1,1 +1,2 @@
-trainer_library(checkpoint PUBLIC trainer_state PRIVATE nlohmann_json::nlohmann_json)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+trainer_library(checkpoint PUBLIC trainer_state PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash)

@@ -125,6 +125,14 @@ Settings merge_layers(const fs::path& file, std::span<const std::string> overrid
   return settings;
 }
 
+Settings parse_layer(const std::string& text, const std::string& origin) {
+  Settings settings;
+  Layer layer(settings, origin);
+  const Yaml root = parse_yaml(text, origin);
+  for (const Yaml& item : root.items) layer.apply(item.key, item);
+  return settings;
+}
+
 std::string suggest_key(std::string_view key) {
   static const std::map<std::string_view, std::string_view> in_other_trainers{
       {"learning_rate", "optimizer.lr"},

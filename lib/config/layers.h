@@ -19,6 +19,9 @@ using Settings = std::map<std::string, Setting, std::less<>>;
 /// replace, null removes, and train.steps and train.epochs replace each other. Keys are checked, values are not.
 Settings merge_layers(const fs::path& file, std::span<const std::string> overrides);
 
+/// The settings of one file's text, which extends nothing.
+Settings parse_layer(const std::string& text, const std::string& origin);
+
 /// "did you mean train.steps?", for a key that does not exist.
 std::string suggest_key(std::string_view key);
 

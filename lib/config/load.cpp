@@ -127,6 +127,10 @@ InputError LoadedConfig::located(const SettingError& error) const {
   return InputError("{}: {}", origin == origins.end() ? file.string() : origin->second, error.what());
 }
 
+RunConfig parse_config(const std::string& text, const std::string& origin) {
+  return read_values(parse_layer(text, origin));
+}
+
 LoadedConfig load_config(const fs::path& file, std::span<const std::string> overrides) {
   const Settings settings = merge_layers(file, overrides);
   LoadedConfig loaded{.file = file, .overrides = {overrides.begin(), overrides.end()}};

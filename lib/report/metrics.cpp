@@ -1,9 +1,21 @@
 #include "report/metrics.h"
 
 #include <cmath>
+#include <fstream>
 #include <nlohmann/json.hpp>
 
 namespace trainer {
+
+MetricsFile::MetricsFile(const fs::path& path, int64_t step) : file_(path, File::Mode::write) {
+  std::ifstream lines(path);
+  // A line that the end of the file cuts off was being written when the run died.
+  for (std::string line; std::getline(lines, line) && !lines.eof();) {
+    const auto row = nlohmann::json::parse(line, nullptr, false);
+    if (row.contains("step") ? row["step"] > step : step == 0) break;
+    size_ += std::ssize(line) + 1;
+  }
+  fs::resize_file(path, size_);
+}
 
 void MetricsFile::add_step(const StepMetrics& metrics) {
   nlohmann::ordered_json row{{"step", metrics.step},

@@ -21,10 +21,13 @@ struct StepMetrics {
 /// metrics.jsonl: one JSON object a line, each written whole as soon as it is known.
 class MetricsFile {
  public:
-  explicit MetricsFile(const fs::path& path) : file_(path, File::Mode::create) {}
+  /// Keeps the rows up to `step`, from which the run goes on, and drops the rest.
+  MetricsFile(const fs::path& path, int64_t step);
 
   void add_step(const StepMetrics& metrics);
   void add_evaluation(int64_t step, double loss);
+  /// Another thread may call this.
+  void sync() const { file_.sync(); }
 
  private:
   void append(const std::string& line);

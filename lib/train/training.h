@@ -1,10 +1,13 @@
 #pragma once
 
-#include "train/session.h"
+#include "train/resuming.h"
 
 namespace trainer {
 
-/// Trains as the session's config says, and writes its output folder. Collective.
-void train(Session& session);
+enum class Outcome { finished, stopped_early };
+
+/// Trains as the session's config says, from wherever its output folder has got to. A stop signal or the time limit
+/// ends it early, after a checkpoint. Collective, and every rank gets the same outcome.
+Outcome train(Session& session, Rerun rerun);
 
 }  // namespace trainer

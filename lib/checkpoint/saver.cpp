@@ -1,0 +1,133 @@
+#include "checkpoint/saver.h"
+
+#include <bit>
+#include <sstream>
+
+#include "checkpoint/history.h"
+#include "checkpoint/safetensors.h"
+
+namespace trainer {
+namespace {
+
+bool are_finite(std::span<const float> values) {
+  // Adding one to an exponent of all ones carries into the sign bit. Unlike std::isfinite, this vectorises.
+  uint32_t carries = 0;
+  for (const float value : values) carries |= (std::bit_cast<uint32_t>(value) & 0x7F800000U) + 0x00800000U;
+  return carries >> 31 == 0;
+}
+
+void append_values(CheckedWriter& writer, std::span<const float> values, const ParamSpec& spec) {
+  constexpr size_t run = size_t{1} << 16;  // stays in the cache from the check to the write and the checksum
+  for (size_t first = 0; first < values.size(); first += run) {
+    const auto some = values.subspan(first, std::min(run, values.size() - first));
+    if (!are_finite(some)) throw Error("{} is no longer finite; lower optimizer.lr", spec.name());
+    writer.append({reinterpret_cast<const char*>(some.data()), some.size_bytes()});
+  }
+}
+
+std::string to_report(const Checksums& sums) {
+  std::string report = std::to_string(sums.bytes);
+  for (const std::string& block : sums.blocks) report += ' ' + block;
+  return report;
+}
+
+Checksums from_report(const std::string& report) {
+  Checksums sums;
+  std::istringstream words(report);
+  words >> sums.bytes;
+  for (std::string block; words >> block;) sums.blocks.push_back(block);
+  return sums;
+}
+
+}  // namespace
+
+Saver::Saver(Setup setup, Store& store, Device& device, const Kernels& kernels, Ranks ranks)
+    : setup_(std::move(setup)),
+      store_(store),
+      device_(device),
+      ranks_(std::move(ranks)),
+      staging_(device, kernels.on(device.save())) {}
+
+Saver::~Saver() {
+  abandoned_ = true;
+  if (work_.valid()) work_.wait();
+  std::error_code ignored;
+  if (is_busy() && ranks_.leads()) fs::remove_all(hidden_, ignored);
+}
+
+void Saver::start(CheckpointInfo info) {
+  finish();
+  info_ = std::move(info);
+  hidden_ = ranks_.broadcast(temporary_beside(checkpoint_path(setup_.folder, info_.step)));
+  std::vector<UnitShare> units;
+  for (const int unit : store_.units()) {
+    units.push_back({.slices = store_.owned_slices(unit)});
+    store_.reserve_for_reading(unit, units.back().read.get_future());
+  }
+  device_.save().follow(device_.compute());
+  phase_ = Phase::writing;
+  work_ = std::async(std::launch::async, &Saver::write_part, this, std::move(units));
+}
+
+void Saver::write_part(std::vector<UnitShare> units) {
+  const auto visit = [&](const UnitShare& unit, const auto& take) {
+    for (const Field field : std::span(saved_fields).first(1 + setup_.moments)) {
+      for (const Slice& slice : unit.slices) take(field, slice, setup_.parameters[slice.param]);
+    }
+  };
+  std::vector<TensorDeclaration> tensors;
+  for (const UnitShare& unit : units) {
+    visit(unit, [&](Field field, const Slice& slice, const ParamSpec& spec) {
+      const std::string name = std::format("{}@{}", saved_name(field, spec), slice.elements.begin);
+      tensors.push_back({name, DType::fp32, {slice.elements.size()}});
+    });
+  }
+  fs::create_directories(hidden_);
+  CheckedWriter writer(hidden_ / part_name(ranks_.rank()));
+  writer.append(lay_out_safetensors(tensors).header);
+  for (UnitShare& unit : units) {
+    visit(unit, [&](Field field, const Slice& slice, const ParamSpec& spec) {
+      staging_.read(slice, field, [&](Range elements, const float* values) {
+        if (abandoned_) throw Error("the run has ended");
+        append_values(writer, {values, static_cast<size_t>(elements.size())}, spec);
+      });
+    });
+    unit.read.set_value();
+  }
+  report_ = to_report(writer.finish());
+}
+
+void Saver::commit(const std::vector<std::string>& reports) const {
+  std::vector<Checksums> parts;
+  std::ranges::transform(reports, std::back_inserter(parts), from_report);
+  write_manifest(hidden_, info_, parts);
+  setup_.before_commit();
+  publish(hidden_, checkpoint_path(setup_.folder, info_.step));
+  prune_checkpoints(setup_.folder, setup_.keep);
+}
+
+void Saver::advance() {
+  ranks_.together([&] {
+    try {
+      if (work_.valid()) work_.get();
+    } catch (const std::exception& error) {
+      throw Error("cannot save step {}: {}. Earlier checkpoints are untouched", info_.step, error.what());
+    }
+  });
+  phase_ = phase_ == Phase::writing ? Phase::committing : Phase::idle;
+  if (phase_ == Phase::idle) return;
+  std::vector<std::string> reports = ranks_.gather(report_);
+  if (ranks_.leads()) work_ = std::async(std::launch::async, &Saver::commit, this, std::move(reports));
+}
+
+void Saver::poll() {
+  if (!is_busy()) return;
+  const bool working = work_.valid() && work_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
+  if (ranks_.largest({working ? 1 : 0}).front() == 0) advance();
+}
+
+void Saver::finish() {
+  while (is_busy()) advance();
+}
+
+}  // namespace trainer

@@ -1,0 +1,61 @@
+#include "train/disk_space.h"
+
+#include <utility>
+
+#include "checkpoint/history.h"
+
+namespace trainer {
+namespace {
+
+/// The most checkpoints that the disk holds at once, in the run and while the result is written.
+struct Crowd {
+  int64_t training = 0;
+  int64_t exporting = 0;
+};
+
+Crowd crowd_of(const RunConfig& config, bool validates, Range steps, int64_t present) {
+  const CheckpointConfig& checkpoint = config.checkpoint;
+  const int64_t best = validates && (config.train.eval_every || present > 0) ? 1 : 0;
+  const bool never = !checkpoint.every_steps && !checkpoint.every_seconds;
+  const auto multiples = [&](int64_t every) { return (steps.end - 1) / every - steps.begin / every; };
+  int64_t saves = steps.size();
+  if (never) saves = 1;  // if it is told to stop
+  if (checkpoint.every_steps) {
+    const bool evaluates = validates && config.train.eval_every;
+    saves = 1 + multiples(*checkpoint.every_steps) + (evaluates ? multiples(*config.train.eval_every) : 0);
+  }
+  saves = std::min(saves, steps.size());
+  // Nothing is pruned until one more is whole.
+  const int64_t most = std::max(present, checkpoint.keep + best) + 1;
+  return {std::min(present + saves, most), std::min(present + (never ? 0 : saves), 1 + best)};
+}
+
+}  // namespace
+
+void check_disk_space(const Session& session, const RunFolder& folder, Range steps) {
+  session.ranks.together([&] {
+    if (!session.ranks.leads()) return;
+    const RunConfig& config = session.config;
+    int64_t each = 0;
+    int64_t result = 0;
+    for (const ParamSpec& spec : session.parameters()) {
+      if (spec.trained) each += spec.size() * size_of(DType::fp32) * (1 + moments_of(config.optimizer));
+      if (spec.trained || !config.lora)
+        result += spec.size() * size_of(config.lora ? DType::fp32 : session.recipe.type);
+    }
+    const int64_t present = std::ssize(read_history(folder.checkpoints()));
+    const Crowd crowd = crowd_of(config, session.data.validation.has_value(), steps, present);
+    const int64_t needed = std::max((crowd.training - present) * each, (crowd.exporting - present) * each + result);
+    const fs::space_info disk = fs::space(fs::exists(folder.checkpoints()) ? folder.checkpoints() : folder.path());
+    // Some FUSE file systems report no size at all.
+    if (disk.capacity == 0 || std::cmp_less_equal(needed, disk.available)) return;
+    throw SettingError(
+        "output",
+        "is {}, on a disk with {} free, but the run needs {} more: up to {} checkpoints of {} at once, and "
+        "{} for the result; free some space, lower checkpoint.keep, or choose another folder",
+        folder.path().string(), format_bytes(static_cast<int64_t>(disk.available)), format_bytes(needed),
+        format_count(crowd.training), format_bytes(each), format_bytes(result));
+  });
+}
+
+}  // namespace trainer

@@ -1,0 +1,194 @@
+#include "train/loop.h"
+
+#include <cmath>
+#include <utility>
+
+#include "base/log.h"
+#include "base/signals.h"
+#include "checkpoint/history.h"
+#include "checkpoint/saver.h"
+#include "data/sampler.h"
+#include "report/progress.h"
+
+namespace trainer {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
+
+bool falls_on(int64_t step, const std::optional<int64_t>& every) { return every && step % *every == 0; }
+
+class Loop {
+ public:
+  Loop(Session& session, const RunFolder& folder, const Course& course, Clock::time_point began)
+      : session_(session),
+        engine_(*session.engine),
+        config_(session.config),
+        folder_(folder),
+        course_(course),
+        sampler_(session.data.train->size(), session.recipe.batch_size, config_.data.shuffle, config_.train.seed),
+        now_(course.checkpoint ? course.checkpoint->info() : CheckpointInfo{}),
+        began_(began),
+        progress_(course.steps),
+        saver_({folder.checkpoints(), config_.checkpoint.keep, engine_.blueprint().decoder.parameters,
+                moments_of(config_.optimizer), [this] { before_commit(); }},
+               engine_.store(), engine_.device(), engine_.kernels(), session.ranks) {
+    now_.config = course.record.config;
+    now_.notes = course.record.notes;
+    session.ranks.together([&] {
+      if (!session.ranks.leads()) return;
+      metrics_.emplace(folder.metrics(), now_.step);
+      const auto history = read_history(folder.checkpoints());
+      if (const ListedCheckpoint* best = best_of(history)) best_loss_ = *best->info.validation_loss;
+    });
+  }
+
+  /// Step k + 1 is queued before step k's result is read, so the device never waits for the host.
+  int64_t run() {
+    if (now_.step == 0 && config_.train.eval_every) measure_validation_loss();
+    if (now_.step == course_.steps && !now_.validation_loss) evaluate();
+    last_end_ = last_save_ = Clock::now();
+    for (int64_t step = now_.step + 1; step <= course_.steps; ++step) {
+      queue(step);
+      finish_steps(1);
+      saver_.poll();
+      const bool evaluates = step == course_.steps || falls_on(step, config_.train.eval_every);
+      const bool is_best = evaluates && evaluate();
+      const auto [stops, saves] = agree(step, is_best);
+      if (stops || saves) save();
+      if (stops) break;
+    }
+    saver_.finish();
+    if (now_.skipped_steps > 0) {
+      log::info("{} of {} steps overflowed fp16 and were skipped.", now_.skipped_steps, now_.step);
+    }
+    return now_.step;
+  }
+
+ private:
+  struct Decision {
+    bool stops;
+    bool saves;
+  };
+
+  double rate(int64_t step) const { return learning_rate(config_.optimizer, step - 1, course_.steps); }
+
+  void queue(int64_t step) {
+    std::vector<Sequence> sequences;
+    for (const int64_t index : sampler_.batch(step - 1)) sequences.push_back(session_.data.train->sequence(index));
+    engine_.train(sequences, step - 1, rate(step));
+  }
+
+  void finish_steps(int64_t leave_unfinished) {
+    while (engine_.unfinished() > leave_unfinished) report(engine_.finish());
+  }
+
+  void report(const StepResult& result) {
+    ++now_.step;
+    now_.state = result.state;
+    now_.validation_loss.reset();
+    const Clock::time_point end = Clock::now();
+    StepMetrics row{.step = now_.step,
+                    .loss = result.loss(),
+                    .grad_norm = result.state.gradient_norm,
+                    .lr = rate(now_.step),
+                    .tokens = result.tokens,
+                    .seconds = std::chrono::duration<double>(end - std::exchange(last_end_, end)).count(),
+                    .peak_memory = session_.ranks.largest({session_.device->peak_memory()}).front(),
+                    .skipped = result.state.skipped != 0};
+    if (session_.recipe.type == DType::fp16) row.loss_scale = result.state.loss_scale;
+    folder_.check_lock();
+    if (metrics_) metrics_->add_step(row);
+    if (const auto line = progress_.add(row)) log::info("{}", *line);
+    if (row.skipped) note_skipped(row);
+  }
+
+  /// The device has already kept a step that is not finite from the weights. In fp16 that is how the loss scale is
+  /// found.
+  void note_skipped(const StepMetrics& row) {
+    ++now_.skipped_steps;
+    if (row.loss_scale > 1) return;
+    if (row.loss_scale) {
+      give_up(
+          std::format("step {} overflowed fp16 with the loss scale down to 1, after {} skipped steps; use "
+                      "train.precision: bf16, or a lower optimizer.lr",
+                      row.step, now_.skipped_steps));
+    }
+    give_up(std::format("step {} has loss {} and gradient norm {}; lower optimizer.lr, or add optimizer.warmup",
+                        row.step, row.loss, row.grad_norm));
+  }
+
+  /// Every rank comes here at the same step, so a checkpoint that is on its way can still be finished.
+  [[noreturn]] void give_up(const std::string& reason) {
+    saver_.finish();
+    throw Error("{}", reason);
+  }
+
+  std::optional<double> measure_validation_loss() {
+    if (!session_.data.validation) return {};
+    finish_steps(0);
+    const double loss = session_.evaluate(*session_.data.validation).loss;
+    log::info("step {}  validation loss {:.4f}  perplexity {:.2f}", now_.step, loss, std::exp(loss));
+    last_end_ = Clock::now();
+    return loss;
+  }
+
+  /// Whether this is the lowest loss so far, which only the leader knows.
+  bool evaluate() {
+    const std::optional<double> loss = measure_validation_loss();
+    if (!loss) return false;
+    if (!std::isfinite(*loss)) {
+      give_up(
+          std::format("step {} has validation loss {}; lower optimizer.lr, or add optimizer.warmup", now_.step, *loss));
+    }
+    now_.validation_loss = loss;
+    if (!metrics_) return false;
+    metrics_->add_evaluation(now_.step, *loss);
+    return *loss < std::exchange(best_loss_, std::min(best_loss_, *loss));
+  }
+
+  /// Signals and clocks differ between ranks, so what any of them wants, all do.
+  Decision agree(int64_t step, bool is_best) const {
+    const CheckpointConfig& checkpoint = config_.checkpoint;
+    const bool stops = stop_signals::received() || seconds_since(began_) >= config_.train.time_limit.value_or(INFINITY);
+    const bool is_due = step == course_.steps || is_best || falls_on(step, checkpoint.every_steps) ||
+                        (!saver_.is_busy() && seconds_since(last_save_) >= checkpoint.every_seconds.value_or(INFINITY));
+    const bool saves = is_due && (checkpoint.every_steps || checkpoint.every_seconds);
+    const std::vector<int64_t> votes = session_.ranks.largest({stops ? 1 : 0, saves ? 1 : 0});
+    return {votes[0] != 0, votes[1] != 0};
+  }
+
+  void save() {
+    finish_steps(0);
+    saver_.start(now_);
+    last_save_ = Clock::now();
+  }
+
+  /// No checkpoint may outlast the metrics of its steps.
+  void before_commit() const {
+    folder_.check_lock();
+    metrics_->sync();
+  }
+
+  Session& session_;
+  Engine& engine_;
+  const RunConfig& config_;
+  const RunFolder& folder_;
+  const Course& course_;
+  Sampler sampler_;
+  CheckpointInfo now_;  ///< after the last finished step
+  double best_loss_ = INFINITY;
+  Clock::time_point began_, last_end_, last_save_;
+  std::optional<MetricsFile> metrics_;  ///< on the leader
+  Progress progress_;
+  Saver saver_;
+};
+
+}  // namespace
+
+int64_t run_steps(Session& session, const RunFolder& folder, const Course& course, Clock::time_point began) {
+  return Loop(session, folder, course, began).run();
+}
+
+}  // namespace trainer

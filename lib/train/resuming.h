@@ -1,0 +1,27 @@
+#pragma once
+
+#include "train/run_folder.h"
+
+/// Decides what a run does about what its output folder holds. Every function is collective.
+namespace trainer {
+
+/// What becomes of an earlier run in the output folder.
+enum class Rerun { resume, restart };
+
+struct Course {
+  RunRecord record;
+  int64_t steps = 0;                     ///< of the whole run
+  std::optional<int64_t> finished_at;    ///< if the folder holds the result of that many steps already, or more
+  std::optional<Checkpoint> checkpoint;  ///< to go on from
+
+  int64_t steps_done() const { return checkpoint ? checkpoint->info().step : 0; }
+};
+
+/// Prepares the session, with the choices that an earlier run recorded, and claims the folder. Another experiment
+/// there is a SettingError.
+Course set_course(Session& session, RunFolder& folder, Rerun rerun);
+
+/// Starts the session's engine from the checkpoint. Frozen weights come from `initial`.
+void restore(Session& session, const Checkpoint& checkpoint, const ParamSource& initial);
+
+}  // namespace trainer
