@@ -59,6 +59,7 @@ class Loop {
       if (stops || saves) save();
       if (stops) break;
     }
+    finish_steps(0);
     saver_.finish();
     if (now_.skipped_steps > 0) {
       log::info("{} of {} steps overflowed fp16 and were skipped.", now_.skipped_steps, now_.step);

@@ -157,7 +157,7 @@ void RunFolder::lock() {
                        error.message());
   }
   // A folder that was never a run's is refused before it gets a lock file.
-  if (!fs::exists(path_ / record_name)) refuse_foreign_files(path_);
+  if (!read_record(path_)) refuse_foreign_files(path_);
   lock_.emplace(path_);
   refuse_foreign_files(path_);
   remove_partials(path_, {"model.", "adapter.", record_name, config_name});
