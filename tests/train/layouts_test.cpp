@@ -175,7 +175,8 @@ TEST_CASE("tensor and pipeline parallelism reproduce one rank") {
 TEST_CASE("16-bit types and reductions reproduce one rank, within their rounding") {
   for (const DType type : {DType::bf16, DType::fp16}) {
     for (const Axes mesh : {Axes{1, 2}, Axes{1, 1, 2}, Axes{1, 2, 3}, Axes{2, 1, 2, 2}}) {
-      Recipe recipe = test::small_recipe("gpt2");
+      Recipe recipe = test::small_recipe("llama");
+      recipe.architecture.tied = true;
       CAPTURE(type);
       if (type == DType::bf16)
         check_layout(recipe, {.mesh = mesh, .placement = {true, true, type}}, Pacing::hold_compute, 0.05);
