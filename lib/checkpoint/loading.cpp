@@ -38,7 +38,7 @@ void quantise(const Tensor& values, const Tensor& codes, const Tensor& scales) {
 }
 
 /// Reads and quantises those bands of rows whose codes or scales lie in the slice.
-void load_quantised(const Slice& slice, const ParamSpec& spec, const ParamSource& source, Stream& stream) {
+void load_quantised(const Slice& slice, const ParamSpec& spec, const ParamSource& source, Staging& staging) {
   const Nf4Layout layout(spec);
   const int64_t band = round_up(ceil_div(Staging::slab, spec.cols), op::nf4_block);
   const int64_t rows_per_scale = layout.rows / layout.scale_rows;
@@ -57,8 +57,7 @@ void load_quantised(const Slice& slice, const ParamSpec& spec, const ParamSource
     source(spec, Range{0, std::ssize(values)}.shifted((spec.local.begin + first) * spec.cols), values.data());
     quantise(Tensor::dense(values.data(), DType::fp32, rows.size(), spec.cols), codes, scales);
   }
-  stream.copy(slice.master.weight.data, &bytes[slice.elements.begin], slice.elements.size());
-  stream.synchronize();
+  staging.write_bytes(slice, bytes.data());
 }
 
 }  // namespace
@@ -75,7 +74,7 @@ void load_weights(Store& store, std::span<const ParamSpec> parameters, const Par
         }
       }
       for (const Slice& slice : store.slices(unit, Part::quantised)) {
-        load_quantised(slice, parameters[slice.param], source, kernels.stream());
+        load_quantised(slice, parameters[slice.param], source, staging);
       }
     }
   });

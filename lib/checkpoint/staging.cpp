@@ -20,7 +20,8 @@ op::Master place_of(const Slice& slice, Field field) {
 }  // namespace
 
 Staging::Staging(Device& device, const Kernels& kernels)
-    : kernels_(kernels),
+    : device_(device),
+      kernels_(kernels),
       on_host_(device.allocate(bytes, Tier::pinned_host)),
       on_device_(device.kind() == DeviceKind::cpu ? nullptr : device.allocate(bytes, Tier::device)) {}
 
@@ -29,7 +30,22 @@ void Staging::move(const Slice& slab_slice, Field field, Direction direction) {
   const Tensor values =
       Tensor::dense((on_device_ ? on_device_ : on_host_).get(), DType::fp32, 1, slab_slice.elements.size());
   if (on_device_ && direction == Direction::write) stream.copy(values.data, on_host_.get(), values.bytes());
-  kernels_.run(op::CopyMaster{{}, place_of(slab_slice, field), values, direction});
+
+  const op::Master home = place_of(slab_slice, field);
+  op::Master here = home;
+  const std::array places{std::pair{&home.weight, &here.weight}, std::pair{&home.rest, &here.rest}};
+  for (size_t i = 0; i < places.size(); ++i) {
+    const auto [at_home, stand_in] = places[i];
+    if (!slab_slice.shelf->holds(*at_home)) continue;
+    if (!for_shelved_[i]) for_shelved_[i] = device_.allocate(bytes, Tier::device);
+    stand_in->data = for_shelved_[i].get();
+    if (direction == Direction::read) slab_slice.shelf->get(stream, *stand_in, *at_home);
+  }
+  kernels_.run(op::CopyMaster{{}, here, values, direction});
+  for (const auto& [at_home, stand_in] : places) {
+    if (direction == Direction::write && stand_in->data != at_home->data) slab_slice.shelf->put(stream, *at_home, *stand_in);
+  }
+
   if (on_device_ && direction == Direction::read) stream.copy(on_host_.get(), values.data, values.bytes());
   stream.synchronize();
 }
@@ -38,6 +54,17 @@ void Staging::write(const Slice& slice, Field field, const std::function<void(Ra
   visit_slabs(slice, [&](const Slice& part) {
     produce(part.elements, reinterpret_cast<float*>(on_host_.get()));
     move(part, field, Direction::write);
+  });
+}
+
+void Staging::write_bytes(const Slice& slice, const std::byte* from) {
+  Stream& stream = kernels_.stream();
+  visit_slabs(slice, [&](const Slice& part) {
+    const Tensor& home = part.master.weight;
+    const Tensor staged = Tensor::dense(on_host_.get(), DType::uint8, 1, home.cols);
+    std::copy_n(from + part.elements.begin, home.cols, staged.data);
+    part.shelf->holds(home) ? part.shelf->put(stream, home, staged) : stream.copy(home.data, staged.data, home.cols);
+    stream.synchronize();
   });
 }
 

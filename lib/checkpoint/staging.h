@@ -10,21 +10,25 @@ enum class Field { master, first_moment, second_moment, gradient };
 /// Moves slices of the store to and from fp32 values on the host, a slab at a time, on one stream.
 class Staging {
  public:
-  static constexpr int64_t slab = int64_t{1} << 21;  ///< elements
+  static constexpr int64_t slab = int64_t{1} << 20;  ///< elements
   static constexpr int64_t bytes = slab * 4;         ///< that it takes of each of the two memories
 
   Staging(Device& device, const Kernels& kernels);
 
   /// `produce(elements, values)` fills in each slab.
   void write(const Slice& slice, Field field, const std::function<void(Range, float*)>& produce);
+  /// For a quantised slice: `from` holds all of its parameter's bytes.
+  void write_bytes(const Slice& slice, const std::byte* from);
   /// `consume(elements, values)` gets each slab.
   void read(const Slice& slice, Field field, const std::function<void(Range, const float*)>& consume);
 
  private:
   void move(const Slice& slab_slice, Field field, op::CopyMaster::Direction direction);
 
+  Device& device_;
   Kernels kernels_;
   Buffer on_host_, on_device_;
+  std::array<Buffer, 2> for_shelved_;  ///< made when first needed
 };
 
 }  // namespace trainer

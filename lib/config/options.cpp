@@ -148,6 +148,8 @@ std::vector<Option> optimizer_options() {
         "How the learning rate falls after the warm-up."),
     row("optimizer.min_lr", FIELD(optimizer.min_lr), non_negative(), experiment, "The rate that the schedule ends at.", decays),
     row("optimizer.warmup", FIELD(optimizer.warmup), steps_or_fraction(), experiment, "How long the rate takes to rise to its peak."),
+    row("optimizer.state", FIELD(optimizer.state), choice<StateType>({{"fp32", StateType::fp32}, {"bf16", StateType::bf16}}), experiment,
+        "bf16 keeps weights and moments in bf16, rounded stochastically, with no fp32 master. It needs train.precision: bf16."),
   };
 }
 
@@ -179,6 +181,18 @@ std::vector<Option> storage_options() {
     row("memory.recompute", FIELD(memory.recompute),
         or_auto(choice<Recompute>({{"none", Recompute::none}, {"light", Recompute::light}, {"full", Recompute::full}})), run,
         "What the backward pass computes again: light is norms and activation functions, full is whole blocks."),
+    row("memory.recomputed_blocks", FIELD(memory.recomputed_blocks), or_auto(whole(0, millions)), run,
+        "How many blocks, from the first. auto: all if memory.recompute is set, else as few as will fit."),
+    row("memory.offload", FIELD(memory.offload),
+        or_auto(choice<Offload>({{"none", Offload::none}, {"optimizer", Offload::optimizer}, {"all", Offload::all}})), run,
+        "What rests in host memory or on disk: the optimizer's state, or also weights, gradients and recomputed blocks' inputs."),
+    row("memory.offloaded_units", FIELD(memory.offloaded_units), or_auto(whole(0, millions)), run,
+        "How many units of each stage, from the first; with all, the others offload their optimizer state. "
+        "auto: all if memory.offload is set, else as few as will fit."),
+    row("memory.offload_path", FIELD(memory.offload_path), or_null(text()), run,
+        "A folder, made if missing: offload to this disk instead of host memory."),
+    row("memory.wave", FIELD(memory.wave), or_auto(whole(1, millions)), run,
+        "Micro-batches that pass a block before the next block is fetched."),
     row("memory.limit", FIELD(memory.limit), or_auto(bytes(), "null"), run,
         "Memory for each rank. By default what is free, within the cgroup's limit."),
     row("checkpoint.every", FIELD(checkpoint), checkpoint_interval(), run,

@@ -19,6 +19,8 @@ enum class OptimizerKind { adamw, sgd };
 enum class Schedule { linear, constant, cosine };
 enum class Sharding { none, zero1, zero2, zero3 };
 enum class Recompute { none, light, full };
+enum class Offload { none, optimizer, all };
+enum class StateType { fp32, bf16 };
 enum class PipelineSchedule { one_forward_one_backward, zero_bubble };
 enum class BaseStorage { native, nf4 };
 
@@ -96,6 +98,7 @@ struct OptimizerConfig {
   Schedule schedule = Schedule::linear;
   double min_lr = 0;
   double warmup = 0;  ///< steps, or a fraction below 1
+  StateType state = StateType::fp32;
 };
 
 /// What is gathered and reduced at once.
@@ -118,6 +121,11 @@ struct ParallelConfig {
 
 struct MemoryConfig {
   std::optional<Recompute> recompute;
+  std::optional<int64_t> recomputed_blocks;
+  std::optional<Offload> offload;
+  std::optional<int64_t> offloaded_units;
+  std::optional<std::string> offload_path;
+  std::optional<int64_t> wave;
   std::optional<int64_t> limit;  ///< bytes per rank
 };
 

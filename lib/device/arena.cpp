@@ -41,6 +41,23 @@ void pack(ArenaPlan& plan) {
   }
 }
 
+int64_t ArenaPlan::activation_bytes() const {
+  using Usage = std::pair<int64_t, int64_t>;  // all, and activations
+  std::vector<Usage> changes(2 * slots.size());
+  for (const Slot& slot : slots) {
+    const int64_t activations = slot.use == Use::activations ? slot.bytes : 0;
+    changes[slot.lifetime.begin] = {slot.bytes, activations};
+    changes[slot.lifetime.end] = {-slot.bytes, -activations};
+  }
+  Usage now;
+  Usage peak;
+  for (const auto& [all, activations] : changes) {
+    now = {now.first + all, now.second + activations};
+    peak = std::max(peak, now);
+  }
+  return peak.second;
+}
+
 Lease& Lease::operator=(Lease&& other) noexcept {
   close();
   arena_ = std::exchange(other.arena_, nullptr);
@@ -83,9 +100,9 @@ void Arena::replay(const ArenaPlan& plan) {
   opened_ = 0;
 }
 
-Lease Arena::open() {
+Lease Arena::open(Use use) {
   if (replayed_ == nullptr) {
-    rehearsed_.slots.push_back({.lifetime = {clock_++, 0}});
+    rehearsed_.slots.push_back({.lifetime = {clock_++, 0}, .use = use});
   } else {
     ensure(opened_ < replayed_->slots.size(), "a run opens the leases that its rehearsal did");
   }

@@ -6,15 +6,21 @@
 
 namespace trainer {
 
+enum class Use { activations, buffers };
+
 /// Where each lease of one program lies in the arena, in the order in which the program opens them.
 struct ArenaPlan {
   struct Slot {
     int64_t bytes = 0;
     Range lifetime;  ///< in openings and closings of leases
     int64_t offset = 0;
+    Use use = Use::activations;
   };
   std::vector<Slot> slots;
   int64_t bytes = 0;
+
+  /// What activations take when the most is in use.
+  int64_t activation_bytes() const;
 };
 
 /// Gives every slot an offset, so that slots which are alive together don't overlap, and sets the total.
@@ -61,7 +67,7 @@ class Arena {
   /// Starts a run. `plan` outlives it.
   void replay(const ArenaPlan& plan);
 
-  Lease open();
+  Lease open(Use use = Use::activations);
 
  private:
   friend class Lease;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
@@ -36,16 +37,18 @@ class Device {
   virtual int64_t peak_memory() const = 0;
 
   /// Layers and the optimizer run on `compute`; gathers, reductions and pipeline sends on `transfer`, which has
-  /// priority; a checkpoint's copies on `save`.
-  Stream& compute() { return *compute_; }
-  Stream& transfer() { return *transfer_; }
-  Stream& save() { return *save_; }
+  /// priority; a checkpoint's copies on `save`; and offloaded tensors travel on `inbound` and `outbound`.
+  Stream& compute() { return *streams_[0]; }
+  Stream& transfer() { return *streams_[1]; }
+  Stream& save() { return *streams_[2]; }
+  Stream& inbound() { return *streams_[3]; }
+  Stream& outbound() { return *streams_[4]; }
 
   /// Waits for all streams and ignores their errors. Call it before freeing memory that queued work may name.
   void drain() noexcept;
 
  protected:
-  std::unique_ptr<Stream> compute_, transfer_, save_;
+  std::array<std::unique_ptr<Stream>, 5> streams_;
 };
 
 std::unique_ptr<Device> open_cpu(int threads, Pacing pacing = Pacing::threads);
@@ -53,23 +56,6 @@ std::unique_ptr<Device> open_cpu(int threads, Pacing pacing = Pacing::threads);
 /// The device of a rank: the GPU that belongs to `local_rank`, or its share of the cores. `ranks_sharing_cores` counts
 /// the ranks that may run on this rank's cores. With no `kind`, a GPU that is present but unusable is an error.
 std::unique_ptr<Device> open_device(std::optional<DeviceKind> kind, int local_rank, int ranks_sharing_cores);
-
-/// A device that runs nothing, and hands out addresses without memory. Running the real code on it gives the plan.
-class DryDevice : public Device {
- public:
-  explicit DryDevice(DeviceKind imitated);
-
-  DeviceKind kind() const override { return kind_; }
-  std::string name() const override { return "dry"; }
-  bool is_dry() const override { return true; }
-  Buffer allocate(int64_t bytes, Tier tier) override;
-  int64_t available_memory() const override { return 0; }
-  int64_t peak_memory() const override { return allocated_; }
-
- private:
-  DeviceKind kind_;
-  int64_t allocated_ = 0;
-};
 
 /// An address that is never read or written.
 std::byte* dry_address(int64_t offset);

@@ -11,6 +11,8 @@ struct Backend {
   void (*product)(const Product& product);
   void (*attention)(const Attention& attention);
   void (*attention_backward)(const AttentionBackward& attention);
+  /// The memory that attention takes outside the arena, called at any time.
+  int64_t (*attention_bytes)(const Attention& attention) = [](const Attention&) { return int64_t{0}; };
 };
 
 Backend backend_of(DeviceKind kind);

@@ -16,18 +16,27 @@ Blueprint::Blueprint(Recipe given_recipe, const Layout& given_layout, int given_
   const auto attention_flops = static_cast<double>(2 * recipe.sequence_length * model.heads * model.head_size);
   const std::vector<Range> stages = balance_stages(decoder, layout.mesh.pipeline, attention_flops);
   units = form_units(decoder, layout.unit, stages);
+  place_units(units, layout.placement, stages);
   outline = outline_of(decoder, units, stages);
+  for (int layer = 0; layer < outline.head(); ++layer) {
+    outline.offloads_input[layer] = layout.placement.offload == Offload::all && recompute(layer) == Recompute::full;
+  }
   layers = stages[place.pipeline];
   if (recipe.tuning.trains) training = make_program(outline, rhythm(Rhythm::Goal::train), place.pipeline);
   evaluation = make_program(outline, rhythm(Rhythm::Goal::evaluate), place.pipeline);
+  draining = make_program(outline, rhythm(Rhythm::Goal::drain), place.pipeline);
+}
+
+const Program& Blueprint::program(Rhythm::Goal goal) const {
+  return goal == Rhythm::Goal::train ? training : goal == Rhythm::Goal::evaluate ? evaluation : draining;
 }
 
 Rhythm Blueprint::rhythm(Rhythm::Goal goal) const {
   // Evaluation keeps next to nothing of a micro-batch, so sharded weights can serve several at a time.
   constexpr int evaluation_wave = 4;
-  const bool widens = goal == Rhythm::Goal::evaluate && layout.placement.shard_weights && layout.mesh.pipeline == 1;
+  const bool widens = goal == Rhythm::Goal::evaluate && units.front().gathers_weights && layout.mesh.pipeline == 1;
   return {goal, micro_batches, widens ? std::max(layout.wave, evaluation_wave) : layout.wave,
-          layout.placement.shard_gradients, layout.schedule};
+          layout.schedule};
 }
 
 Recompute Blueprint::recompute(int layer) const {

@@ -46,8 +46,9 @@ struct Blueprint {
   int micro_batches;
   int64_t micro_batch_tokens;  ///< at most
   Program training;            ///< empty if nothing is trained
-  Program evaluation;
+  Program evaluation, draining;
 
+  const Program& program(Rhythm::Goal goal) const;
   Rhythm rhythm(Rhythm::Goal goal) const;
   Recompute recompute(int layer) const;
 };

@@ -49,6 +49,11 @@ void add_fetches(const Outline& outline, const Program& passes, Insertions& inse
   }
 }
 
+bool is_tied(const Outline& outline, int unit) {
+  const auto uses = [&](int layer) { return std::ranges::count(outline.units_of[layer], unit) > 0; };
+  return outline.stages.size() > 1 && uses(0) && uses(outline.head());
+}
+
 /// A gradient is reduced after its last contribution, and retired when the next reductions are due, which leaves it the
 /// time of one unit's backward pass. Returns the retirements that are left for the end.
 Program add_reductions(const Outline& outline, const Rhythm& rhythm, const Program& passes, Insertions& insertions) {
@@ -57,8 +62,8 @@ Program add_reductions(const Outline& outline, const Rhythm& rhythm, const Progr
   for (size_t index = 0; index < passes.size(); ++index) {
     if (passes[index].action != Action::weight_gradient) continue;
     for (const int unit : outline.units_of[passes[index].subject]) {
-      if (!outline.unit_trains[unit]) continue;
-      last_of_wave[{unit, rhythm.reduce_each_wave ? passes[index].micro_batch / rhythm.wave : 0}] = index;
+      if (!outline.units[unit].trains) continue;
+      last_of_wave[{unit, outline.units[unit].reduces_each_wave ? passes[index].micro_batch / rhythm.wave : 0}] = index;
       last_of_step[unit] = index;
     }
   }
@@ -71,29 +76,86 @@ Program add_reductions(const Outline& outline, const Rhythm& rhythm, const Progr
     here.insert(here.end(), retirements.begin(), retirements.end());
     retirements.clear();
     for (const int unit : units) {
-      here.push_back({last_of_step[unit] == index ? Action::reduce_last : Action::reduce, unit});
-      retirements.push_back({Action::retire, unit});
+      const bool last = last_of_step[unit] == index;
+      here.push_back({last ? Action::reduce_last : Action::reduce, unit});
+      if (!last || !is_tied(outline, unit)) retirements.push_back({Action::retire, unit});
     }
   }
   return retirements;
 }
 
-void add_updates(const Outline& outline, int stage, Program& program) {
-  const Range layers = outline.stages[stage];
+/// An input leaves during the pass after its own, and returns during the pass before its backward pass.
+void add_input_offloads(const Outline& outline, const Program& passes, Insertions& insertions) {
+  std::vector<size_t> computing;
+  std::map<std::pair<int, int>, size_t> forward_at;
+  for (size_t index = 0; index < passes.size(); ++index) {
+    const auto& [action, layer, micro_batch] = passes[index];
+    if (action != Action::forward && action != Action::backward) continue;
+    const size_t now = computing.size();
+    computing.push_back(index);
+    if (!outline.offloads_input[layer]) continue;
+    const size_t then = forward_at.try_emplace({layer, micro_batch}, now).first->second;
+    if (now < then + 4) continue;
+    insertions.after[computing[then]].push_back({Action::stow_input, layer, micro_batch});
+    insertions.after[computing[then + 1]].push_back({Action::drop_input, layer, micro_batch});
+    insertions.before[computing[now - 1]].push_back({Action::restore_input, layer, micro_batch});
+  }
+}
+
+std::vector<int> trained_units(const Outline& outline, int stage) {
   std::vector<int> units;
-  for (int64_t layer = layers.begin; layer < layers.end; ++layer) {
+  for (int64_t layer = outline.stages[stage].begin; layer < outline.stages[stage].end; ++layer) {
     for (const int unit : outline.units_of[layer]) {
-      if (outline.unit_trains[unit] && std::ranges::count(units, unit) == 0) units.push_back(unit);
+      if (outline.units[unit].trains && std::ranges::count(units, unit) == 0) units.push_back(unit);
     }
   }
+  return units;
+}
+
+void add_updates(const Outline& outline, int stage, Program& program) {
+  const std::vector<int> units = trained_units(outline, stage);
   for (const int unit : units) {
-    const auto uses = [&](int layer) { return std::ranges::count(outline.units_of[layer], unit) > 0; };
-    if (outline.stages.size() > 1 && uses(0) && uses(outline.head())) {
-      program.insert(program.end(), {{Action::tie, unit}, {Action::retire, unit}});
-    }
+    if (is_tied(outline, unit)) program.insert(program.end(), {{Action::tie, unit}, {Action::retire, unit}});
   }
   program.push_back({Action::clip});
-  for (const int unit : units) program.push_back({Action::update, unit});
+  for (const int unit : units) {
+    if (!outline.units[unit].updates_late) program.push_back({Action::update, unit});
+  }
+}
+
+/// Puts the previous step's update of each late unit before its first fetch. Two units' states are on the device at a
+/// time: while one is updated and leaves, the next arrives.
+Program with_late_updates(const Outline& outline, const Program& plain) {
+  std::vector<int> order;
+  for (const auto& [action, unit, micro_batch] : plain) {
+    if (action == Action::fetch && outline.units[unit].updates_late && std::ranges::count(order, unit) == 0) order.push_back(unit);
+  }
+  Program program;
+  if (!order.empty()) program.push_back({Action::load, order.front()});
+  size_t next = 0;
+  bool leaving = false;
+  for (const Instruction& instruction : plain) {
+    const bool due = next < order.size() && instruction == Instruction{Action::fetch, order[next]};
+    if (due) program.push_back({Action::update, order[next]});
+    program.push_back(instruction);
+    if (leaving && (due || instruction.action == Action::release)) {
+      program.push_back({Action::unload, order[next - 1]});
+      leaving = false;
+    }
+    if (!due) continue;
+    leaving = true;
+    if (++next < order.size()) program.push_back({Action::load, order[next]});
+  }
+  return program;
+}
+
+Program drain_program(const Outline& outline, int stage) {
+  Program program;
+  for (const int unit : trained_units(outline, stage)) {
+    if (!outline.units[unit].updates_late) continue;
+    program.insert(program.end(), {{Action::load, unit}, {Action::update, unit}, {Action::unload, unit}});
+  }
+  return program;
 }
 
 }  // namespace
@@ -101,9 +163,11 @@ void add_updates(const Outline& outline, int stage, Program& program) {
 Outline outline_of(const Decoder& decoder, std::span<const Unit> units, std::span<const Range> stages) {
   Outline outline{.stages = {stages.begin(), stages.end()}, .first_trained = decoder.first_trained_layer()};
   outline.units_of.resize(decoder.layers.size());
+  outline.offloads_input.resize(decoder.layers.size());
   for (int unit = 0; unit < std::ssize(units); ++unit) {
     for (const int layer : units[unit].layers) outline.units_of[layer].push_back(unit);
-    outline.unit_trains.push_back(units[unit].trains());
+    const Unit& own = units[unit];
+    outline.units.push_back({own.trains(), own.scatters_gradient, own.trains() && own.offload != Offload::none});
   }
   return outline;
 }
@@ -152,9 +216,11 @@ std::vector<Range> balance_stages(const Decoder& decoder, int stages, double att
 }
 
 Program make_program(const Outline& outline, const Rhythm& rhythm, int stage) {
+  if (rhythm.goal == Rhythm::Goal::drain) return drain_program(outline, stage);
   const Program passes = schedule_passes(outline, rhythm, stage);
   Insertions insertions(passes.size());
   add_fetches(outline, passes, insertions);
+  add_input_offloads(outline, passes, insertions);
   const Program retirements = add_reductions(outline, rhythm, passes, insertions);
 
   Program program;
@@ -164,19 +230,19 @@ Program make_program(const Outline& outline, const Rhythm& rhythm, int stage) {
     program.insert(program.end(), insertions.after[index].begin(), insertions.after[index].end());
   }
   program.insert(program.end(), retirements.begin(), retirements.end());
-  if (rhythm.goal == Rhythm::Goal::train) {
-    add_updates(outline, stage, program);
-  } else {
+  if (rhythm.goal == Rhythm::Goal::evaluate) {
     program.push_back({Action::sum_loss});
+    return program;
   }
-  return program;
+  add_updates(outline, stage, program);
+  return with_late_updates(outline, program);
 }
 
 std::string to_text(const Program& program) {
   constexpr std::array names{"forward",       "backward",      "weight_gradient",  "send_value",
-                             "receive_value", "send_gradient", "receive_gradient", "finish_send",
+                             "receive_value", "send_gradient", "receive_gradient", "stow_input", "drop_input", "restore_input", "finish_send",
                              "fetch",         "release",       "reduce",           "reduce_last",
-                             "tie",           "retire",        "update",           "sum_loss",
+                             "tie",           "retire",        "load", "update", "unload",           "sum_loss",
                              "clip"};
   std::string text;
   for (const auto& [action, subject, micro_batch] : program) {

@@ -16,6 +16,9 @@ enum class Action {
   receive_value,
   send_gradient,  ///< the gradient of the layer's input, to the stage before
   receive_gradient,
+  stow_input,  ///< starts offloading the layer's input
+  drop_input,  ///< waits for that, and frees its buffer
+  restore_input,
   finish_send,  ///< waits for the oldest unfinished send, and frees its buffer
 
   // On a unit: see Store.
@@ -25,7 +28,9 @@ enum class Action {
   reduce_last,
   tie,
   retire,
+  load,
   update,
+  unload,
 
   // On the whole step.
   sum_loss,
@@ -45,9 +50,16 @@ using Program = std::vector<Instruction>;
 
 /// As much of a model as scheduling needs.
 struct Outline {
+  struct UnitTraits {
+    bool trains = true;
+    bool reduces_each_wave = false;  ///< its whole gradient lives no longer than a wave
+    bool updates_late = false;       ///< beside the next step's forward pass, which hides its state's journey
+  };
+
   std::vector<Range> stages;               ///< of layers
   std::vector<std::vector<int>> units_of;  ///< per layer
-  std::vector<bool> unit_trains;
+  std::vector<UnitTraits> units;
+  std::vector<bool> offloads_input;  ///< per layer
   int first_trained = 0;  ///< layer
 
   int head() const { return static_cast<int>(units_of.size()) - 1; }
@@ -59,12 +71,15 @@ Outline outline_of(const Decoder& decoder, std::span<const Unit> units, std::spa
 std::vector<Range> balance_stages(const Decoder& decoder, int stages, double attention_flops_per_block);
 
 struct Rhythm {
-  enum class Goal { train, evaluate };
+  enum class Goal {
+    train,
+    evaluate,
+    drain,  ///< the late updates alone
+  };
   Goal goal = Goal::train;
   int micro_batches = 1;
   /// Micro-batches that pass a layer before the next layer is fetched. A sharded unit moves once a wave.
   int wave = 1;
-  bool reduce_each_wave = false;  ///< gradients are sharded, so a whole one lives no longer than a wave
   PipelineSchedule schedule = PipelineSchedule::zero_bubble;
 };
 

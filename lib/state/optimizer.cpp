@@ -39,20 +39,14 @@ void Optimizer::begin_step() { kernels_.zero(sums()); }
 
 void Optimizer::sum_loss(Group& all) { all.all_reduce(kernels_.stream(), sums()); }
 
-void Optimizer::clip(const Store& store, Group& all) {
-  for (const int unit : store.units()) {
-    for (const Slice& slice : store.owned_slices(unit)) {
-      kernels_.run(op::Sum{.x = slice.gradient, .squares = true, .out = &state()->gradient_squares});
-    }
-  }
+void Optimizer::clip(Group& all) {
   sum_loss(all);
   kernels_.run(
       op::Decide{{}, state(), static_cast<float>(clip_norm_), config_.betas[0], config_.betas[1], dynamic_scale_});
 }
 
-void Optimizer::update(Store& store, std::span<const ParamSpec> parameters, int unit, double lr) {
-  store.begin_change(unit);
-  for (const Slice& slice : store.slices(unit, Part::trained)) {
+void Optimizer::update(Store& store, std::span<const ParamSpec> parameters, int unit, double lr, Random rounding) {
+  for (const Slice& slice : store.begin_change(unit)) {
     kernels_.run(
         op::Update{.master = slice.master,
                    .gradient = slice.gradient,
@@ -64,7 +58,10 @@ void Optimizer::update(Store& store, std::span<const ParamSpec> parameters, int 
                    .momentum = static_cast<float>(config_.momentum),
                    .first_share = static_cast<float>(1 - config_.betas[0]),
                    .second_share = static_cast<float>(1 - config_.betas[1]),
-                   .eps = static_cast<float>(config_.eps)});
+                   .eps = static_cast<float>(config_.eps),
+                            .stochastic = config_.state == StateType::bf16,
+                            .rounding_key = rounding.fork(parameters[slice.param].name()).bits(0),
+                            .first_element = static_cast<uint32_t>(slice.elements.begin)});
   }
   store.publish(unit, Part::trained);
 }

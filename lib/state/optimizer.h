@@ -24,9 +24,10 @@ class Optimizer {
   void begin_step();
   /// Sums the loss over `all` ranks.
   void sum_loss(Group& all);
-  /// Sums the loss and the gradient's norm over `all` ranks, and decides how to clip, or to skip the step.
-  void clip(const Store& store, Group& all);
-  void update(Store& store, std::span<const ParamSpec> parameters, int unit, double lr);
+  /// Sums the loss and the squares that the stores have added up, and decides how to clip, or to skip the step.
+  void clip(Group& all);
+  /// `rounding` differs from step to step.
+  void update(Store& store, std::span<const ParamSpec> parameters, int unit, double lr, Random rounding);
 
  private:
   Tensor sums() const { return Tensor::dense(state(), DType::fp64, 1, 2); }

@@ -1,124 +1,34 @@
+// How the store's arrays travel. Each side stream follows the compute stream before it touches a lease, and leaves an
+// event for which the compute stream waits before that lease closes.
+
 #include "state/store.h"
 
-#include <algorithm>
 #include <utility>
 
 namespace trainer {
-namespace {
 
-constexpr std::array kinds{Part::trained, Part::frozen, Part::quantised};
-
-}  // namespace
-
-Slice Slice::narrowed(Range within) const {
-  const auto cut = [&](const Tensor& tensor) { return tensor.col_range(within.shifted(-elements.begin)); };
-  return {param, within, {cut(master.weight), cut(master.rest)}, cut(gradient), {cut(moments[0]), cut(moments[1])}};
-}
-
-Store::Store(const Setup& setup, Device& device, const Mesh& mesh, const Kernels& kernels, Arena& arena)
-    : setup_(setup),
-      device_(device),
-      mesh_(mesh),
-      compute_(kernels),
-      transfer_(kernels.on(device.transfer())),
-      arena_(arena),
-      states_(setup.units.size()) {
-  const auto is_here = [&](int layer) { return layer >= setup.layers.begin && layer < setup.layers.end; };
-  for (int unit = 0; unit < std::ssize(setup.units); ++unit) {
-    if (std::ranges::any_of(setup.units[unit].layers, is_here)) present_.push_back(unit);
-  }
-  const size_t count = setup.parameters.size();
-  views_ = {std::vector<Tensor>(count), std::vector<Tensor>(count), std::vector<bool>(count)};
-  memory_ = device.allocate(carve(dry_address(0)), Tier::device);
-  carve(memory_.get());
-  for (const int unit : present_) {
-    list_slices(unit);
-    for (const Tensor& moment : states_[unit].moments) compute_.zero(moment);
-  }
-}
-
-Range Store::shard_range(const Part& part) const {
-  const int64_t size = round_up(ceil_div(part.size(), mesh_.shard->size()), 16);
-  return Range{0, size}.shifted(size * mesh_.shard->rank());
-}
-
-int64_t Store::carve(std::byte* memory) {
-  sizes_ = {};
-  const auto total = [&] { return sizes_.weights + sizes_.gradients + sizes_.optimizer; };
-  const auto take = [&](int64_t& account, DType type, int64_t count) {
-    const Tensor tensor = Tensor::dense(memory + total(), type, 1, count);
-    account += round_up(tensor.bytes(), 256);
-    return tensor;
-  };
-  const auto hold = [&](int64_t& account, DType type, Range shard, bool sharded) -> Held {
-    if (sharded) return {{}, take(account, type, shard.size())};
-    const Tensor whole = take(account, type, shard.size() * mesh_.shard->size());
-    return {whole, whole.col_range(shard)};
-  };
-  for (const int unit : present_) {
-    State& state = states_[unit];
-    for (const Part::Kind kind : kinds) {
-      state.weights[kind] = hold(sizes_.weights, kind == Part::quantised ? DType::uint8 : setup_.type,
-                                 shard_range(setup_.units[unit].parts[kind]), setup_.placement.shard_weights);
-    }
-    const Range shard = shard_range(setup_.units[unit].parts[Part::trained]);
-    state.gradient = hold(sizes_.gradients, DType::fp32, shard, setup_.placement.shard_gradients);
-    if (setup_.type != DType::fp32) {
-      state.master_rest = take(sizes_.optimizer, setup_.type == DType::bf16 ? DType::int16 : DType::fp32, shard.size());
-    }
-    for (int i = 0; i < setup_.moments; ++i) state.moments[i] = take(sizes_.optimizer, DType::fp32, shard.size());
-  }
-  return total();
-}
-
-void Store::list_slices(int unit) {
-  State& state = states_[unit];
-  for (const Part::Kind kind : kinds) {
-    const Part& part = setup_.units[unit].parts[kind];
-    Slice shard{.master = {state.weights[kind].shard}};
-    if (kind == Part::trained)
-      shard = {0, {}, {shard.master.weight, state.master_rest}, state.gradient.shard, state.moments};
-    shard.elements = shard_range(part);
-    for (const auto& [param, span] : part.members) {
-      if (span.overlap(shard.elements).empty()) continue;
-      Slice slice = shard.narrowed(span.overlap(shard.elements));
-      const int64_t first = kind == Part::quantised ? 0 : setup_.parameters[param].local_elements().begin;
-      slice.param = param;
-      slice.elements = slice.elements.shifted(first - span.begin);
-      state.slices[kind].push_back(slice);
-    }
-  }
-}
-
-std::vector<Slice> Store::owned_slices(int unit) const {
-  std::vector<Slice> owned;
-  if (setup_.units[unit].layers.front() < setup_.layers.begin) return owned;
-  for (const Slice& slice : slices(unit, Part::trained)) {
-    if (setup_.parameters[slice.param].spread == Spread::replicated && mesh_.tensor->rank() > 0) continue;
-    constexpr int64_t grain = 16;  // keeps the shares aligned
-    const Range grains =
-        even_part(ceil_div(slice.elements.size(), grain), mesh_.replica->size(), mesh_.replica->rank());
-    const Range share =
-        Range{grains.begin * grain, grains.end * grain}.shifted(slice.elements.begin).overlap(slice.elements);
-    if (!share.empty()) owned.push_back(slice.narrowed(share));
-  }
-  return owned;
-}
-
-Tensor Store::shaped(const Tensor& flat, const Part::Member& member) const {
-  const ParamSpec& spec = setup_.parameters[member.param];
-  const Tensor elements = flat.col_range(member.span);
-  return spec.is_vector() ? elements.flat() : elements.reshaped(spec.local.size(), spec.cols);
+void Store::bring(const State& state, const Tensor& to, const Array& array) {
+  device_.inbound().follow(device_.compute());
+  device_.inbound().wait(state.stored);
+  shelf_->get(device_.inbound(), to, array.home);
 }
 
 void Store::fetch(int unit) {
   State& state = states_[unit];
-  state.weight_lease = arena_.open();
-  if (!setup_.placement.shard_weights) return;
+  state.weight_lease = arena_.open(Use::buffers);
+  if (!setup_.units[unit].gathers_weights) return;
   device_.transfer().follow(device_.compute());
-  for (auto& [whole, shard] : state.weights) {
-    whole = state.weight_lease.take(shard.type, 1, shard.cols * mesh_.shard->size());
-    if (shard.cols > 0) mesh_.shard->all_gather(device_.transfer(), whole, shard);
+  for (const Part::Kind kind : {Part::trained, Part::frozen, Part::quantised}) {
+    Array& weights = state.weights[kind];
+    weights.whole = state.weight_lease.take(weights.home.type, 1, weights.home.cols * mesh_.shard->size());
+    if (weights.home.cols == 0) continue;
+    Tensor shard = weights.here;
+    if (weights.is_shelved && !(kind == Part::trained && state.update_lease)) {
+      shard = weights.whole.col_range(shard_range(setup_.units[unit].parts[kind]));
+      bring(state, shard, weights);
+      device_.transfer().follow(device_.inbound());
+    }
+    mesh_.shard->all_gather(device_.transfer(), weights.whole, shard);
   }
   state.weights_ready = device_.transfer().record();
 }
@@ -153,9 +63,9 @@ void Store::release(int unit) {
 void Store::open_gradient(int unit) {
   State& state = states_[unit];
   if (std::exchange(state.gradient_is_open, true)) return;
-  if (setup_.placement.shard_gradients) {
-    state.gradient_lease = arena_.open();
-    state.gradient.whole = state.gradient_lease.take(DType::fp32, 1, state.gradient.shard.cols * mesh_.shard->size());
+  if (setup_.units[unit].scatters_gradient) {
+    state.gradient_lease = arena_.open(Use::buffers);
+    state.gradient.whole = state.gradient_lease.take(DType::fp32, 1, state.gradient.home.cols * mesh_.shard->size());
   }
   for (const Part::Member& member : setup_.units[unit].parts[Part::trained].members) {
     views_.gradients[member.param] = shaped(state.gradient.whole, member);
@@ -163,45 +73,73 @@ void Store::open_gradient(int unit) {
   }
 }
 
-void Store::reduce(int unit, bool last) {
-  State& state = states_[unit];
-  const Part& part = setup_.units[unit].parts[Part::trained];
-  for (const Part::Member& member : part.members) {
+void Store::reduce(int index, bool last) {
+  const Unit& unit = setup_.units[index];
+  State& state = states_[index];
+  Array& gradient = state.gradient;
+  for (const Part::Member& member : unit.parts[Part::trained].members) {
     if (!views_.written[member.param]) compute_.zero(views_.gradients[member.param]);
   }
-  mesh_.tensor->all_reduce(device_.compute(), state.gradient.whole.col_range(setup_.units[unit].replicated));
+  mesh_.tensor->all_reduce(device_.compute(), gradient.whole.col_range(unit.replicated));
   state.gradient_is_open = false;
   state.reduction_leases.push_back(std::move(state.gradient_lease));
+  const auto borrow = [&](DType type, int64_t count) {
+    return state.reduction_leases.emplace_back(arena_.open(Use::buffers)).take(type, 1, count);
+  };
 
-  Tensor whole = state.gradient.whole;
+  const Range own = shard_range(unit.parts[Part::trained]);
+  Tensor whole = gradient.whole;
   if (mesh_.shard->size() > 1 && setup_.placement.reduce_type != whole.type) {
-    whole = state.reduction_leases.emplace_back(arena_.open()).take(setup_.placement.reduce_type, 1, whole.cols);
-    compute_.copy(whole, state.gradient.whole);
+    whole = borrow(setup_.placement.reduce_type, whole.cols);
+    compute_.copy(whole, gradient.whole);
   }
   device_.transfer().follow(device_.compute());
-  const Tensor& shard = state.gradient.shard;
-  const bool adds = std::exchange(state.shard_has_gradient, !last);
-  const Tensor sum = adds || whole.type != shard.type ? whole.col_range(shard_range(part)) : shard;
+  if (gradient.is_shelved) gradient.here = gradient.whole.col_range(own);
+  Tensor earlier = std::exchange(state.shard_has_gradient, !last) ? gradient.home : Tensor{};
+  if (earlier && gradient.is_shelved) {
+    earlier = borrow(DType::fp32, own.size());
+    bring(state, earlier, gradient);
+    device_.transfer().follow(device_.inbound());
+  }
+  const Tensor sum = earlier || whole.type != DType::fp32 ? whole.col_range(own) : gradient.here;
   mesh_.shard->reduce_scatter(device_.transfer(), sum, whole);
-  adds ? transfer_.add(shard, sum) : transfer_.copy(shard, sum);
-  if (last) sum_in_place(state, *mesh_.replica);
-  state.gradient_ready = device_.transfer().record();
+  if (earlier || sum.data != gradient.here.data) transfer_.run(op::Combine{.out = gradient.here, .x = sum, .residual = earlier});
+
+  if (!last) return rest_gradient(state);
+  sum_in_place(state, *mesh_.replica);
+  const bool tied = unit.layers.front() < setup_.layers.begin || unit.layers.back() >= setup_.layers.end;
+  if (!tied) finish_gradient(index);
 }
 
 void Store::sum_in_place(State& state, Group& group) {
-  Tensor sum = state.gradient.shard;
+  Tensor sum = state.gradient.here;
   if (group.size() > 1 && setup_.placement.reduce_type != sum.type) {
-    sum = state.reduction_leases.emplace_back(arena_.open()).take(setup_.placement.reduce_type, 1, sum.cols);
+    sum = state.reduction_leases.emplace_back(arena_.open(Use::buffers)).take(setup_.placement.reduce_type, 1, sum.cols);
   }
-  transfer_.copy(sum, state.gradient.shard);
+  transfer_.copy(sum, state.gradient.here);
   group.all_reduce(device_.transfer(), sum);
-  transfer_.copy(state.gradient.shard, sum);
+  transfer_.copy(state.gradient.here, sum);
 }
 
 void Store::tie(int unit) {
   device_.transfer().follow(device_.compute());
   sum_in_place(states_[unit], *mesh_.ends);
-  states_[unit].gradient_ready = device_.transfer().record();
+  finish_gradient(unit);
+}
+
+void Store::finish_gradient(int unit) {
+  for (const Slice& slice : own_share(unit, list_slices(unit, Part::trained, &Array::here))) {
+    transfer_.run(op::Sum{.x = slice.gradient, .squares = true, .out = setup_.gradient_squares});
+  }
+  rest_gradient(states_[unit]);
+}
+
+void Store::rest_gradient(State& state) {
+  state.gradient_ready = device_.transfer().record();
+  if (!state.gradient.is_shelved) return;
+  device_.outbound().wait(state.gradient_ready);
+  shelf_->put(device_.outbound(), state.gradient.home, state.gradient.here);
+  state.gradient_ready = state.stored = device_.outbound().record();
 }
 
 void Store::retire(int unit) {
@@ -209,18 +147,50 @@ void Store::retire(int unit) {
   states_[unit].reduction_leases.clear();
 }
 
-void Store::begin_change(int unit) {
+void Store::load(int unit) {
+  State& state = states_[unit];
+  state.update_lease = arena_.open(Use::buffers);
+  const auto load_array = [&](Array& array) {
+    if (!array.is_shelved) return;
+    array.here = state.update_lease.take(array.home.type, 1, array.home.cols);
+    bring(state, array.here, array);
+  };
+  load_array(state.gradient);
+  for (Array* array : state.updated()) load_array(*array);
+  state.loaded = device_.inbound().record();
+}
+
+std::vector<Slice> Store::begin_change(int unit) {
   State& state = states_[unit];
   if (state.read.valid()) std::exchange(state.read, {}).wait();
   device_.compute().wait(std::exchange(state.weights_ready, {}));
+  device_.compute().wait(std::exchange(state.loaded, {}));
+  return list_slices(unit, Part::trained, &Array::here);
 }
 
 void Store::publish(int unit, Part::Kind kind) {
-  const auto& [whole, shard] = states_[unit].weights[kind];
-  if (setup_.placement.shard_weights || mesh_.shard->size() == 1 || shard.cols == 0) return;
+  State& state = states_[unit];
+  if (state.update_lease) {
+    device_.outbound().follow(device_.compute());
+    for (const Array* array : state.updated()) {
+      if (array->is_shelved) shelf_->put(device_.outbound(), array->home, array->here);
+    }
+    state.stored = device_.outbound().record();
+  }
+  const Array& weights = state.weights[kind];
+  if (setup_.units[unit].gathers_weights || mesh_.shard->size() == 1 || weights.home.cols == 0) return;
   device_.transfer().follow(device_.compute());
-  mesh_.shard->all_gather(device_.transfer(), whole, shard);
-  states_[unit].weights_ready = device_.transfer().record();
+  mesh_.shard->all_gather(device_.transfer(), weights.whole, weights.home);
+  state.weights_ready = device_.transfer().record();
+}
+
+void Store::unload(int unit) {
+  State& state = states_[unit];
+  if (!state.update_lease) return;
+  device_.compute().wait(state.stored);
+  // A gather may be reading the updated shard.
+  if (state.weights[Part::trained].is_shelved) device_.compute().wait(state.weights_ready);
+  state.update_lease.close();
 }
 
 }  // namespace trainer

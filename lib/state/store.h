@@ -3,6 +3,7 @@
 #include <future>
 
 #include "comm/mesh.h"
+#include "device/shelf.h"
 #include "state/units.h"
 
 namespace trainer {
@@ -15,16 +16,18 @@ struct Slice {
   op::Master master;
   Tensor gradient;
   std::array<Tensor, 2> moments;
+  Shelf* shelf = nullptr;  ///< which may hold any of the tensors
 
   /// The slice of `within`, a range of `elements`.
   Slice narrowed(Range within) const;
 };
 
-/// What a rank keeps between steps, in bytes.
+/// What a rank keeps between steps, in bytes: on the device, and offloaded.
 struct StoreSizes {
   int64_t weights = 0;
   int64_t gradients = 0;
   int64_t optimizer = 0;  ///< moments, and what masters add to the weights
+  int64_t shelved = 0;
 };
 
 /// Keeps one pipeline stage's units, for every placement, and lends them to the layers through `views()`.
@@ -38,6 +41,8 @@ class Store {
     Placement placement;
     DType type;
     int moments;
+    StateType state_type;
+    double* gradient_squares;  ///< on the device; gains this rank's share of each finished gradient's
   };
 
   Store(const Setup& setup, Device& device, const Mesh& mesh, const Kernels& kernels, Arena& arena);
@@ -47,7 +52,7 @@ class Store {
   /// Those of this stage.
   const std::vector<int>& units() const { return present_; }
 
-  /// Starts gathering the weights, if they are sharded.
+  /// Starts bringing in and gathering the weights, unless they rest whole on the device.
   void fetch(int unit);
   /// Makes the fetched weights visible to the compute stream, until `release`.
   void acquire(int unit);
@@ -62,46 +67,60 @@ class Store {
   /// Makes the compute stream wait for the sums, and frees their buffers.
   void retire(int unit);
 
-  /// Call before changing the unit's slices on the compute stream. Blocks while a checkpoint is reading them.
-  void begin_change(int unit);
-  /// Call afterwards. Starts sending the new weights to the ranks that keep them whole.
+  /// Starts bringing in what the unit has offloaded, for an update.
+  void load(int unit);
+  /// The trained slices on the device, to be changed on the compute stream. Blocks while a checkpoint is reading them.
+  std::vector<Slice> begin_change(int unit);
+  /// Starts sending changed weights to the ranks that keep them whole, and loaded state back to its shelf.
   void publish(int unit, Part::Kind kind);
+  /// Makes the compute stream wait for the latter, and frees its buffers.
+  void unload(int unit);
   /// Holds back the unit's next change until `done`.
   void reserve_for_reading(int unit, std::shared_future<void> done) { states_[unit].read = std::move(done); }
 
-  /// All that this rank's shard holds of the unit.
-  const std::vector<Slice>& slices(int unit, Part::Kind kind) const { return states_[unit].slices[kind]; }
+  /// All that this rank's shard holds of the unit, where it rests.
+  std::vector<Slice> slices(int unit, Part::Kind kind) const { return list_slices(unit, kind, &Array::home); }
   /// This rank's share of the trained slices, such that all ranks' shares hold each element of the model once.
-  std::vector<Slice> owned_slices(int unit) const;
+  std::vector<Slice> owned_slices(int unit) const { return own_share(unit, slices(unit, Part::trained)); }
 
  private:
-  struct Held {
-    Tensor whole;  ///< padded to equal shards; absent while it is sharded and not lent
-    Tensor shard;
+  /// One value for each element of a part.
+  struct Array {
+    Tensor home;   ///< this rank's shard, where it rests
+    Tensor here;   ///< that shard on the device: `home`, unless it is offloaded
+    Tensor whole;  ///< all shards, while they are on the device
+
+    bool is_shelved = false;
   };
 
   struct State {
-    std::array<Held, 3> weights;
-    Held gradient;
-    Tensor master_rest;
-    std::array<Tensor, 2> moments;
-    std::array<std::vector<Slice>, 3> slices;
+    std::array<Array, 3> weights;
+    Array gradient, master_rest;
+    std::array<Array, 2> moments;
 
-    Lease weight_lease, gradient_lease;
+    Lease weight_lease, gradient_lease, update_lease;
     std::vector<Lease> reduction_leases;
-    Event weights_ready, gradient_ready;
+    Event weights_ready, gradient_ready, loaded;
+    Event stored;  ///< the latest write to the shelf
     std::shared_future<void> read;
     bool acquired = false;
     bool gradient_is_open = false;
     bool shard_has_gradient = false;
+
+    /// What an update changes.
+    std::array<Array*, 4> updated() { return {&weights[Part::trained], &master_rest, &moments[0], &moments[1]}; }
   };
 
-  int64_t carve(std::byte* memory);
-  void list_slices(int unit);
+  void carve(std::byte* memory, std::byte* shelf);
+  std::vector<Slice> list_slices(int unit, Part::Kind kind, Tensor Array::* where) const;
+  std::vector<Slice> own_share(int unit, const std::vector<Slice>& slices) const;
   Range shard_range(const Part& part) const;
   Tensor shaped(const Tensor& flat, const Part::Member& member) const;
   void widen(int unit);
+  void bring(const State& state, const Tensor& to, const Array& array);
   void sum_in_place(State& state, Group& group);
+  void finish_gradient(int unit);
+  void rest_gradient(State& state);
 
   Setup setup_;
   Device& device_;
@@ -109,6 +128,7 @@ class Store {
   Kernels compute_, transfer_;
   Arena& arena_;
   Buffer memory_;
+  std::unique_ptr<Shelf> shelf_;
   StoreSizes sizes_;
   ParamViews views_;
   std::vector<int> present_;

@@ -69,6 +69,18 @@ std::vector<Unit> form_units(const Decoder& decoder, const UnitSize& size, std::
   return units;
 }
 
+void place_units(std::span<Unit> units, const Placement& placement, std::span<const Range> stages) {
+  std::vector<int64_t> placed(stages.size());
+  for (Unit& unit : units) {
+    const auto stage = std::ranges::upper_bound(stages, unit.layers.front(), {}, &Range::end) - stages.begin();
+    const bool chosen = placed[stage]++ < placement.offloaded_units;
+    unit.offload = chosen ? placement.offload : placement.offload == Offload::all ? Offload::optimizer : Offload::none;
+    if (unit.offload == Offload::optimizer && !unit.trains()) unit.offload = Offload::none;
+    unit.gathers_weights = placement.shard_weights || unit.offload == Offload::all;
+    unit.scatters_gradient = placement.shard_gradients || unit.offload == Offload::all;
+  }
+}
+
 Nf4Layout::Nf4Layout(const ParamSpec& spec)
     : rows(spec.local.size()),
       cols(spec.cols),

@@ -27,6 +27,11 @@ struct Unit {
   /// The end of the trained part: what every tensor rank holds whole, and must sum the gradient of.
   Range replicated;
 
+  // Where it rests; see `place_units`.
+  bool gathers_weights = false;   ///< whole weights exist only while they are in use
+  bool scatters_gradient = false;  ///< and so does the whole gradient
+  Offload offload = Offload::none;
+
   bool trains() const { return !parts[Part::trained].members.empty(); }
 };
 
@@ -54,6 +59,12 @@ struct Placement {
   bool shard_gradients = false;
   bool shard_weights = false;
   DType reduce_type = DType::fp32;
+  /// Applies to the first `offloaded_units` of each stage. The others offload one level less.
+  Offload offload = Offload::none;
+  int64_t offloaded_units = INT64_MAX;
+  std::optional<std::string> offload_folder;
 };
+
+void place_units(std::span<Unit> units, const Placement& placement, std::span<const Range> stages);
 
 }  // namespace trainer

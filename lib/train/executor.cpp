@@ -3,6 +3,24 @@
 #include <utility>
 
 namespace trainer {
+namespace {
+
+/// Where a layer's input lies on the shelf. Micro-batches that are never in flight together share a place.
+int64_t input_place(const Blueprint& blueprint, int layer, int micro_batch) {
+  const Layout& layout = blueprint.layout;
+  const Recipe& recipe = blueprint.recipe;
+  const int places = std::min(blueprint.micro_batches, layout.wave * layout.mesh.pipeline);
+  const int64_t plane = blueprint.micro_batch_tokens / layout.mesh.tensor * recipe.architecture.hidden * size_of(recipe.type);
+  int64_t offset = 0;
+  for (auto index = static_cast<int>(blueprint.layers.begin); index <= layer && index < blueprint.layers.end; ++index) {
+    if (!recipe.tuning.trains || !blueprint.outline.offloads_input[index]) continue;
+    const int64_t bytes = round_up(plane * blueprint.decoder.layers[index - 1]->output_planes, Shelf::block);
+    offset += bytes * (index < layer ? places : micro_batch % places);
+  }
+  return offset;
+}
+
+}  // namespace
 
 Executor::Executor(const Blueprint& blueprint, Device& device, const Mesh& mesh, const Kernels& kernels)
     : blueprint_(blueprint),
@@ -10,10 +28,12 @@ Executor::Executor(const Blueprint& blueprint, Device& device, const Mesh& mesh,
       mesh_(mesh),
       kernels_(kernels),
       arena_(device),
-      store_({blueprint.decoder.parameters, blueprint.units, blueprint.layers, blueprint.layout.placement,
-              blueprint.recipe.type, moments_of(blueprint.recipe.optimizer)},
-             device, mesh, kernels, arena_),
       optimizer_(blueprint.recipe.optimizer, blueprint.recipe.clip_norm, blueprint.recipe.type, device, kernels),
+      store_({blueprint.decoder.parameters, blueprint.units, blueprint.layers, blueprint.layout.placement,
+              blueprint.recipe.type, moments_of(blueprint.recipe.optimizer), blueprint.recipe.optimizer.state,
+              &optimizer_.state()->gradient_squares},
+             device, mesh, kernels, arena_),
+      inputs_(device, input_place(blueprint, static_cast<int>(blueprint.layers.end), 0), blueprint.layout.placement.offload_folder),
       step_{.type = blueprint.recipe.type, .state = optimizer_.state(), .logit_bytes = blueprint.layout.logit_bytes} {
   const Recipe& recipe = blueprint.recipe;
   const int64_t width = 2 * std::ssize(recipe.architecture.rotary_frequencies);
@@ -31,8 +51,8 @@ void Executor::run(const Work& work) {
   step_.target_weight = 1 / static_cast<float>(std::max<int64_t>(work.targets, 1));
   step_.dropout.reset();
   if (trains) step_.dropout = Random(blueprint_.recipe.seed, Purpose::dropout).fork(work.step);
-  optimizer_.begin_step();
-  for (const Instruction& instruction : trains ? blueprint_.training : blueprint_.evaluation) execute(instruction);
+  if (work.goal != Rhythm::Goal::drain) optimizer_.begin_step();
+  for (const Instruction& instruction : blueprint_.program(work.goal)) execute(instruction);
   frames_.clear();
 }
 
@@ -53,6 +73,13 @@ void Executor::execute(const Instruction& instruction) {
       return send(frame(subject, micro_batch).input_gradient, -1);
     case Action::receive_gradient:
       return receive(frame(subject, micro_batch).input_gradient, subject, micro_batch, 1);
+    case Action::stow_input:
+      return stow_input(subject, micro_batch);
+    case Action::drop_input:
+      await(frame(subject, micro_batch).input);
+      return frame(subject, micro_batch).input.lease.close();
+    case Action::restore_input:
+      return restore_input(subject, micro_batch);
     case Action::finish_send:
       await(sending_.front());
       return sending_.pop_front();
@@ -67,12 +94,16 @@ void Executor::execute(const Instruction& instruction) {
       return store_.tie(subject);
     case Action::retire:
       return store_.retire(subject);
+    case Action::load:
+      return work_.late ? store_.load(subject) : arena_.open().close();  // The arena counts leases.
     case Action::update:
-      return optimizer_.update(store_, blueprint_.decoder.parameters, subject, work_.lr);
+      return update(subject);
+    case Action::unload:
+      return store_.unload(subject);
     case Action::sum_loss:
       return optimizer_.sum_loss(*mesh_.all);
     case Action::clip:
-      return optimizer_.clip(store_, *mesh_.all);
+      return optimizer_.clip(*mesh_.all);
   }
 }
 
@@ -118,7 +149,7 @@ void Executor::forward(int layer, int micro_batch) {
 
 void Executor::open_gradients(int layer) {
   for (const int unit : blueprint_.outline.units_of[layer]) {
-    if (blueprint_.outline.unit_trains[unit]) store_.open_gradient(unit);
+    if (blueprint_.outline.units[unit].trains) store_.open_gradient(unit);
   }
 }
 
@@ -143,6 +174,34 @@ void Executor::weight_gradient(int layer, int micro_batch) {
   own.scratch.close();
   own.input = {};
   frame(layer + 1, micro_batch).input_gradient = {};
+}
+
+void Executor::update(int unit) {
+  const auto of = blueprint_.outline.units[unit].updates_late ? work_.late : Work::Late{work_.step, work_.lr};
+  if (!of) return;
+  const Random rounding = Random(blueprint_.recipe.seed, Purpose::rounding).fork(of->step);
+  optimizer_.update(store_, blueprint_.decoder.parameters, unit, of->lr, rounding);
+}
+
+Tensor Executor::shelved_input(int layer, int micro_batch) {
+  Tensor shelved = frame(layer, micro_batch).input.tensor;
+  shelved.data = inputs_.base() + input_place(blueprint_, layer, micro_batch);
+  return shelved;
+}
+
+void Executor::stow_input(int layer, int micro_batch) {
+  Carried& input = frame(layer, micro_batch).input;
+  device_.outbound().follow(device_.compute());
+  inputs_.put(device_.outbound(), shelved_input(layer, micro_batch), input.tensor);
+  input.arrival = device_.outbound().record();
+}
+
+void Executor::restore_input(int layer, int micro_batch) {
+  Carried& input = frame(layer, micro_batch).input;
+  make(input, layer, micro_batch);
+  device_.inbound().follow(device_.compute());
+  inputs_.get(device_.inbound(), input.tensor, shelved_input(layer, micro_batch));
+  input.arrival = device_.inbound().record();
 }
 
 void Executor::send(Carried& carried, int direction) {

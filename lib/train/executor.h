@@ -15,6 +15,13 @@ struct Work {
   int64_t step = 0;
   int64_t targets = 1;  ///< over all ranks
   double lr = 0;
+
+  /// The step whose late updates are still to be made.
+  struct Late {
+    int64_t step;
+    double lr;
+  };
+  std::optional<Late> late;
 };
 
 /// Holds a rank's state and queues its programs on its device. On a dry device the same code yields the memory plan.
@@ -27,6 +34,8 @@ class Executor {
   Store& store() { return store_; }
   Optimizer& optimizer() { return optimizer_; }
 
+  int64_t shelved_bytes() const { return store_.sizes().shelved + inputs_.bytes(); }
+
   void run(const Work& work);
 
  private:
@@ -34,7 +43,7 @@ class Executor {
   struct Carried {
     Lease lease;
     Tensor tensor;
-    Event arrival;  ///< on the transfer stream
+    Event arrival;  ///< or departure, on another stream
   };
 
   /// What belongs to one layer and one micro-batch.
@@ -48,6 +57,10 @@ class Executor {
   void forward(int layer, int micro_batch);
   void backward(int layer, int micro_batch);
   void weight_gradient(int layer, int micro_batch);
+  void update(int unit);
+  void stow_input(int layer, int micro_batch);
+  void restore_input(int layer, int micro_batch);
+  Tensor shelved_input(int layer, int micro_batch);
   void send(Carried& carried, int direction);
   void receive(Carried& carried, int layer, int micro_batch, int direction);
 
@@ -63,8 +76,9 @@ class Executor {
   const Mesh& mesh_;
   Kernels kernels_;
   Arena arena_;
-  Store store_;
   Optimizer optimizer_;
+  Store store_;
+  Shelf inputs_;
   Buffer rotary_memory_;
   StepContext step_;
   Work work_;

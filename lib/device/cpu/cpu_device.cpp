@@ -113,6 +113,7 @@ class CpuStream : public Stream {
   }
 
   void submit(std::function<void()> work) override { queue_->push(std::move(work)); }
+  void call(std::function<void()> work) override { submit(std::move(work)); }
   void copy(void* to, const void* from, int64_t bytes) override {
     if (bytes > 0) submit([=] { std::memcpy(to, from, bytes); });
   }
@@ -135,9 +136,8 @@ class CpuDevice : public Device {
     using enum Queue::Runner;
     const auto main = pacing == Pacing::threads ? worker : whoever_waits;
     const auto side = pacing == Pacing::hold_compute ? whoever_submits : main;
-    transfer_ = std::make_unique<CpuStream>(side, 1);
-    save_ = std::make_unique<CpuStream>(side, 1);
-    compute_ = std::make_unique<CpuStream>(main, threads);
+    for (size_t i = 1; i < streams_.size(); ++i) streams_[i] = std::make_unique<CpuStream>(side, 1);
+    streams_[0] = std::make_unique<CpuStream>(main, threads);
   }
 
   DeviceKind kind() const override { return DeviceKind::cpu; }

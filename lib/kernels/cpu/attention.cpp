@@ -74,6 +74,11 @@ Tensor scores_for(Tile& memory, const QueryTile& tile) {
 
 }  // namespace
 
+int64_t attention_bytes(const Attention& a) {
+  const int64_t keys = a.keys.longest + 48;
+  return size_of(DType::fp32) * (4 * (keys + tile_queries) * a.head_size + 2 * tile_queries * keys);
+}
+
 void attend(const Attention& a) {
   spread_heads(a, [&](int64_t sequence, int64_t kv_head) {
     Workspace& w = workspace();

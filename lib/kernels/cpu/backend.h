@@ -24,6 +24,8 @@ inline const Drivers& drivers() { return supported_drivers().front(); }
 void multiply(const Product& product);
 void attend(const Attention& attention);
 void attend_backward(const AttentionBackward& attention);
+/// A thread's tiles.
+int64_t attention_bytes(const Attention& attention);
 
 /// The GEMM library's product. It takes fp32, and bf16 where `library_multiplies` says so.
 void library_multiply(const Product& product);

@@ -15,11 +15,7 @@ struct Dropout {
   template <class Value, class Cursor>
   TRAINER_HD Value operator()(Value x, int64_t row, const Cursor& at) const {
     if (rate == 0) return x;
-    const uint64_t key = random.bits(tokens.at<int32_t>(0, row));
-    // MurmurHash3's finaliser, with half of the row's key mixed in before each multiplication.
-    auto hash = (at.columns() + first_column) * 0x9E3779B9U + static_cast<uint32_t>(key);
-    hash = (hash ^ (hash >> 16)) * 0x85EBCA6BU + static_cast<uint32_t>(key >> 32);
-    hash = (hash ^ (hash >> 13)) * 0xC2B2AE35U;
+    const auto hash = hashed(at.columns() + first_column, random.bits(tokens.at<int32_t>(0, row)));
     const Value uniform = from_bits((hash >> 9) | 0x3F800000U) - 1.0F;
     return select(uniform < rate, Value(0.0F), x * (1 / (1 - rate)));
   }

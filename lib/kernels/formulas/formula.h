@@ -55,4 +55,13 @@ TRAINER_HD auto load_or_zero(const Cursor& at, const Tensor& tensor, int64_t row
   return tensor ? at.load(line(tensor, row)) : typename Cursor::Value(0.0F);
 }
 
+/// 32 random bits for each index: MurmurHash3's finaliser, with half of the key mixed in before each multiplication.
+template <class Bits>
+TRAINER_HD Bits hashed(Bits index, uint64_t key) {
+  Bits hash = index * 0x9E3779B9U + static_cast<uint32_t>(key);
+  hash = (hash ^ (hash >> 16)) * 0x85EBCA6BU + static_cast<uint32_t>(key >> 32);
+  hash = (hash ^ (hash >> 13)) * 0xC2B2AE35U;
+  return hash ^ (hash >> 16);
+}
+
 }  // namespace trainer::op

@@ -110,25 +110,39 @@ struct Update : Map {
   float second_share = 0;  ///< 1 - beta2, each rounded once
   float eps = 0;
 
+  // Where the moments are bf16 there is no master either. All three are then rounded up or down at random, in proportion
+  // to their distance from each neighbour, so that changes too small for bf16 still add up.
+  bool stochastic = false;
+  uint64_t rounding_key = 0;
+  uint32_t first_element = 0;
+
+  template <class Value, class Cursor>
+  TRAINER_HD Value rounded(Value value, uint64_t which, const Cursor& at) const {
+    if (!stochastic) return value;
+    const auto noise = hashed(at.columns() + first_element, rounding_key * (2 * which + 1)) >> 16;
+    return from_bits((bits_of(value) + noise) & 0xFFFF0000U);
+  }
+
   Extent extent() const { return {1, gradient.cols}; }
   template <class Cursor>
   TRAINER_HD void apply(int64_t /*row*/, const Cursor& at) const {
     if (state->skipped) return;
-    const auto weight = master.load(at);
+    auto weight = master.load(at);
     const auto g = at.load(line(gradient)) * state->gradient_factor;
     auto m = load_or_zero(at, first_moment);
     if (second_moment) {
       auto v = at.load(line(second_moment));
       m = m + (g - m) * first_share;
       v = v + (g * g - v) * second_share;
-      at.store(line(second_moment), v);
+      at.store(line(second_moment), rounded(v, 2, at));
       const auto step = m * (lr * state->first_correction) / (sqrt(v) * state->second_correction + eps);
-      master.store(at, weight * (1 - lr * weight_decay) - step);
+      weight = weight * (1 - lr * weight_decay) - step;
     } else {
       m = m * momentum + g + weight * weight_decay;
-      master.store(at, weight - m * lr);
+      weight = weight - m * lr;
     }
-    if (first_moment) at.store(line(first_moment), m);
+    if (first_moment) at.store(line(first_moment), rounded(m, 1, at));
+    master.store(at, rounded(weight, 0, at));
   }
 };
 

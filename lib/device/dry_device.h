@@ -1,0 +1,47 @@
+#pragma once
+
+#include "device/device.h"
+
+namespace trainer {
+
+/// What a rank can be expected to sustain, in operations or bytes a second.
+struct Speeds {
+  double products = 1;
+  double attention = 1;
+  double half_speed_edge = 0;  ///< a product whose shortest edge is this long runs at half the speed
+  double memory = 1;
+  double link = 1;     ///< to the ranks of the same host
+  double network = 1;  ///< to those of others
+  double shelf = 1;
+  double latency = 0;  ///< seconds for each kernel
+};
+
+/// A device that runs nothing and hands out addresses without memory, but keeps count, and keeps each stream's time.
+/// Running the real code on it gives the forecast.
+class DryDevice : public Device {
+ public:
+  explicit DryDevice(DeviceKind imitated, const Speeds& speeds = {});
+
+  DeviceKind kind() const override { return kind_; }
+  std::string name() const override { return "dry"; }
+  bool is_dry() const override { return true; }
+  Buffer allocate(int64_t bytes, Tier tier) override;
+  int64_t available_memory() const override { return 0; }
+  int64_t peak_memory() const override { return allocated_; }
+
+  /// The sum of all work so far; of `temporary_bytes`, the largest.
+  const Effort& effort() const { return effort_; }
+  /// When the last stream finishes.
+  double seconds() const { return finish_; }
+
+ private:
+  class Timeline;
+
+  DeviceKind kind_;
+  Speeds speeds_;
+  int64_t allocated_ = 0;
+  Effort effort_;
+  double finish_ = 0;
+};
+
+}  // namespace trainer

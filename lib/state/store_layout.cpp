@@ -1,0 +1,116 @@
+// Where the store's arrays rest, and how they divide into parameters.
+
+#include <algorithm>
+
+#include "state/store.h"
+
+namespace trainer {
+
+Slice Slice::narrowed(Range within) const {
+  const auto cut = [&](const Tensor& tensor) { return tensor.col_range(within.shifted(-elements.begin)); };
+  return {param, within, {cut(master.weight), cut(master.rest)}, cut(gradient), {cut(moments[0]), cut(moments[1])}, shelf};
+}
+
+Store::Store(const Setup& setup, Device& device, const Mesh& mesh, const Kernels& kernels, Arena& arena)
+    : setup_(setup),
+      device_(device),
+      mesh_(mesh),
+      compute_(kernels),
+      transfer_(kernels.on(device.transfer())),
+      arena_(arena),
+      states_(setup.units.size()) {
+  const auto is_here = [&](int layer) { return layer >= setup.layers.begin && layer < setup.layers.end; };
+  for (int unit = 0; unit < std::ssize(setup.units); ++unit) {
+    if (std::ranges::any_of(setup.units[unit].layers, is_here)) present_.push_back(unit);
+  }
+  const size_t count = setup.parameters.size();
+  views_ = {std::vector<Tensor>(count), std::vector<Tensor>(count), std::vector<bool>(count)};
+  carve(dry_address(0), dry_address(0));
+  shelf_ = std::make_unique<Shelf>(device, sizes_.shelved, setup.placement.offload_folder);
+  memory_ = device.allocate(sizes_.weights + sizes_.gradients + sizes_.optimizer, Tier::device);
+  carve(memory_.get(), shelf_->base());
+  for (const int unit : present_) {
+    for (const Array& moment : states_[unit].moments) {
+      if (!moment.is_shelved) compute_.zero(moment.home);
+    }
+  }
+}
+
+Range Store::shard_range(const Part& part) const {
+  const int64_t size = round_up(ceil_div(part.size(), mesh_.shard->size()), 16);
+  return Range{0, size}.shifted(size * mesh_.shard->rank());
+}
+
+void Store::carve(std::byte* memory, std::byte* shelf) {
+  enum class Rest { whole, sharded, shelved };
+  sizes_ = {};
+  const auto hold = [&](int64_t& account, DType type, Range shard, Rest rest) -> Array {
+    if (rest == Rest::shelved) {
+      const Tensor home = Tensor::dense(shelf + sizes_.shelved, type, 1, shard.size());
+      sizes_.shelved += round_up(home.bytes(), Shelf::block);
+      return {.home = home, .is_shelved = true};
+    }
+    std::byte* next = memory + sizes_.weights + sizes_.gradients + sizes_.optimizer;
+    const Tensor taken = Tensor::dense(next, type, 1, shard.size() * (rest == Rest::whole ? mesh_.shard->size() : 1));
+    account += round_up(taken.bytes(), 256);
+    return rest == Rest::whole ? Array{taken.col_range(shard), taken.col_range(shard), taken} : Array{taken, taken};
+  };
+  for (const int index : present_) {
+    const Unit& unit = setup_.units[index];
+    State& state = states_[index];
+    const auto rest = [&](bool sharded, Offload level = Offload::all) {
+      return unit.offload >= level ? Rest::shelved : sharded ? Rest::sharded : Rest::whole;
+    };
+    for (const Part::Kind kind : {Part::trained, Part::frozen, Part::quantised}) {
+      state.weights[kind] = hold(sizes_.weights, kind == Part::quantised ? DType::uint8 : setup_.type,
+                                 shard_range(unit.parts[kind]), rest(unit.gathers_weights));
+    }
+    const Range shard = shard_range(unit.parts[Part::trained]);
+    const auto for_optimizer = [&](DType type) { return hold(sizes_.optimizer, type, shard, rest(true, Offload::optimizer)); };
+    const bool narrow = setup_.state_type == StateType::bf16;
+    state.gradient = hold(sizes_.gradients, DType::fp32, shard, rest(unit.scatters_gradient));
+    if (setup_.type != DType::fp32 && !narrow) state.master_rest = for_optimizer(setup_.type == DType::bf16 ? DType::int16 : DType::fp32);
+    for (int i = 0; i < setup_.moments; ++i) state.moments[i] = for_optimizer(narrow ? DType::bf16 : DType::fp32);
+  }
+}
+
+std::vector<Slice> Store::list_slices(int unit, Part::Kind kind, Tensor Array::* where) const {
+  const State& state = states_[unit];
+  const Part& part = setup_.units[unit].parts[kind];
+  Slice shard{.elements = shard_range(part), .master = {state.weights[kind].*where}, .shelf = shelf_.get()};
+  if (kind == Part::trained) {
+    shard.master.rest = state.master_rest.*where;
+    shard.gradient = state.gradient.*where;
+    shard.moments = {state.moments[0].*where, state.moments[1].*where};
+  }
+  std::vector<Slice> slices;
+  for (const auto& [param, span] : part.members) {
+    if (span.overlap(shard.elements).empty()) continue;
+    Slice& slice = slices.emplace_back(shard.narrowed(span.overlap(shard.elements)));
+    const int64_t first = kind == Part::quantised ? 0 : setup_.parameters[param].local_elements().begin;
+    slice.param = param;
+    slice.elements = slice.elements.shifted(first - span.begin);
+  }
+  return slices;
+}
+
+std::vector<Slice> Store::own_share(int unit, const std::vector<Slice>& slices) const {
+  std::vector<Slice> owned;
+  if (setup_.units[unit].layers.front() < setup_.layers.begin) return owned;
+  for (const Slice& slice : slices) {
+    if (setup_.parameters[slice.param].spread == Spread::replicated && mesh_.tensor->rank() > 0) continue;
+    constexpr int64_t grain = 16;  // keeps the shares aligned
+    const Range grains = even_part(ceil_div(slice.elements.size(), grain), mesh_.replica->size(), mesh_.replica->rank());
+    const Range share = Range{grains.begin * grain, grains.end * grain}.shifted(slice.elements.begin).overlap(slice.elements);
+    if (!share.empty()) owned.push_back(slice.narrowed(share));
+  }
+  return owned;
+}
+
+Tensor Store::shaped(const Tensor& flat, const Part::Member& member) const {
+  const ParamSpec& spec = setup_.parameters[member.param];
+  const Tensor elements = flat.col_range(member.span);
+  return spec.is_vector() ? elements.flat() : elements.reshaped(spec.local.size(), spec.cols);
+}
+
+}  // namespace trainer
