@@ -7,6 +7,7 @@
 namespace trainer {
 
 void add_train_command(CLI::App& app);
+void add_plan_command(CLI::App& app);
 void add_check_command(CLI::App& app);
 void add_eval_command(CLI::App& app);
 void add_export_command(CLI::App& app);

@@ -23,23 +23,34 @@ class GroupOfOne : public Group {
 
 class DryGroup : public Group {
  public:
-  DryGroup(int rank, int size, std::vector<Call>* calls) : Group(rank, size), calls_(calls) {}
+  DryGroup(int rank, int size, Reach reach, std::vector<Call>* calls) : Group(rank, size), reach_(reach), calls_(calls) {}
 
-  void all_gather(Stream& /*stream*/, const Tensor& whole, const Tensor& /*part*/) override {
-    note(Call::Kind::all_gather, whole);
+  void all_gather(Stream& stream, const Tensor& whole, const Tensor& /*part*/) override {
+    note(stream, {Call::Kind::all_gather, this, whole.bytes()}, others_share(whole));
   }
-  void reduce_scatter(Stream& /*stream*/, const Tensor& /*part*/, const Tensor& whole) override {
-    note(Call::Kind::reduce_scatter, whole);
+  void reduce_scatter(Stream& stream, const Tensor& /*part*/, const Tensor& whole) override {
+    note(stream, {Call::Kind::reduce_scatter, this, whole.bytes()}, others_share(whole));
   }
-  void all_reduce(Stream& /*stream*/, const Tensor& tensor) override { note(Call::Kind::all_reduce, tensor); }
-  void send(Stream& /*stream*/, const Tensor& tensor, int peer) override { note(Call::Kind::send, tensor, peer); }
-  void receive(Stream& /*stream*/, const Tensor& tensor, int peer) override { note(Call::Kind::receive, tensor, peer); }
+  void all_reduce(Stream& stream, const Tensor& tensor) override {
+    note(stream, {Call::Kind::all_reduce, this, tensor.bytes()}, 2 * others_share(tensor));
+  }
+  void send(Stream& stream, const Tensor& tensor, int peer) override {
+    note(stream, {Call::Kind::send, this, tensor.bytes(), peer}, tensor.bytes());
+  }
+  void receive(Stream& stream, const Tensor& tensor, int peer) override {
+    note(stream, {Call::Kind::receive, this, tensor.bytes(), peer}, 0);
+  }
 
  private:
-  void note(Call::Kind kind, const Tensor& tensor, int peer = -1) {
-    if (calls_ != nullptr && size() > 1) calls_->push_back({kind, this, tensor.bytes(), peer});
+  int64_t others_share(const Tensor& tensor) const { return tensor.bytes() / size() * (size() - 1); }
+
+  void note(Stream& stream, const Call& call, int64_t sent) {
+    if (size() == 1) return;
+    stream.rehearse(reach_ == Reach::host ? Effort{.link_bytes = sent} : Effort{.network_bytes = sent});
+    if (calls_ != nullptr) calls_->push_back(call);
   }
 
+  Reach reach_;
   std::vector<Call>* calls_;
 };
 
@@ -53,8 +64,8 @@ std::unique_ptr<Group> open_group(const Ranks& ranks, [[maybe_unused]] DeviceKin
   return open_mpi_group(ranks);
 }
 
-std::unique_ptr<Group> open_dry_group(int rank, int size, std::vector<Call>* calls) {
-  return std::make_unique<DryGroup>(rank, size, calls);
+std::unique_ptr<Group> open_dry_group(int rank, int size, Reach reach, std::vector<Call>* calls) {
+  return std::make_unique<DryGroup>(rank, size, reach, calls);
 }
 
 }  // namespace trainer

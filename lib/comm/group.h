@@ -47,7 +47,9 @@ struct Call {
   int peer = -1;
 };
 
+enum class Reach { host, network };
+
 /// A group that moves nothing, and appends its calls to `calls` if that is given.
-std::unique_ptr<Group> open_dry_group(int rank, int size, std::vector<Call>* calls);
+std::unique_ptr<Group> open_dry_group(int rank, int size, Reach reach, std::vector<Call>* calls);
 
 }  // namespace trainer

@@ -35,6 +35,6 @@ struct Mesh {
 Mesh open_mesh(const Ranks& ranks, Axes shape, DeviceKind kind);
 
 /// The mesh that `rank` would have, made of dry groups.
-Mesh open_dry_mesh(int rank, Axes shape, std::vector<Call>* calls = nullptr);
+Mesh open_dry_mesh(int rank, Axes shape, int ranks_per_host = 1, std::vector<Call>* calls = nullptr);
 
 }  // namespace trainer

@@ -84,7 +84,7 @@ std::vector<Option> data_options() {
     row("data.sequence_length", FIELD(data.sequence_length), or_auto(whole(2, millions), "null"), experiment,
         "Tokens in a sequence. By default the model's context, at most 2048."),
     row("data.text_field", FIELD(data.text_field), text(), experiment, "The column that holds a row's text."),
-    row("data.prompt", FIELD(data.prompt), or_null(text()), experiment,
+    row("data.prompt", FIELD(data.prompt), or_auto(text(), "null"), experiment,
         "A template over a row's fields, which are named in braces. Its tokens are not targets."),
     row("data.completion", FIELD(data.completion), or_null(text()), experiment,
         "A template for what the model learns to write after the prompt."),

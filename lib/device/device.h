@@ -27,6 +27,8 @@ class Device {
   virtual DeviceKind kind() const = 0;
   virtual std::string name() const = 0;
   virtual bool has_bf16() const { return true; }
+  /// The CPU threads that compute.
+  virtual int threads() const { return 1; }
   virtual bool is_dry() const { return false; }
   virtual bool poisons_released_memory() const { return false; }
 

@@ -2,41 +2,11 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
+#include <utility>
 
 #include "base/error.h"
 
 namespace trainer {
-namespace {
-
-int64_t step_bytes(const Blueprint& blueprint) {
-  return blueprint.micro_batches * batch_words(blueprint.micro_batch_tokens) * size_of(DType::int32);
-}
-
-/// Every buffer grows with the tokens and the targets, so this batch needs the most of each.
-Batch largest_batch(int64_t tokens) {
-  const Tensor words = Tensor::dense(dry_address(0), DType::int32, 1, tokens);
-  const op::Grouping groups{words, words, words};
-  return {tokens, words, words, words, {}, {}, groups, groups, words, words, words, words};
-}
-
-}  // namespace
-
-Footprint rehearse(const Blueprint& blueprint, DeviceKind kind, const Mesh& dry_mesh) {
-  DryDevice device(kind);
-  Executor executor(blueprint, device, dry_mesh, Kernels(device));
-  const std::vector<Batch> batches(blueprint.micro_batches, largest_batch(blueprint.micro_batch_tokens));
-  const auto plan = [&](Rhythm::Goal goal) {
-    executor.arena().begin_rehearsal();
-    executor.run({goal, batches});
-    return executor.arena().end_rehearsal();
-  };
-  Footprint footprint{.evaluation = plan(Rhythm::Goal::evaluate), .store = executor.store().sizes()};
-  footprint.training = plan(Rhythm::Goal::train);
-  const StoreSizes& store = footprint.store;
-  footprint.other = device.peak_memory() - store.weights - store.gradients - store.optimizer + step_bytes(blueprint);
-  return footprint;
-}
 
 Engine::Engine(Blueprint blueprint, Device& device, Mesh mesh, const Kernels& kernels)
     : blueprint_(std::move(blueprint)),
@@ -45,20 +15,30 @@ Engine::Engine(Blueprint blueprint, Device& device, Mesh mesh, const Kernels& ke
       kernels_(kernels),
       footprint_(rehearse(blueprint_, device.kind(), open_dry_mesh(blueprint_.rank, mesh_.shape))),
       executor_(blueprint_, device, mesh_, kernels),
-      device_words_(device.allocate(step_bytes(blueprint_), Tier::device)) {
+      device_words_(device.allocate(batch_bytes(blueprint_), Tier::device)) {
   executor_.arena().reserve(footprint_.arena());
   for (Slot& slot : slots_) {
-    slot.words = device.allocate(step_bytes(blueprint_), Tier::pinned_host);
+    slot.words = device.allocate(batch_bytes(blueprint_), Tier::pinned_host);
     slot.state = device.allocate(sizeof(op::StepState), Tier::pinned_host);
   }
 }
 
 void Engine::train(std::span<const Sequence> sequences, int64_t step, double lr) {
-  queue({.goal = Rhythm::Goal::train, .step = step, .lr = lr}, sequences, nullptr);
+  queue({.goal = Rhythm::Goal::train, .step = step, .lr = lr, .late = late_}, sequences, nullptr);
+  if (!blueprint_.draining.empty()) late_ = {step, lr};
 }
 
 void Engine::evaluate(std::span<const Sequence> sequences, const Decoding* decoding) {
+  if (late_) drain();
   queue({.goal = Rhythm::Goal::evaluate}, sequences, decoding);
+}
+
+void Engine::drain() {
+  if (late_) {
+    executor_.arena().replay(footprint_.plan(Rhythm::Goal::drain));
+    executor_.run({.goal = Rhythm::Goal::drain, .late = std::exchange(late_, {})});
+  }
+  for (Stream* stream : {&device_.compute(), &device_.transfer(), &device_.outbound()}) stream->synchronize();
 }
 
 void Engine::queue(Work work, std::span<const Sequence> sequences, const Decoding* decoding) {
@@ -87,8 +67,8 @@ void Engine::queue(Work work, std::span<const Sequence> sequences, const Decodin
   work.targets = slot.result.targets;
 
   Stream& stream = device_.compute();
-  stream.copy(device_words_.get(), slot.words.get(), step_bytes(blueprint_));
-  executor_.arena().replay(work.goal == Rhythm::Goal::train ? footprint_.training : footprint_.evaluation);
+  stream.copy(device_words_.get(), slot.words.get(), batch_bytes(blueprint_));
+  executor_.arena().replay(footprint_.plan(work.goal));
   executor_.run(work);
   stream.copy(slot.state.get(), optimizer().state(), sizeof(op::StepState));
   slot.done = stream.record();

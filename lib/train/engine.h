@@ -1,21 +1,8 @@
 #pragma once
 
-#include "train/executor.h"
+#include "train/forecast.h"
 
 namespace trainer {
-
-/// A rank's memory, from a rehearsal of its programs on a dry device.
-struct Footprint {
-  ArenaPlan training, evaluation;
-  StoreSizes store;
-  int64_t other = 0;  ///< tables and batches
-
-  int64_t arena() const { return std::max(training.bytes, evaluation.bytes); }
-  int64_t total() const { return store.weights + store.gradients + store.optimizer + other + arena(); }
-};
-
-/// Runs the evaluation program and then the training program, whose communication `dry_mesh` may record.
-Footprint rehearse(const Blueprint& blueprint, DeviceKind kind, const Mesh& dry_mesh);
 
 struct StepResult {
   int64_t tokens = 0;  ///< inputs, over all ranks
@@ -47,6 +34,10 @@ class Engine {
   /// `decoding` is for one sequence on one rank, and lives until the step has finished.
   void evaluate(std::span<const Sequence> sequences, const Decoding* decoding = nullptr);
 
+  /// Makes the updates that offloading has put off until the next step, and waits for all streams. Call it before reading
+  /// the store.
+  void drain();
+
   int64_t unfinished() const { return queued_ - finished_; }
   /// Waits for the oldest unfinished step.
   StepResult finish();
@@ -69,6 +60,7 @@ class Engine {
   Executor executor_;
   Buffer device_words_;
   std::array<Slot, 2> slots_;
+  std::optional<Work::Late> late_;
   int64_t queued_ = 0;
   int64_t finished_ = 0;
 };

@@ -77,6 +77,7 @@ void write_adapter(const fs::path& folder, const ExportedModel& exported, DType 
 
 void export_result(Session& session, const fs::path& folder, const ParamSource& initial) {
   Engine& engine = *session.engine;
+  engine.drain();
   Staging staging(engine.device(), engine.kernels());
   const ParamSource trained =
       gathering_source(engine.store(), session.parameters(), Field::master, staging, session.ranks);

@@ -11,11 +11,13 @@ void Session::open_hardware() {
   const int sharing = ranks_sharing_cores(on_host);
   ranks.together([&] { device = open_device(config.device, on_host.rank(), sharing); });
   const bool on_gpu = device->kind() == DeviceKind::cuda;
-  const int64_t memory = device->available_memory() / (on_gpu ? 1 : on_host.size());
-  const auto most =
-      ranks.largest({on_gpu ? 1 : 0, on_gpu ? 0 : 1, device->has_bf16() ? 0 : 1, -on_host.size(), -memory});
+  const int64_t host_memory = machine::available_memory() / on_host.size();
+  const int64_t memory = device->peak_memory() + (on_gpu ? device->available_memory() : host_memory);
+  const auto most = ranks.largest({on_gpu ? 1 : 0, on_gpu ? 0 : 1, device->has_bf16() ? 0 : 1, -on_host.size(), -memory,
+                                   -host_memory, device->threads()});
   if (most[0] == most[1]) throw SettingError("device", "is auto, and only some ranks have a GPU; set cpu or cuda");
-  hardware = {device->kind(), most[2] == 0, ranks.size(), static_cast<int>(-most[3]), -most[4]};
+  hardware = {device->kind(), most[2] == 0, ranks.size(), static_cast<int>(-most[3]), -most[4], -most[5],
+              static_cast<int>(most[6]), ranks.broadcast(device->name())};
 }
 
 void Session::prepare(Splits splits) {

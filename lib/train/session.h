@@ -1,5 +1,6 @@
 #pragma once
 
+#include "train/engine.h"
 #include "train/inputs.h"
 #include "train/settling.h"
 

@@ -2,6 +2,8 @@
 
 #include "base/error.h"
 #include "data/dataset.h"
+#include "train/plan_text.h"
+#include "train/search.h"
 
 namespace trainer {
 namespace {
@@ -10,42 +12,65 @@ DType type_of(Precision precision) {
   return precision == Precision::fp32 ? DType::fp32 : precision == Precision::bf16 ? DType::bf16 : DType::fp16;
 }
 
-int data_ranks(const ParallelConfig& parallel, const Hardware& hardware) {
-  const int64_t per_copy = parallel.tensor * parallel.pipeline;
-  if (hardware.ranks % per_copy != 0) {
-    throw SettingError(parallel.tensor > 1 ? "parallel.tensor" : "parallel.pipeline",
-                       "needs a multiple of {} ranks (tensor {} x pipeline {}), but there are {}", per_copy,
-                       parallel.tensor, parallel.pipeline, hardware.ranks);
+/// The divisors of `whole`, for a message.
+std::string divisors_of(int64_t whole) {
+  std::vector<std::string> divisors;
+  for (int64_t part = 1; part <= whole; ++part) {
+    if (whole % part == 0) divisors.push_back(std::to_string(part));
   }
-  return static_cast<int>(hardware.ranks / per_copy);
+  return list_of(divisors);
 }
 
-Layout layout_for(const RunConfig& config, const Recipe& recipe, const Hardware& hardware) {
-  const ParallelConfig& parallel = config.parallel;
+int shard_ranks(const ParallelConfig& parallel, const Hardware& hardware) {
   const int data = data_ranks(parallel, hardware);
-  const int shard = parallel.sharding == Sharding::none ? 1 : static_cast<int>(parallel.shard_group.value_or(data));
+  const int64_t shard = parallel.sharding == Sharding::none ? 1 : parallel.shard_group.value_or(data);
   if (data % shard != 0) {
-    throw SettingError("parallel.shard_group", "is {}, which does not divide the {} data-parallel ranks", shard, data);
+    throw SettingError("parallel.shard_group", "is {}, which does not divide the {} data-parallel ranks; use {}", shard, data, divisors_of(data));
   }
-  Layout layout{.mesh = {static_cast<int>(parallel.pipeline), data / shard, shard, static_cast<int>(parallel.tensor)},
-                .placement = {shard > 1 && parallel.sharding >= Sharding::zero2,
-                              shard > 1 && parallel.sharding == Sharding::zero3, type_of(parallel.reduce_dtype)},
-                .unit = parallel.unit,
-                .recompute = *config.memory.recompute,
-                .micro_batch_size = std::min(*config.train.micro_batch_size, ceil_div(recipe.batch_size, data)),
-                .schedule = parallel.schedule};
-  if (layout.recompute == Recompute::full && layout.placement.shard_gradients && parallel.pipeline == 1)
-    layout.wave = 4;
-  if (hardware.kind == DeviceKind::cuda) layout.logit_bytes *= 4;
-  return layout;
-}
-
-template <class T>
-std::vector<T> given_or(const std::optional<T>& given, std::vector<T> choices) {
-  return given ? std::vector<T>{*given} : choices;
+  const int64_t span = shard * parallel.tensor;
+  if (shard < data && hardware.ranks_per_host % span != 0 && span % hardware.ranks_per_host != 0) {
+    throw SettingError("parallel.shard_group", "is {}, so groups would straddle hosts of {} ranks; use {}", shard,
+                       hardware.ranks_per_host, divisors_of(hardware.ranks_per_host / parallel.tensor));
+  }
+  return static_cast<int>(shard);
 }
 
 }  // namespace
+
+int data_ranks(const ParallelConfig& parallel, const Hardware& hardware) {
+  if (hardware.ranks_per_host % parallel.tensor != 0) {
+    throw SettingError("parallel.tensor", "is {}, which does not divide the {} ranks of a host; use {}", parallel.tensor,
+                       hardware.ranks_per_host, divisors_of(hardware.ranks_per_host));
+  }
+  const int64_t groups = hardware.ranks / parallel.tensor;
+  if (hardware.ranks % (parallel.tensor * parallel.pipeline) != 0) {
+    throw SettingError("parallel.pipeline", "is {}, which does not divide {} ranks / tensor {} = {}; use {}",
+                       parallel.pipeline, hardware.ranks, parallel.tensor, groups, divisors_of(groups));
+  }
+  return static_cast<int>(groups / parallel.pipeline);
+}
+
+Layout layout_of(const RunConfig& config, const Recipe& recipe, const Hardware& hardware) {
+  const ParallelConfig& parallel = config.parallel;
+  const MemoryConfig& memory = config.memory;
+  const int data = data_ranks(parallel, hardware);
+  const int shard = shard_ranks(parallel, hardware);
+  const int64_t micro_batch_size = std::min(*config.train.micro_batch_size, ceil_div(recipe.batch_size, data));
+  return {.mesh = {static_cast<int>(parallel.pipeline), data / shard, shard, static_cast<int>(parallel.tensor)},
+          .placement = {.shard_gradients = shard > 1 && parallel.sharding >= Sharding::zero2,
+                        .shard_weights = shard > 1 && parallel.sharding == Sharding::zero3,
+                        .reduce_type = type_of(parallel.reduce_dtype),
+                        .offload = *memory.offload,
+                        .offloaded_units = *memory.offloaded_units,
+                        .offload_folder = memory.offload_path},
+          .unit = parallel.unit,
+          .recompute = *memory.recompute,
+          .recomputed_blocks = *memory.recomputed_blocks,
+          .micro_batch_size = micro_batch_size,
+          .wave = static_cast<int>(std::min(*memory.wave, ceil_div(recipe.batch_size, data * micro_batch_size))),
+          .schedule = parallel.schedule,
+          .logit_bytes = int64_t{hardware.kind == DeviceKind::cuda ? 512 : 128} << 20};
+}
 
 Recipe settle_recipe(RunConfig& config, const Architecture& architecture, const Hardware& hardware, bool trains) {
   TrainConfig& train = config.train;
@@ -57,6 +82,12 @@ Recipe settle_recipe(RunConfig& config, const Architecture& architecture, const 
   }
   if (train.precision == Precision::bf16 && !hardware.has_bf16) {
     throw SettingError("train.precision", "is bf16, which GPUs before Ampere lack; use fp16");
+  }
+  if (config.optimizer.state == StateType::bf16 && train.precision != Precision::bf16 && trains) {
+    throw SettingError("optimizer.state", "is bf16, which needs train.precision: bf16");
+  }
+  if (config.parallel.reduce_dtype == Precision::fp16 && train.precision != Precision::fp16) {
+    throw SettingError("parallel.reduce_dtype", "is fp16, in which gradients vanish without train.precision: fp16's loss scale; use bf16");
   }
   if (!train.batch_size) train.batch_size = std::max(8, hardware.ranks);
   config.data.sequence_length = sequence_length(config.data, architecture.context);
@@ -71,35 +102,14 @@ Recipe settle_recipe(RunConfig& config, const Architecture& architecture, const 
 }
 
 Layout settle_layout(RunConfig& config, const Recipe& recipe, const Hardware& hardware) {
-  const int64_t per_rank = ceil_div(recipe.batch_size, data_ranks(config.parallel, hardware));
-  const int64_t enough_tokens = hardware.kind == DeviceKind::cpu ? 2048 : 16384;
-  std::vector<int64_t> sizes;
-  for (int64_t size = std::min(per_rank, ceil_div(enough_tokens, recipe.sequence_length)); size > 0; size /= 2)
-    sizes.push_back(size);
-
-  const int64_t limit = config.memory.limit.value_or(hardware.memory);
-  int64_t least = INT64_MAX;
-  for (const Recompute recompute :
-       given_or(config.memory.recompute, {Recompute::none, Recompute::light, Recompute::full})) {
-    for (const Sharding sharding :
-         given_or(config.parallel.sharding, {Sharding::zero1, Sharding::zero2, Sharding::zero3})) {
-      for (const int64_t size : given_or(config.train.micro_batch_size, sizes)) {
-        RunConfig candidate = config;
-        candidate.memory.recompute = recompute;
-        candidate.parallel.sharding = sharding;
-        candidate.train.micro_batch_size = size;
-        const Layout layout = layout_for(candidate, recipe, hardware);
-        const int64_t bytes =
-            rehearse(Blueprint(recipe, layout, 0), hardware.kind, open_dry_mesh(0, layout.mesh)).total();
-        least = std::min(least, bytes);
-        if (bytes > limit) continue;
-        config = candidate;
-        return layout;
-      }
-    }
+  const Plan plan = best_plan(config, recipe, hardware);
+  if (!plan.fits) {
+    throw SettingError("memory.limit", "is {} a rank{}, but this run needs {}. {}", format_bytes(memory_limit(config, hardware)),
+                       config.memory.limit ? "" : " (what is free)", format_bytes(plan.forecast.peak()),
+                       remedy_text(plan, alternative_plans(config, recipe, hardware), hardware));
   }
-  throw SettingError("memory.limit", "is {} a rank, but the run needs at least {}", format_bytes(limit),
-                     format_bytes(least));
+  config = plan.config;
+  return plan.layout;
 }
 
 }  // namespace trainer

@@ -3,6 +3,8 @@
 #include <catch2/catch_test_macros.hpp>
 #include <format>
 
+#include "support/devices.h"
+#include "support/folders.h"
 #include "train/trial.h"
 
 namespace trainer {
@@ -59,9 +61,9 @@ constexpr std::array features{
     Feature{"gptj", "QLoRA", quantised},
 };
 
-constexpr Placement zero1{};
-constexpr Placement zero2{true, false};
-constexpr Placement zero3{true, true};
+const Placement zero1{};
+const Placement zero2{true, false};
+const Placement zero3{true, true};
 constexpr UnitSize sublayer{UnitSize::Kind::sublayer};
 constexpr UnitSize two_blocks{UnitSize::Kind::parameters, 5000};
 
@@ -70,7 +72,7 @@ std::vector<Layout> data_parallel_layouts() {
   std::vector<Layout> layouts;
   for (const int ranks : {1, 2, 3, 8}) {
     std::vector<std::pair<Axes, Placement>> shardings{{{1, ranks}, zero1}};
-    for (const Placement placement : {zero1, zero2, zero3}) shardings.push_back({{1, 1, ranks}, placement});
+    for (const Placement& placement : {zero1, zero2, zero3}) shardings.push_back({{1, 1, ranks}, placement});
     if (ranks == 8) shardings.insert(shardings.end(), {{{1, 2, 4}, zero3}, {{1, 4, 2}, zero1}, {{1, 2, 4}, zero2}});
     for (const auto& [mesh, placement] : shardings) {
       for (const Recompute recompute : {Recompute::none, Recompute::light, Recompute::full}) {
@@ -146,6 +148,9 @@ void check_layout(const Recipe& recipe, const Layout& layout, Pacing pacing, dou
   }
 }
 
+/// Flash attention's backward pass adds in no fixed order, so a GPU repeats nothing bit for bit.
+const bool on_gpu = test::wants_gpu();
+
 constexpr std::array pacings{Pacing::threads, Pacing::hold_all, Pacing::hold_compute};
 
 }  // namespace
@@ -187,8 +192,38 @@ TEST_CASE("16-bit types and reductions reproduce one rank, within their rounding
   }
 }
 
+TEST_CASE("offloading, to host memory or disk, changes no bit") {
+  const test::ScratchFolder folder;
+  const Ranks& world = test::world();
+  size_t turn = 0;
+  for (const Axes mesh : {Axes{}, Axes{1, 1, 2}, Axes{1, 2, 3}, Axes{2, 1, 2, 2}}) {
+    if (mesh.ranks() > world.size()) continue;
+    const Ranks ranks = world.split(world.rank() < mesh.ranks() ? 0 : 1, world.rank());
+    for (const Feature& feature : world.rank() < mesh.ranks() ? std::span<const Feature>(features) : std::span<const Feature>{}) {
+      Recipe recipe = recipe_for(feature);
+      recipe.optimizer = {.weight_decay = 0.1, .state = turn % 6 == 1 ? StateType::bf16 : StateType::fp32};
+      recipe.type = std::array{DType::fp32, DType::bf16, DType::fp16}[turn++ % 3];
+      Layout layout{.mesh = mesh, .placement = zero3, .recompute = Recompute::full, .wave = mesh.pipeline > 1 ? 1 : 2};
+      if (turn % 4 == 0) layout.placement = zero1;
+      const test::Outcome resident = test::run_trial(recipe, layout, ranks);
+      for (const Pacing pacing : pacings) {
+        const bool all = layout.placement.shard_weights && pacing != pacings[turn % 3];
+        layout.placement.offload = all ? Offload::all : Offload::optimizer;
+        layout.placement.offloaded_units = pacing == Pacing::hold_all && turn % 2 == 0 ? 2 : 99;
+        layout.placement.offload_folder = turn % 5 < 2 ? std::optional(folder.path().string()) : std::nullopt;
+        const test::Outcome offloaded = test::run_trial(recipe, layout, ranks, pacing);
+        if (!ranks.leads()) continue;
+        CAPTURE(feature.family, feature.name, describe(layout), pacing, recipe.type, all);
+        CHECK(test::worst_difference(offloaded.weights, resident.weights).first <= (on_gpu ? 0.1 : 0));
+        CHECK(std::abs(offloaded.losses.back() - resident.losses.back()) <= (on_gpu ? 0.02 : 0));
+      }
+    }
+  }
+  CHECK(fs::is_empty(folder.path()));
+}
+
 TEST_CASE("recomputation changes no bit") {
-  if (!test::world().leads() || std::getenv("TRAINER_TEST_DEVICE") != nullptr) return;
+  if (!test::world().leads() || on_gpu) return;
   for (const Feature& feature : features) {
     const test::Outcome kept = test::run_trial(recipe_for(feature), {}, {});
     for (const Recompute recompute : {Recompute::light, Recompute::full}) {

@@ -72,6 +72,7 @@ Outcome run_trial(const Recipe& recipe, const Layout& layout, const Ranks& ranks
   engine.evaluate(sequences_for(recipe, recipe.batch_size - 1, 3));
   finish();
 
+  engine.drain();
   Staging staging(*device, engine.kernels());
   for (const auto& [field, values] :
        {std::pair{Field::gradient, &outcome.gradients}, {Field::master, &outcome.weights}}) {

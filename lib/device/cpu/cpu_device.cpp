@@ -142,6 +142,7 @@ class CpuDevice : public Device {
 
   DeviceKind kind() const override { return DeviceKind::cpu; }
   std::string name() const override { return std::format("CPU, {} thread{}", threads_, threads_ == 1 ? "" : "s"); }
+  int threads() const override { return threads_; }
   bool poisons_released_memory() const override { return pacing_ != Pacing::threads; }
   int64_t available_memory() const override { return machine::available_memory(); }
   int64_t peak_memory() const override { return machine::peak_resident_memory(); }

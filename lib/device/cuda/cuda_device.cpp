@@ -5,13 +5,36 @@
 #include <c10/cuda/CUDAStream.h>
 #include <cuda_runtime_api.h>
 
+#include <mutex>
+
 #include "base/error.h"
 
 namespace trainer {
 namespace {
 
+/// What a function that a stream ran on the host threw. Whoever next waits for any stream gets it.
+struct HostFailure {
+  std::mutex mutex;
+  std::exception_ptr thrown;
+};
+
+struct HostCall {
+  std::function<void()> work;
+  std::shared_ptr<HostFailure> failure;
+
+  static void run(void* data) {
+    const std::unique_ptr<HostCall> call(static_cast<HostCall*>(data));
+    try {
+      call->work();
+    } catch (...) {
+      const std::lock_guard lock(call->failure->mutex);
+      call->failure->thrown = std::current_exception();
+    }
+  }
+};
+
 struct CudaMarker : Event::Marker {
-  explicit CudaMarker(cudaStream_t stream) {
+  CudaMarker(cudaStream_t stream, std::shared_ptr<HostFailure> of_device) : failure(std::move(of_device)) {
     check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync), "create an event");
     check_cuda(cudaEventRecord(event, stream), "record an event");
   }
@@ -19,8 +42,13 @@ struct CudaMarker : Event::Marker {
   CudaMarker& operator=(const CudaMarker&) = delete;
   ~CudaMarker() override { cudaEventDestroy(event); }
 
-  void synchronize() override { check_cuda(cudaEventSynchronize(event), "finish queued work"); }
+  void synchronize() override {
+    check_cuda(cudaEventSynchronize(event), "finish queued work");
+    const std::lock_guard lock(failure->mutex);
+    if (failure->thrown) std::rethrow_exception(failure->thrown);
+  }
 
+  std::shared_ptr<HostFailure> failure;
   cudaEvent_t event = nullptr;
 };
 
@@ -28,11 +56,15 @@ struct CudaMarker : Event::Marker {
 /// GPU current, since any thread may call.
 class CudaStream : public Stream {
  public:
-  CudaStream(c10::DeviceIndex gpu, bool urgent) : stream_(c10::cuda::getStreamFromPool(urgent, gpu)) {}
+  CudaStream(c10::DeviceIndex gpu, bool urgent, std::shared_ptr<HostFailure> failure)
+      : stream_(c10::cuda::getStreamFromPool(urgent, gpu)), failure_(std::move(failure)) {}
 
   void submit(std::function<void()> work) override {
     const c10::cuda::CUDAStreamGuard guard(stream_);
     work();
+  }
+  void call(std::function<void()> work) override {
+    submit([&] { check_cuda(cudaLaunchHostFunc(stream_, HostCall::run, new HostCall{std::move(work), failure_}), "queue a call"); });
   }
   void copy(void* to, const void* from, int64_t bytes) override {
     if (bytes > 0) submit([&] { check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copy"); });
@@ -42,7 +74,7 @@ class CudaStream : public Stream {
   }
   Event record() override {
     const c10::cuda::CUDAStreamGuard guard(stream_);
-    return Event(std::make_shared<CudaMarker>(stream_));
+    return Event(std::make_shared<CudaMarker>(stream_, failure_));
   }
   void wait(const Event& event) override {
     if (const auto* marker = dynamic_cast<CudaMarker*>(event.marker())) {
@@ -53,6 +85,7 @@ class CudaStream : public Stream {
 
  private:
   c10::cuda::CUDAStream stream_;
+  std::shared_ptr<HostFailure> failure_;
 };
 
 class CudaDevice : public Device {
@@ -62,9 +95,7 @@ class CudaDevice : public Device {
     check_cuda(cudaGetDeviceProperties(&properties_, gpu), "query the GPU");
     // LibTorch starts its allocator with the first tensor that it owns, but cuBLAS's workspace is needed before that.
     at::globalContext().lazyInitDevice(at::kCUDA);
-    compute_ = std::make_unique<CudaStream>(gpu, false);
-    transfer_ = std::make_unique<CudaStream>(gpu, true);
-    save_ = std::make_unique<CudaStream>(gpu, false);
+    for (size_t i = 0; i < streams_.size(); ++i) streams_[i] = std::make_unique<CudaStream>(gpu, i == 1, failure_);
   }
 
   DeviceKind kind() const override { return DeviceKind::cuda; }
@@ -98,6 +129,7 @@ class CudaDevice : public Device {
  private:
   c10::DeviceIndex gpu_;
   cudaDeviceProp properties_{};
+  std::shared_ptr<HostFailure> failure_ = std::make_shared<HostFailure>();
 };
 
 /// CUDA's own message is the same for a missing driver and an old one.

@@ -1,0 +1,121 @@
+#include "train/forecast.h"
+
+#include "checkpoint/staging.h"
+#include "plan/schedule.h"
+
+namespace trainer {
+namespace {
+
+/// Every buffer grows with the tokens and the targets, so this batch needs the most of each.
+Batch largest_batch(const Blueprint& blueprint) {
+  const int64_t tokens = blueprint.micro_batch_tokens;
+  const Tensor words = Tensor::dense(dry_address(0), DType::int32, 1, tokens);
+  const Boundaries sequences{.longest = blueprint.recipe.sequence_length};
+  const op::Grouping groups{words, words, words};
+  return {tokens, words, words, words, sequences, sequences, groups, groups, words, words, words, words};
+}
+
+/// The host memory in which an export rearranges its largest tensor.
+int64_t export_bytes(const Blueprint& blueprint) {
+  int64_t largest = 0;
+  for (const ParamSpec& spec : blueprint.decoder.parameters) {
+    const bool exported = spec.tuned || !blueprint.recipe.tuning.lora;
+    if (exported && (spec.source.transposed || !spec.part.empty())) largest = std::max(largest, spec.size() * (spec.part.empty() ? 1 : 3));
+  }
+  return largest * size_of(blueprint.recipe.type);
+}
+
+int64_t runtime_bytes(const Blueprint& blueprint, const Footprint& footprint, const Hardware& hardware) {
+  constexpr int64_t mebibyte = 1 << 20;
+  const int64_t temporaries = footprint.effort.temporary_bytes;
+  if (hardware.kind == DeviceKind::cuda) {
+    // The context with cuBLAS, and NCCL's buffers for each group. LibTorch's cache may keep two sizes of temporaries.
+    const Axes& mesh = blueprint.layout.mesh;
+    const int groups = std::ranges::count_if(std::array{mesh.pipeline, mesh.replica, mesh.shard, mesh.tensor, mesh.ranks()},
+                                             [](int size) { return size > 1; });
+    return (1280 + 512 * groups) * mebibyte + 2 * temporaries;
+  }
+  const bool widens = blueprint.recipe.type != DType::fp32;
+  const int64_t each_thread = temporaries + (widens ? 20 : 4) * mebibyte;
+  const int64_t windows = footprint.shelved > 0 ? 4 * Shelf::window_bytes + 4 * Staging::bytes : 0;
+  const int64_t mpi = hardware.ranks > 1 ? 24 * mebibyte : 0;
+  return 56 * mebibyte + mpi + hardware.threads * each_thread + windows + export_bytes(blueprint);
+}
+
+Forecast forecast_rank(const Blueprint& blueprint, const Hardware& hardware) {
+  const bool to_disk = blueprint.layout.placement.offload_folder.has_value();
+  const Mesh mesh = open_dry_mesh(blueprint.rank, blueprint.layout.mesh, hardware.ranks_per_host);
+  const Footprint footprint = rehearse(blueprint, hardware.kind, mesh, speeds_of(hardware, blueprint.recipe.type, to_disk));
+  const int64_t activations = std::ranges::max_element(footprint.plans, {}, &ArenaPlan::bytes)->activation_bytes();
+  // On the CPU, offloading to host memory saves nothing.
+  const int64_t still_here = hardware.kind == DeviceKind::cpu && !to_disk ? footprint.shelved : 0;
+  return {.weights = footprint.store.weights,
+          .gradients = footprint.store.gradients,
+          .optimizer = footprint.store.optimizer,
+          .activations = activations,
+          .buffers = footprint.arena() - activations + footprint.other + still_here,
+          .runtime = runtime_bytes(blueprint, footprint, hardware),
+          .host_memory = to_disk ? 0 : footprint.shelved - still_here,
+          .disk = to_disk ? footprint.shelved : 0,
+          .sent_bytes = footprint.effort.link_bytes + footprint.effort.network_bytes,
+          .offloaded_bytes = footprint.effort.shelf_bytes,
+          .seconds = footprint.seconds};
+}
+
+}  // namespace
+
+int64_t batch_bytes(const Blueprint& blueprint) {
+  return blueprint.micro_batches * batch_words(blueprint.micro_batch_tokens) * size_of(DType::int32);
+}
+
+Footprint rehearse(const Blueprint& blueprint, DeviceKind kind, const Mesh& dry_mesh, const Speeds& speeds) {
+  DryDevice device(kind, speeds);
+  Executor executor(blueprint, device, dry_mesh, Kernels(device));
+  const std::vector<Batch> batches(blueprint.micro_batches, largest_batch(blueprint));
+  Footprint footprint{.store = executor.store().sizes(), .shelved = executor.shelved_bytes()};
+  const double start = device.seconds();
+  for (const Rhythm::Goal goal : {Rhythm::Goal::train, Rhythm::Goal::evaluate, Rhythm::Goal::drain}) {
+    executor.arena().begin_rehearsal();
+    executor.run({.goal = goal, .batches = batches, .late = Work::Late{}});
+    footprint.plans.at(static_cast<size_t>(goal)) = executor.arena().end_rehearsal();
+    if (goal != (blueprint.recipe.tuning.trains ? Rhythm::Goal::train : Rhythm::Goal::evaluate)) continue;
+    footprint.effort = device.effort();
+    footprint.seconds = device.seconds() - start;
+  }
+  const StoreSizes& store = footprint.store;
+  const int64_t copies_of_batches = kind == DeviceKind::cpu ? 3 : 1;
+  footprint.other = device.peak_memory() - store.weights - store.gradients - store.optimizer + copies_of_batches * batch_bytes(blueprint);
+  return footprint;
+}
+
+Forecast forecast(const Recipe& recipe, const Layout& layout, const Hardware& hardware, Detail detail) {
+  const int64_t per_micro_batch = layout.micro_batch_size * layout.mesh.data();
+  const int64_t micro_batches = ceil_div(recipe.batch_size, per_micro_batch);
+  // Beyond a few hundred micro-batches, even the exact forecast has seen all there is to see.
+  const int64_t enough = detail == Detail::exact ? 256 : 2 * layout.mesh.pipeline;
+  const int64_t rehearsed = std::min(micro_batches, round_up(enough, layout.wave));
+  Recipe shortened = recipe;
+  shortened.batch_size = std::min(recipe.batch_size, rehearsed * per_micro_batch);
+
+  Forecast worst;
+  double seconds = 0;
+  double idle = 0;
+  for (int stage = 0; stage < layout.mesh.pipeline; ++stage) {
+    const Blueprint blueprint(shortened, layout, stage * layout.mesh.data() * layout.mesh.tensor);
+    const Forecast own = forecast_rank(blueprint, hardware);
+    if (own.peak() > worst.peak()) worst = own;
+    seconds = std::max(seconds, own.seconds);
+    if (stage != 1) continue;
+    Rhythm rhythm = blueprint.rhythm(recipe.tuning.trains ? Rhythm::Goal::train : Rhythm::Goal::evaluate);
+    rhythm.micro_batches = static_cast<int>(micro_batches);
+    idle = idle_share(blueprint.outline, rhythm);
+  }
+  const double scale = static_cast<double>(micro_batches) / static_cast<double>(rehearsed);
+  worst.seconds = scale * seconds / (1 - idle);
+  worst.idle_share = idle;
+  worst.sent_bytes = std::llround(scale * static_cast<double>(worst.sent_bytes));
+  worst.offloaded_bytes = std::llround(scale * static_cast<double>(worst.offloaded_bytes));
+  return worst;
+}
+
+}  // namespace trainer

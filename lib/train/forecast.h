@@ -1,0 +1,53 @@
+#pragma once
+
+#include "plan/hardware.h"
+#include "train/executor.h"
+
+namespace trainer {
+
+/// What a rehearsal of a rank's programs on a dry device shows.
+struct Footprint {
+  std::array<ArenaPlan, 3> plans;  ///< by Rhythm::Goal
+  StoreSizes store;
+  int64_t other = 0;  ///< tables and batches
+  int64_t shelved = 0;
+  Effort effort;  ///< of one step, which takes
+  double seconds = 0;
+
+  const ArenaPlan& plan(Rhythm::Goal goal) const { return plans.at(static_cast<size_t>(goal)); }
+  int64_t arena() const { return std::max({plans[0].bytes, plans[1].bytes, plans[2].bytes}); }
+};
+
+/// Runs the training program first, if there is one; `dry_mesh` may record its communication.
+Footprint rehearse(const Blueprint& blueprint, DeviceKind kind, const Mesh& dry_mesh, const Speeds& speeds = {});
+
+/// The bytes that a step's batches take.
+int64_t batch_bytes(const Blueprint& blueprint);
+
+/// The rank that needs the most memory, and the speed of the whole job.
+struct Forecast {
+  int64_t weights = 0;
+  int64_t gradients = 0;
+  int64_t optimizer = 0;
+  int64_t activations = 0;
+  int64_t buffers = 0;  ///< gathered weights, whole gradients, state that is being updated, tables
+  int64_t runtime = 0;  ///< an allowance for the program, its libraries and their temporaries
+
+  int64_t host_memory = 0;  ///< offloaded, beside the above
+  int64_t disk = 0;
+  int64_t sent_bytes = 0;       ///< a step, to other ranks
+  int64_t offloaded_bytes = 0;  ///< a step, in and out
+  double seconds = 0;           ///< a step
+  double idle_share = 0;        ///< of a pipeline
+
+  int64_t peak() const { return weights + gradients + optimizer + activations + buffers + runtime; }
+};
+
+enum class Detail {
+  exact,
+  sampled,  ///< from the step's first few waves, for a search
+};
+
+Forecast forecast(const Recipe& recipe, const Layout& layout, const Hardware& hardware, Detail detail = Detail::exact);
+
+}  // namespace trainer

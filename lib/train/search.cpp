@@ -1,0 +1,199 @@
+#include "train/search.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "train/settling.h"
+
+namespace trainer {
+namespace {
+
+template <class T>
+std::vector<T> given_or(const std::optional<T>& given, std::vector<T> choices) {
+  return given ? std::vector<T>{*given} : std::move(choices);
+}
+
+/// Estimates within half a percent count as equal, so that the simpler plan, which is tried first, wins.
+int64_t pace(const Plan& plan) { return std::llround(200 * std::log(plan.forecast.seconds)); }
+
+/// Recomputing or offloading more always costs time and saves memory, which bounds the search.
+class Search {
+ public:
+  Search(const RunConfig& config, const Recipe& recipe, const Hardware& hardware)
+      : given_(config), recipe_(recipe), hardware_(hardware), data_(data_ranks(config.parallel, hardware)) {
+    RunConfig candidate = config;
+    const Layout plain{.mesh = {.pipeline = static_cast<int>(config.parallel.pipeline)}, .unit = config.parallel.unit};
+    Recipe one_sequence = recipe;
+    one_sequence.batch_size = 1;
+    units_ = std::ssize(Blueprint(one_sequence, plain, 0).units);
+    for (const auto& [sharding, group] : shardings()) {
+      candidate.parallel.sharding = sharding;
+      candidate.parallel.shard_group = group;
+      for (const int64_t size : micro_batch_sizes()) {
+        candidate.train.micro_batch_size = size;
+        relieve(candidate);
+      }
+    }
+  }
+
+  /// Those that fit, the fastest first; else the smallest alone.
+  std::vector<Plan> results(size_t most) {
+    constexpr size_t refined = 3;
+    std::ranges::stable_sort(fitting_, {}, pace);
+    for (size_t i = 0; i < std::min(refined, fitting_.size()); ++i) refine(fitting_[i]);
+    std::ranges::stable_sort(fitting_, {}, pace);
+    std::vector<Plan> plans;
+    for (const Plan& sampled : fitting_) {
+      const auto alike = [&](const Plan& plan) { return plan.config.parallel.sharding == sampled.config.parallel.sharding; };
+      if (plans.size() == most || std::ranges::any_of(plans, alike)) continue;
+      if (const Plan plan = try_out(sampled.config, Detail::exact); plan.fits) plans.push_back(plan);
+    }
+    if (plans.empty()) plans.push_back(try_out(smallest_->config, Detail::exact));
+    return plans;
+  }
+
+ private:
+  using Group = std::optional<int64_t>;
+
+  std::vector<std::pair<Sharding, Group>> shardings() const {
+    const ParallelConfig& parallel = given_.parallel;
+    if (parallel.sharding) return {{*parallel.sharding, parallel.shard_group}};
+    if (data_ == 1 && !parallel.shard_group) return {{Sharding::none, {}}};
+    std::vector<std::pair<Sharding, Group>> choices;
+    for (const Sharding sharding : {Sharding::zero1, Sharding::zero2, Sharding::zero3}) choices.emplace_back(sharding, parallel.shard_group);
+    const int64_t on_host = hardware_.ranks_per_host / parallel.tensor;
+    if (!parallel.shard_group && on_host > 1 && on_host < data_ && data_ % on_host == 0) choices.emplace_back(Sharding::zero3, on_host);
+    return choices;
+  }
+
+  std::vector<int64_t> micro_batch_sizes() const {
+    const int64_t enough_tokens = hardware_.kind == DeviceKind::cpu ? 2048 : 16384;
+    const int64_t per_rank = ceil_div(recipe_.batch_size, data_);
+    std::vector<int64_t> sizes;
+    for (int64_t size = std::min(per_rank, ceil_div(enough_tokens, recipe_.sequence_length)); size > 0; size /= 2) {
+      sizes.push_back(ceil_div(per_rank, ceil_div(per_rank, size)));
+    }
+    return given_or(given_.train.micro_batch_size, sizes);
+  }
+
+  std::vector<int64_t> waves(const RunConfig& config) const {
+    const bool moves = config.memory.offload != Offload::none || (data_ > 1 && config.parallel.sharding >= Sharding::zero2);
+    const int64_t micro_batches = ceil_div(recipe_.batch_size, data_ * *config.train.micro_batch_size);
+    std::vector<int64_t> choices{1};
+    while (moves && config.parallel.pipeline == 1 && choices.back() < std::min<int64_t>(micro_batches, 64)) {
+      choices.push_back(std::min(4 * choices.back(), micro_batches));
+    }
+    return given_or(given_.memory.wave, choices);
+  }
+
+  /// Tries ever more recomputation and offloading, for one sharding and micro-batch size.
+  void relieve(RunConfig config) {
+    MemoryConfig& memory = config.memory;
+    std::vector offloads{Offload::none};
+    if (hardware_.kind == DeviceKind::cuda || memory.offload_path) offloads.insert(offloads.end(), {Offload::optimizer, Offload::all});
+    std::vector recomputes{Recompute::none};
+    if (recipe_.tuning.trains) recomputes.insert(recomputes.end(), {Recompute::light, Recompute::full});
+    recomputes = given_or(given_.memory.recompute, recomputes);
+
+    for (const Offload offload : given_or(given_.memory.offload, offloads)) {
+      memory.offload = offload;
+      memory.offloaded_units = offload == Offload::none ? 0 : given_.memory.offloaded_units.value_or(units_);
+      bool fits_without_recomputing = false;
+      for (const int64_t wave : waves(config)) {
+        memory.wave = wave;
+        const std::optional<Recompute> needed = least_recomputation(config, recomputes);
+        if (!needed) break;
+        fits_without_recomputing = *needed == recomputes.front();
+      }
+      if (fits_without_recomputing) return;
+    }
+  }
+
+  /// Empty if none fits.
+  std::optional<Recompute> least_recomputation(RunConfig config, const std::vector<Recompute>& recomputes) {
+    const auto with = [&](Recompute recompute) {
+      config.memory.recompute = recompute;
+      config.memory.recomputed_blocks = recompute == Recompute::none ? 0 : given_.memory.recomputed_blocks.value_or(recipe_.architecture.layers);
+      Plan plan = try_out(config, Detail::sampled);
+      if (!smallest_ || plan.forecast.peak() < smallest_->forecast.peak()) smallest_ = plan;
+      return plan;
+    };
+    const Plan heaviest = with(recomputes.back());
+    if (!heaviest.fits) return {};
+    for (const Recompute recompute : recomputes) {
+      Plan plan = recompute == recomputes.back() ? heaviest : with(recompute);
+      if (!plan.fits) continue;
+      fitting_.push_back(std::move(plan));
+      return recompute;
+    }
+    return {};
+  }
+
+  /// Offloads, and then recomputes, no more than it must.
+  void refine(Plan& plan) const {
+    const auto lower = [&](std::optional<int64_t> MemoryConfig::* count) {
+      for (int64_t too_few = 0; too_few + 1 < *(plan.config.memory.*count);) {
+        RunConfig config = plan.config;
+        config.memory.*count = (too_few + *(config.memory.*count)) / 2;
+        if (Plan lighter = try_out(config, Detail::sampled); lighter.fits) {
+          plan = std::move(lighter);
+        } else {
+          too_few = *(config.memory.*count);
+        }
+      }
+    };
+    if (!given_.memory.offload && !given_.memory.offloaded_units) lower(&MemoryConfig::offloaded_units);
+    if (!given_.memory.recompute && !given_.memory.recomputed_blocks) lower(&MemoryConfig::recomputed_blocks);
+  }
+
+  Plan try_out(const RunConfig& config, Detail detail) const {
+    Plan plan{config, layout_of(config, recipe_, hardware_)};
+    plan.forecast = forecast(recipe_, plan.layout, hardware_, detail);
+    // A sampled forecast leaves room for the rest of the step's batches, and for packing that turns out less tight.
+    const int64_t margin = detail == Detail::sampled ? plan.forecast.peak() / 200 : 0;
+    plan.fits = plan.forecast.peak() + margin <= memory_limit(config, hardware_) && plan.forecast.host_memory <= hardware_.host_memory;
+    return plan;
+  }
+
+  const RunConfig& given_;
+  const Recipe& recipe_;
+  const Hardware& hardware_;
+  int data_;
+  int64_t units_ = 0;
+  std::vector<Plan> fitting_;
+  std::optional<Plan> smallest_;
+};
+
+}  // namespace
+
+int64_t memory_limit(const RunConfig& config, const Hardware& hardware) { return config.memory.limit.value_or(hardware.memory); }
+
+Plan best_plan(const RunConfig& config, const Recipe& recipe, const Hardware& hardware) {
+  return Search(config, recipe, hardware).results(1).front();
+}
+
+std::vector<Plan> alternative_plans(const RunConfig& config, const Recipe& recipe, const Hardware& hardware) {
+  RunConfig open = config;
+  open.parallel = {.unit = config.parallel.unit, .reduce_dtype = config.parallel.reduce_dtype, .timeout = config.parallel.timeout};
+  open.memory = {.offload_path = config.memory.offload_path, .limit = config.memory.limit};
+  open.train.micro_batch_size.reset();
+
+  std::vector<std::pair<int, int>> degrees{{1, 1}, {2, 1}, {1, 2}};
+  if (hardware.ranks_per_host > 2) degrees.emplace_back(hardware.ranks_per_host, 1);
+  std::vector<Plan> plans;
+  for (const auto& [tensor, pipeline] : degrees) {
+    open.parallel.tensor = tensor;
+    open.parallel.pipeline = pipeline;
+    try {
+      const std::vector<Plan> found = Search(open, recipe, hardware).results(tensor * pipeline == 1 ? 3 : 1);
+      std::ranges::copy_if(found, std::back_inserter(plans), &Plan::fits);
+    } catch (const SettingError&) {
+      continue;  // These degrees don't suit the model or the ranks.
+    }
+  }
+  std::ranges::stable_sort(plans, {}, pace);
+  return plans;
+}
+
+}  // namespace trainer
