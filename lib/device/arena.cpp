@@ -26,7 +26,8 @@ void pack(ArenaPlan& plan) {
     taken.clear();
     for (int64_t bucket = mine.begin; bucket < mine.end; ++bucket) {
       for (const auto* other : buckets[bucket]) {
-        if (!other->lifetime.overlap(slot->lifetime).empty())
+        const Range common = other->lifetime.overlap(slot->lifetime);
+        if (!common.empty() && common.begin / bucket_ticks == bucket)
           taken.push_back(Range{0, other->bytes}.shifted(other->offset));
       }
       buckets[bucket].push_back(slot);

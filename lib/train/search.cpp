@@ -26,14 +26,17 @@ class Search {
     const Layout plain{.mesh = {.pipeline = static_cast<int>(config.parallel.pipeline)}, .unit = config.parallel.unit};
     Recipe one_sequence = recipe;
     one_sequence.batch_size = 1;
-    units_ = std::ssize(Blueprint(one_sequence, plain, 0).units);
-    for (const auto& [sharding, group] : shardings()) {
-      candidate.parallel.sharding = sharding;
-      candidate.parallel.shard_group = group;
-      for (const int64_t size : micro_batch_sizes()) {
-        candidate.train.micro_batch_size = size;
-        relieve(candidate);
+    const int64_t units = std::ssize(Blueprint(one_sequence, plain, 0).units);
+    // Offloading depends on links and disks that the estimate knows little about, so it is a last resort.
+    for (const Offload offload : offloads()) {
+      candidate.memory.offload = offload;
+      candidate.memory.offloaded_units = offload == Offload::none ? 0 : config.memory.offloaded_units.value_or(units);
+      for (const auto& [sharding, group] : shardings()) {
+        candidate.parallel.sharding = sharding;
+        candidate.parallel.shard_group = group;
+        try_batches(candidate);
       }
+      if (!fitting_.empty()) break;
     }
   }
 
@@ -87,31 +90,25 @@ class Search {
     return given_or(given_.memory.wave, choices);
   }
 
-  /// Tries ever more recomputation and offloading, for one sharding and micro-batch size.
-  void relieve(RunConfig config) {
-    MemoryConfig& memory = config.memory;
-    std::vector offloads{Offload::none};
-    if (hardware_.kind == DeviceKind::cuda || memory.offload_path) offloads.insert(offloads.end(), {Offload::optimizer, Offload::all});
-    std::vector recomputes{Recompute::none};
-    if (recipe_.tuning.trains) recomputes.insert(recomputes.end(), {Recompute::light, Recompute::full});
-    recomputes = given_or(given_.memory.recompute, recomputes);
+  std::vector<Offload> offloads() const {
+    const bool helps = hardware_.kind == DeviceKind::cuda || given_.memory.offload_path;
+    return given_or(given_.memory.offload, helps ? std::vector{Offload::none, Offload::optimizer, Offload::all} : std::vector{Offload::none});
+  }
 
-    for (const Offload offload : given_or(given_.memory.offload, offloads)) {
-      memory.offload = offload;
-      memory.offloaded_units = offload == Offload::none ? 0 : given_.memory.offloaded_units.value_or(units_);
-      bool fits_without_recomputing = false;
+  void try_batches(RunConfig config) {
+    for (const int64_t size : micro_batch_sizes()) {
+      config.train.micro_batch_size = size;
       for (const int64_t wave : waves(config)) {
-        memory.wave = wave;
-        const std::optional<Recompute> needed = least_recomputation(config, recomputes);
-        if (!needed) break;
-        fits_without_recomputing = *needed == recomputes.front();
+        config.memory.wave = wave;
+        if (!try_recomputation(config)) break;
       }
-      if (fits_without_recomputing) return;
     }
   }
 
-  /// Empty if none fits.
-  std::optional<Recompute> least_recomputation(RunConfig config, const std::vector<Recompute>& recomputes) {
+  /// Notes the plan that fits with the least recomputation, and returns whether there is one.
+  bool try_recomputation(RunConfig config) {
+    const std::vector<Recompute> recomputes = given_or(
+        given_.memory.recompute, recipe_.tuning.trains ? std::vector{Recompute::none, Recompute::light, Recompute::full} : std::vector{Recompute::none});
     const auto with = [&](Recompute recompute) {
       config.memory.recompute = recompute;
       config.memory.recomputed_blocks = recompute == Recompute::none ? 0 : given_.memory.recomputed_blocks.value_or(recipe_.architecture.layers);
@@ -120,14 +117,14 @@ class Search {
       return plan;
     };
     const Plan heaviest = with(recomputes.back());
-    if (!heaviest.fits) return {};
+    if (!heaviest.fits) return false;
     for (const Recompute recompute : recomputes) {
       Plan plan = recompute == recomputes.back() ? heaviest : with(recompute);
       if (!plan.fits) continue;
       fitting_.push_back(std::move(plan));
-      return recompute;
+      break;
     }
-    return {};
+    return true;
   }
 
   /// Offloads, and then recomputes, no more than it must.
@@ -160,7 +157,6 @@ class Search {
   const Recipe& recipe_;
   const Hardware& hardware_;
   int data_;
-  int64_t units_ = 0;
   std::vector<Plan> fitting_;
   std::optional<Plan> smallest_;
 };

@@ -195,9 +195,9 @@ TEST_CASE("16-bit types and reductions reproduce one rank, within their rounding
 TEST_CASE("offloading, to host memory or disk, changes no bit") {
   const test::ScratchFolder folder;
   const Ranks& world = test::world();
-  size_t turn = 0;
   for (const Axes mesh : {Axes{}, Axes{1, 1, 2}, Axes{1, 2, 3}, Axes{2, 1, 2, 2}}) {
     if (mesh.ranks() > world.size()) continue;
+    size_t turn = mesh.ranks();
     const Ranks ranks = world.split(world.rank() < mesh.ranks() ? 0 : 1, world.rank());
     for (const Feature& feature : world.rank() < mesh.ranks() ? std::span<const Feature>(features) : std::span<const Feature>{}) {
       Recipe recipe = recipe_for(feature);

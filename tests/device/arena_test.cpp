@@ -1,0 +1,74 @@
+#include "device/arena.h"
+
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
+#include <cstring>
+#include <numeric>
+
+#include "base/error.h"
+#include "base/random.h"
+#include "device/shelf.h"
+#include "support/folders.h"
+
+namespace trainer {
+using Catch::Matchers::ContainsSubstring;
+
+TEST_CASE("slots that are alive together never overlap") {
+  const Random random(1, Purpose::shuffle);
+  ArenaPlan plan;
+  for (int64_t i = 0; i < 1500; ++i) {
+    const auto life = static_cast<int64_t>(1 + random.bits(i) % (i % 10 == 0 ? 900 : 20));
+    plan.slots.push_back({.bytes = static_cast<int64_t>(random.fork(1).bits(i) % 5000), .lifetime = {i, i + life}});
+  }
+  pack(plan);
+  const auto memory = [](const ArenaPlan::Slot& slot) { return Range{0, slot.bytes}.shifted(slot.offset); };
+  int clashes = 0;
+  for (const auto& a : plan.slots) {
+    for (const auto& b : plan.slots) {
+      clashes += &a != &b && !a.lifetime.overlap(b.lifetime).empty() && !memory(a).overlap(memory(b)).empty() ? 1 : 0;
+    }
+    clashes += memory(a).end > plan.bytes ? 1 : 0;
+  }
+  CHECK(clashes == 0);
+  CHECK(plan.bytes < 100 * 5000);
+}
+
+TEST_CASE("held work runs only when an event forces it, and failures reach whoever waits") {
+  const auto held = open_cpu(1, Pacing::hold_all);
+  int runs = 0;
+  held->transfer().submit([&] { ++runs; });
+  held->compute().synchronize();
+  CHECK(runs == 0);
+  held->compute().follow(held->transfer());
+  held->compute().synchronize();
+  CHECK(runs == 1);
+
+  const auto threaded = open_cpu(1);
+  threaded->inbound().submit([] { throw Error("the disk is gone"); });
+  threaded->compute().follow(threaded->inbound());
+  CHECK_THROWS_WITH(threaded->compute().synchronize(), "the disk is gone");
+}
+
+TEST_CASE("a shelf on disk keeps any run of bytes, and leaves no file") {
+  const test::ScratchFolder folder;
+  const auto device = open_cpu(1);
+  constexpr int64_t size = 2 * Shelf::window_bytes + 77;
+  Shelf shelf(*device, size, (folder / "new").string());
+  const auto row = [](void* data, int64_t count) { return Tensor::dense(data, DType::uint8, 1, count); };
+  std::vector<uint8_t> expected(size);
+  std::vector<uint8_t> values(size);
+  std::iota(values.begin(), values.end(), 1);
+  for (const Range range : {Range{5, Shelf::window_bytes + 9}, Range{4090, 4100}, Range{size - 1, size}}) {
+    shelf.put(device->outbound(), row(shelf.base(), size).col_range(range), row(values.data(), range.size()));
+    std::memcpy(&expected[range.begin], values.data(), range.size());
+  }
+  std::vector<uint8_t> found(size - 3);
+  device->inbound().follow(device->outbound());
+  shelf.get(device->inbound(), row(found.data(), size - 3), row(shelf.base(), size).col_range({3, size}));
+  device->inbound().synchronize();
+  CHECK(std::memcmp(found.data(), &expected[3], found.size()) == 0);
+  CHECK(fs::is_empty(folder / "new"));
+  CHECK_THROWS_WITH(Shelf(*device, int64_t{1} << 54, folder.path().string()), ContainsSubstring("cannot hold"));
+}
+
+}  // namespace trainer
