@@ -43,7 +43,8 @@ void Staging::move(const Slice& slab_slice, Field field, Direction direction) {
   }
   kernels_.run(op::CopyMaster{{}, here, values, direction});
   for (const auto& [at_home, stand_in] : places) {
-    if (direction == Direction::write && stand_in->data != at_home->data) slab_slice.shelf->put(stream, *at_home, *stand_in);
+    if (direction == Direction::write && stand_in->data != at_home->data)
+      slab_slice.shelf->put(stream, *at_home, *stand_in);
   }
 
   if (on_device_ && direction == Direction::read) stream.copy(on_host_.get(), values.data, values.bytes());

@@ -23,7 +23,8 @@ class GroupOfOne : public Group {
 
 class DryGroup : public Group {
  public:
-  DryGroup(int rank, int size, Reach reach, std::vector<Call>* calls) : Group(rank, size), reach_(reach), calls_(calls) {}
+  DryGroup(int rank, int size, Reach reach, std::vector<Call>* calls)
+      : Group(rank, size), reach_(reach), calls_(calls) {}
 
   void all_gather(Stream& stream, const Tensor& whole, const Tensor& /*part*/) override {
     note(stream, {Call::Kind::all_gather, this, whole.bytes()}, others_share(whole));

@@ -19,15 +19,18 @@ class DryDevice::Timeline : public Stream {
   bool rehearse(const Effort& effort) override {
     const Speeds& speeds = device_.speeds_;
     const auto over = [](int64_t amount, double speed) { return static_cast<double>(amount) / speed; };
-    const double slowdown = 1 + speeds.half_speed_edge / static_cast<double>(std::max<int64_t>(effort.shortest_edge, 1));
+    const double slowdown =
+        1 + speeds.half_speed_edge / static_cast<double>(std::max<int64_t>(effort.shortest_edge, 1));
     const double seconds = speeds.latency + effort.product_flops * slowdown / speeds.products +
                            effort.attention_flops / speeds.attention + over(effort.memory_bytes, speeds.memory) +
                            over(effort.link_bytes, speeds.link) + over(effort.network_bytes, speeds.network) +
                            over(effort.shelf_bytes, speeds.shelf);
     advance(seconds);
     // On the CPU, the cores that compute also do all copying.
-    if (auto& compute = static_cast<Timeline&>(device_.compute()); device_.kind_ == DeviceKind::cpu && &compute != this) {
-      compute.advance(over(effort.link_bytes, speeds.link) + over(effort.memory_bytes + 2 * effort.shelf_bytes, speeds.memory));
+    if (auto& compute = static_cast<Timeline&>(device_.compute());
+        device_.kind_ == DeviceKind::cpu && &compute != this) {
+      compute.advance(over(effort.link_bytes, speeds.link) +
+                      over(effort.memory_bytes + 2 * effort.shelf_bytes, speeds.memory));
     }
     Effort& total = device_.effort_;
     total.link_bytes += effort.link_bytes;

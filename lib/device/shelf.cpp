@@ -12,7 +12,8 @@ namespace {
 File open_nameless(const fs::path& folder, int64_t bytes) {
   std::error_code failure;
   fs::create_directories(folder, failure);
-  if (failure) throw SettingError("memory.offload_path", "is {}, which cannot be made: {}", folder.string(), failure.message());
+  if (failure)
+    throw SettingError("memory.offload_path", "is {}, which cannot be made: {}", folder.string(), failure.message());
   File file(temporary_beside(folder / "offload"), File::Mode::create);
   fs::remove(file.path());
   if (const int error = posix_fallocate(file.descriptor(), 0, bytes); error != 0) {
@@ -71,7 +72,8 @@ void Shelf::put(Stream& stream, const Tensor& shelved, const Tensor& from) {
         file_->read(blocks.end - block, window + blocks.size() - block, block);
       });
     }
-    stream.copy(window + (wanted.begin - blocks.begin), from.data + (base_ + wanted.begin - shelved.data), wanted.size());
+    stream.copy(window + (wanted.begin - blocks.begin), from.data + (base_ + wanted.begin - shelved.data),
+                wanted.size());
     stream.call([=, this] { file_->write(blocks.begin, window, blocks.size()); });
   });
 }

@@ -8,8 +8,8 @@
 
 namespace trainer {
 
-/// Where offloaded tensors rest: pinned host memory, or a file. They have addresses like any other, so that views of them
-/// can be taken, but only `get` and `put` reach their values. A new shelf holds zeros.
+/// Where offloaded tensors rest: pinned host memory, or a file. They have addresses like any other, so that views of
+/// them can be taken, but only `get` and `put` reach their values. A new shelf holds zeros.
 class Shelf {
  public:
   /// Tensors that different streams write must begin this far apart.
@@ -17,8 +17,8 @@ class Shelf {
   /// The pinned memory through which each stream reaches a file.
   static constexpr int64_t window_bytes = int64_t{4} << 20;
 
-  /// With a `folder`, it is a nameless file there, whose space is claimed now and returns when the process ends, however
-  /// it ends. Its reads and writes bypass the page cache.
+  /// With a `folder`, it is a nameless file there, whose space is claimed now and returns when the process ends,
+  /// however it ends. Its reads and writes bypass the page cache.
   Shelf(Device& device, int64_t bytes, const std::optional<std::string>& folder);
 
   std::byte* base() const { return base_; }

@@ -20,7 +20,8 @@ int64_t gpu_attention_bytes(const Attention& a) { return a.q.size() * (a.q.type 
 
 Backend backend_of(DeviceKind kind) {
   if (kind == DeviceKind::cpu) {
-    return {[](const Op& op, void*) { cpu::drivers().run(op); }, cpu::multiply, cpu::attend, cpu::attend_backward, cpu::attention_bytes};
+    return {[](const Op& op, void*) { cpu::drivers().run(op); }, cpu::multiply, cpu::attend, cpu::attend_backward,
+            cpu::attention_bytes};
   }
 #ifdef TRAINER_CUDA
   return {cuda::run, cuda::multiply, cuda::attend, cuda::attend_backward, gpu_attention_bytes};
@@ -33,7 +34,9 @@ void Kernels::run(const Op& op) const {
   const op::Extent extent = std::visit([](const auto& kernel) { return kernel.extent(); }, op);
   if (extent.rows <= 0 || extent.cols <= 0) return;
   // A kernel moves about this much for each element, and the optimizer's that much.
-  if (stream_->rehearse({.memory_bytes = extent.rows * extent.cols * (std::holds_alternative<op::Update>(op) ? 28 : 7)})) return;
+  if (stream_->rehearse(
+          {.memory_bytes = extent.rows * extent.cols * (std::holds_alternative<op::Update>(op) ? 28 : 7)}))
+    return;
   stream_->submit([op, fused = backend_.fused, handle = stream_->handle()] { fused(op, handle); });
 }
 

@@ -150,8 +150,13 @@ void stochastic_rounding(Bench& b) {
   // This step is exact in fp32, so every back end rounds it alike.
   const auto* state = b.upload(std::vector<op::StepState>{{.gradient_factor = 1}}, DType::uint8).data;
   const Tensor weight = b.random(DType::bf16, 1, b.cols, 1);
-  b.kernels.run(op::Update{.master = {weight}, .gradient = b.floats(1, b.cols, 1), .state = reinterpret_cast<const op::StepState*>(state),
-                           .lr = 0x1p-4F, .stochastic = true, .rounding_key = 0x123456789, .first_element = 7});
+  b.kernels.run(op::Update{.master = {weight},
+                           .gradient = b.floats(1, b.cols, 1),
+                           .state = reinterpret_cast<const op::StepState*>(state),
+                           .lr = 0x1p-4F,
+                           .stochastic = true,
+                           .rounding_key = 0x123456789,
+                           .first_element = 7});
 }
 
 void nf4(Bench& b) {
@@ -214,7 +219,8 @@ std::vector<KernelCheck> check_kernels(Device& device, Backend backend, KernelSe
                           {"norms", norms},
                           {"cross-entropy", cross_entropy},
                           {"optimizers", optimizers},
-                          {"stochastic rounding", stochastic_rounding}, {"NF4", nf4}};
+                          {"stochastic rounding", stochastic_rounding},
+                          {"NF4", nf4}};
   if (set == KernelSet::all) cases.insert(cases.end(), {{"products", products}, {"attention", attention}});
 
   const auto host = open_cpu(1);

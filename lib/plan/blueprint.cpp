@@ -35,8 +35,7 @@ Rhythm Blueprint::rhythm(Rhythm::Goal goal) const {
   // Evaluation keeps next to nothing of a micro-batch, so sharded weights can serve several at a time.
   constexpr int evaluation_wave = 4;
   const bool widens = goal == Rhythm::Goal::evaluate && units.front().gathers_weights && layout.mesh.pipeline == 1;
-  return {goal, micro_batches, widens ? std::max(layout.wave, evaluation_wave) : layout.wave,
-          layout.schedule};
+  return {goal, micro_batches, widens ? std::max(layout.wave, evaluation_wave) : layout.wave, layout.schedule};
 }
 
 Recompute Blueprint::recompute(int layer) const {

@@ -17,12 +17,15 @@ struct Gpu {
 };
 
 constexpr std::array gpus{
-    Gpu{"a100-80gb", "80gb", 81'920, 312, 19.5, 2039, 300, 32},  Gpu{"a100-40gb", "a100", 40'960, 312, 19.5, 1555, 300, 32},
-    Gpu{"h100-80gb", "h100", 81'559, 989, 67, 3350, 450, 64},    Gpu{"h200", "h200", 143'771, 989, 67, 4800, 450, 64},
-    Gpu{"l40s", "l40s", 46'068, 362, 91.6, 864, 32, 32},         Gpu{"rtx-4090", "4090", 24'564, 165, 82.6, 1008, 16, 32},
+    Gpu{"a100-80gb", "80gb", 81'920, 312, 19.5, 2039, 300, 32},
+    Gpu{"a100-40gb", "a100", 40'960, 312, 19.5, 1555, 300, 32},
+    Gpu{"h100-80gb", "h100", 81'559, 989, 67, 3350, 450, 64},
+    Gpu{"h200", "h200", 143'771, 989, 67, 4800, 450, 64},
+    Gpu{"l40s", "l40s", 46'068, 362, 91.6, 864, 32, 32},
+    Gpu{"rtx-4090", "4090", 24'564, 165, 82.6, 1008, 16, 32},
 };
 
-constexpr double disk_speed = 2.5e9;      // one NVMe drive, shared by a host's ranks
+constexpr double disk_speed = 2.5e9;    // one NVMe drive, shared by a host's ranks
 constexpr double network_speed = 50e9;  // 400 Gbit/s a host
 
 std::string lower_case(std::string text) {
@@ -35,14 +38,20 @@ std::string lower_case(std::string text) {
 Hardware named_hardware(const std::string& name, int ranks) {
   const std::string wanted = lower_case(name);
   if (wanted == "cpu") {
-    return {.ranks = ranks, .ranks_per_host = ranks, .memory = machine::available_memory() / ranks,
-            .threads = std::max(1, machine::usable_cores() / ranks), .name = wanted};
+    return {.ranks = ranks,
+            .ranks_per_host = ranks,
+            .memory = machine::available_memory() / ranks,
+            .threads = std::max(1, machine::usable_cores() / ranks),
+            .name = wanted};
   }
   std::vector<std::string> names{"cpu"};
   for (const Gpu& gpu : gpus) {
     names.emplace_back(gpu.name);
     if (gpu.name != wanted && (wanted != "h100" || gpu.name != "h100-80gb")) continue;
-    return {.kind = DeviceKind::cuda, .ranks = ranks, .ranks_per_host = std::min(ranks, 8), .memory = gpu.mebibytes << 20,
+    return {.kind = DeviceKind::cuda,
+            .ranks = ranks,
+            .ranks_per_host = std::min(ranks, 8),
+            .memory = gpu.mebibytes << 20,
             .name = std::string(gpu.name)};
   }
   throw InputError("there is no device \"{}\"; use {}", name, list_of(names));
@@ -58,11 +67,19 @@ Speeds speeds_of(const Hardware& hardware, DType type, bool offloads_to_disk) {
   }
   const std::string name = lower_case(hardware.name);
   const auto newest_first = std::find_if(gpus.rbegin(), gpus.rend(), [&](const Gpu& gpu) {
-    return name.find(gpu.in_driver_name) != std::string::npos && (gpu.name != "a100-40gb" || name.find("80gb") == std::string::npos);
+    return name.find(gpu.in_driver_name) != std::string::npos &&
+           (gpu.name != "a100-40gb" || name.find("80gb") == std::string::npos);
   });
   const Gpu& gpu = newest_first == gpus.rend() ? gpus.front() : *newest_first;
   const double products = 0.8e12 * (type == DType::fp32 ? gpu.full_flops : gpu.half_flops);
-  return {products, 0.45 * products, 192, 0.8e9 * gpu.memory, 0.7e9 * gpu.link, network, offloads_to_disk ? disk : 0.7e9 * gpu.host, 3e-6};
+  return {products,
+          0.45 * products,
+          192,
+          0.8e9 * gpu.memory,
+          0.7e9 * gpu.link,
+          network,
+          offloads_to_disk ? disk : 0.7e9 * gpu.host,
+          3e-6};
 }
 
 }  // namespace trainer

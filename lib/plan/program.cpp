@@ -128,7 +128,8 @@ void add_updates(const Outline& outline, int stage, Program& program) {
 Program with_late_updates(const Outline& outline, const Program& plain) {
   std::vector<int> order;
   for (const auto& [action, unit, micro_batch] : plain) {
-    if (action == Action::fetch && outline.units[unit].updates_late && std::ranges::count(order, unit) == 0) order.push_back(unit);
+    if (action == Action::fetch && outline.units[unit].updates_late && std::ranges::count(order, unit) == 0)
+      order.push_back(unit);
   }
   Program program;
   if (!order.empty()) program.push_back({Action::load, order.front()});
@@ -239,11 +240,11 @@ Program make_program(const Outline& outline, const Rhythm& rhythm, int stage) {
 }
 
 std::string to_text(const Program& program) {
-  constexpr std::array names{"forward",       "backward",      "weight_gradient",  "send_value",
-                             "receive_value", "send_gradient", "receive_gradient", "stow_input", "drop_input", "restore_input", "finish_send",
-                             "fetch",         "release",       "reduce",           "reduce_last",
-                             "tie",           "retire",        "load", "update", "unload",           "sum_loss",
-                             "clip"};
+  constexpr std::array names{
+      "forward",          "backward",   "weight_gradient", "send_value",    "receive_value", "send_gradient",
+      "receive_gradient", "stow_input", "drop_input",      "restore_input", "finish_send",   "fetch",
+      "release",          "reduce",     "reduce_last",     "tie",           "retire",        "load",
+      "update",           "unload",     "sum_loss",        "clip"};
   std::string text;
   for (const auto& [action, subject, micro_batch] : program) {
     text += names.at(static_cast<size_t>(action));

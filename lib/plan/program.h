@@ -60,7 +60,7 @@ struct Outline {
   std::vector<std::vector<int>> units_of;  ///< per layer
   std::vector<UnitTraits> units;
   std::vector<bool> offloads_input;  ///< per layer
-  int first_trained = 0;  ///< layer
+  int first_trained = 0;             ///< layer
 
   int head() const { return static_cast<int>(units_of.size()) - 1; }
 };

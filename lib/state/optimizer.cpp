@@ -59,9 +59,9 @@ void Optimizer::update(Store& store, std::span<const ParamSpec> parameters, int 
                    .first_share = static_cast<float>(1 - config_.betas[0]),
                    .second_share = static_cast<float>(1 - config_.betas[1]),
                    .eps = static_cast<float>(config_.eps),
-                            .stochastic = config_.state == StateType::bf16,
-                            .rounding_key = rounding.fork(parameters[slice.param].name()).bits(0),
-                            .first_element = static_cast<uint32_t>(slice.elements.begin)});
+                   .stochastic = config_.state == StateType::bf16,
+                   .rounding_key = rounding.fork(parameters[slice.param].name()).bits(0),
+                   .first_element = static_cast<uint32_t>(slice.elements.begin)});
   }
   store.publish(unit, Part::trained);
 }

@@ -103,7 +103,8 @@ void Store::reduce(int index, bool last) {
   }
   const Tensor sum = earlier || whole.type != DType::fp32 ? whole.col_range(own) : gradient.here;
   mesh_.shard->reduce_scatter(device_.transfer(), sum, whole);
-  if (earlier || sum.data != gradient.here.data) transfer_.run(op::Combine{.out = gradient.here, .x = sum, .residual = earlier});
+  if (earlier || sum.data != gradient.here.data)
+    transfer_.run(op::Combine{.out = gradient.here, .x = sum, .residual = earlier});
 
   if (!last) return rest_gradient(state);
   sum_in_place(state, *mesh_.replica);
@@ -114,7 +115,8 @@ void Store::reduce(int index, bool last) {
 void Store::sum_in_place(State& state, Group& group) {
   Tensor sum = state.gradient.here;
   if (group.size() > 1 && setup_.placement.reduce_type != sum.type) {
-    sum = state.reduction_leases.emplace_back(arena_.open(Use::buffers)).take(setup_.placement.reduce_type, 1, sum.cols);
+    sum =
+        state.reduction_leases.emplace_back(arena_.open(Use::buffers)).take(setup_.placement.reduce_type, 1, sum.cols);
   }
   transfer_.copy(sum, state.gradient.here);
   group.all_reduce(device_.transfer(), sum);

@@ -8,7 +8,8 @@ namespace trainer {
 
 Slice Slice::narrowed(Range within) const {
   const auto cut = [&](const Tensor& tensor) { return tensor.col_range(within.shifted(-elements.begin)); };
-  return {param, within, {cut(master.weight), cut(master.rest)}, cut(gradient), {cut(moments[0]), cut(moments[1])}, shelf};
+  return {param, within, {cut(master.weight), cut(master.rest)}, cut(gradient), {cut(moments[0]), cut(moments[1])},
+          shelf};
 }
 
 Store::Store(const Setup& setup, Device& device, const Mesh& mesh, const Kernels& kernels, Arena& arena)
@@ -66,10 +67,13 @@ void Store::carve(std::byte* memory, std::byte* shelf) {
                                  shard_range(unit.parts[kind]), rest(unit.gathers_weights));
     }
     const Range shard = shard_range(unit.parts[Part::trained]);
-    const auto for_optimizer = [&](DType type) { return hold(sizes_.optimizer, type, shard, rest(true, Offload::optimizer)); };
+    const auto for_optimizer = [&](DType type) {
+      return hold(sizes_.optimizer, type, shard, rest(true, Offload::optimizer));
+    };
     const bool narrow = setup_.state_type == StateType::bf16;
     state.gradient = hold(sizes_.gradients, DType::fp32, shard, rest(unit.scatters_gradient));
-    if (setup_.type != DType::fp32 && !narrow) state.master_rest = for_optimizer(setup_.type == DType::bf16 ? DType::int16 : DType::fp32);
+    if (setup_.type != DType::fp32 && !narrow)
+      state.master_rest = for_optimizer(setup_.type == DType::bf16 ? DType::int16 : DType::fp32);
     for (int i = 0; i < setup_.moments; ++i) state.moments[i] = for_optimizer(narrow ? DType::bf16 : DType::fp32);
   }
 }
@@ -100,8 +104,10 @@ std::vector<Slice> Store::own_share(int unit, const std::vector<Slice>& slices) 
   for (const Slice& slice : slices) {
     if (setup_.parameters[slice.param].spread == Spread::replicated && mesh_.tensor->rank() > 0) continue;
     constexpr int64_t grain = 16;  // keeps the shares aligned
-    const Range grains = even_part(ceil_div(slice.elements.size(), grain), mesh_.replica->size(), mesh_.replica->rank());
-    const Range share = Range{grains.begin * grain, grains.end * grain}.shifted(slice.elements.begin).overlap(slice.elements);
+    const Range grains =
+        even_part(ceil_div(slice.elements.size(), grain), mesh_.replica->size(), mesh_.replica->rank());
+    const Range share =
+        Range{grains.begin * grain, grains.end * grain}.shifted(slice.elements.begin).overlap(slice.elements);
     if (!share.empty()) owned.push_back(slice.narrowed(share));
   }
   return owned;

@@ -28,7 +28,7 @@ struct Unit {
   Range replicated;
 
   // Where it rests; see `place_units`.
-  bool gathers_weights = false;   ///< whole weights exist only while they are in use
+  bool gathers_weights = false;    ///< whole weights exist only while they are in use
   bool scatters_gradient = false;  ///< and so does the whole gradient
   Offload offload = Offload::none;
 

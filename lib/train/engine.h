@@ -34,8 +34,8 @@ class Engine {
   /// `decoding` is for one sequence on one rank, and lives until the step has finished.
   void evaluate(std::span<const Sequence> sequences, const Decoding* decoding = nullptr);
 
-  /// Makes the updates that offloading has put off until the next step, and waits for all streams. Call it before reading
-  /// the store.
+  /// Makes the updates that offloading has put off until the next step, and waits for all streams. Call it before
+  /// reading the store.
   void drain();
 
   int64_t unfinished() const { return queued_ - finished_; }

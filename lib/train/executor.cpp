@@ -10,7 +10,8 @@ int64_t input_place(const Blueprint& blueprint, int layer, int micro_batch) {
   const Layout& layout = blueprint.layout;
   const Recipe& recipe = blueprint.recipe;
   const int places = std::min(blueprint.micro_batches, layout.wave * layout.mesh.pipeline);
-  const int64_t plane = blueprint.micro_batch_tokens / layout.mesh.tensor * recipe.architecture.hidden * size_of(recipe.type);
+  const int64_t plane =
+      blueprint.micro_batch_tokens / layout.mesh.tensor * recipe.architecture.hidden * size_of(recipe.type);
   int64_t offset = 0;
   for (auto index = static_cast<int>(blueprint.layers.begin); index <= layer && index < blueprint.layers.end; ++index) {
     if (!recipe.tuning.trains || !blueprint.outline.offloads_input[index]) continue;
@@ -33,7 +34,8 @@ Executor::Executor(const Blueprint& blueprint, Device& device, const Mesh& mesh,
               blueprint.recipe.type, moments_of(blueprint.recipe.optimizer), blueprint.recipe.optimizer.state,
               &optimizer_.state()->gradient_squares},
              device, mesh, kernels, arena_),
-      inputs_(device, input_place(blueprint, static_cast<int>(blueprint.layers.end), 0), blueprint.layout.placement.offload_folder),
+      inputs_(device, input_place(blueprint, static_cast<int>(blueprint.layers.end), 0),
+              blueprint.layout.placement.offload_folder),
       step_{.type = blueprint.recipe.type, .state = optimizer_.state(), .logit_bytes = blueprint.layout.logit_bytes} {
   const Recipe& recipe = blueprint.recipe;
   const int64_t width = 2 * std::ssize(recipe.architecture.rotary_frequencies);

@@ -20,7 +20,8 @@ int64_t export_bytes(const Blueprint& blueprint) {
   int64_t largest = 0;
   for (const ParamSpec& spec : blueprint.decoder.parameters) {
     const bool exported = spec.tuned || !blueprint.recipe.tuning.lora;
-    if (exported && (spec.source.transposed || !spec.part.empty())) largest = std::max(largest, spec.size() * (spec.part.empty() ? 1 : 3));
+    if (exported && (spec.source.transposed || !spec.part.empty()))
+      largest = std::max(largest, spec.size() * (spec.part.empty() ? 1 : 3));
   }
   return largest * size_of(blueprint.recipe.type);
 }
@@ -31,8 +32,9 @@ int64_t runtime_bytes(const Blueprint& blueprint, const Footprint& footprint, co
   if (hardware.kind == DeviceKind::cuda) {
     // The context with cuBLAS, and NCCL's buffers for each group. LibTorch's cache may keep two sizes of temporaries.
     const Axes& mesh = blueprint.layout.mesh;
-    const int groups = std::ranges::count_if(std::array{mesh.pipeline, mesh.replica, mesh.shard, mesh.tensor, mesh.ranks()},
-                                             [](int size) { return size > 1; });
+    const int groups =
+        std::ranges::count_if(std::array{mesh.pipeline, mesh.replica, mesh.shard, mesh.tensor, mesh.ranks()},
+                              [](int size) { return size > 1; });
     return (1280 + 512 * groups) * mebibyte + 2 * temporaries;
   }
   const bool widens = blueprint.recipe.type != DType::fp32;
@@ -45,7 +47,8 @@ int64_t runtime_bytes(const Blueprint& blueprint, const Footprint& footprint, co
 Forecast forecast_rank(const Blueprint& blueprint, const Hardware& hardware) {
   const bool to_disk = blueprint.layout.placement.offload_folder.has_value();
   const Mesh mesh = open_dry_mesh(blueprint.rank, blueprint.layout.mesh, hardware.ranks_per_host);
-  const Footprint footprint = rehearse(blueprint, hardware.kind, mesh, speeds_of(hardware, blueprint.recipe.type, to_disk));
+  const Footprint footprint =
+      rehearse(blueprint, hardware.kind, mesh, speeds_of(hardware, blueprint.recipe.type, to_disk));
   const int64_t activations = std::ranges::max_element(footprint.plans, {}, &ArenaPlan::bytes)->activation_bytes();
   // On the CPU, offloading to host memory saves nothing.
   const int64_t still_here = hardware.kind == DeviceKind::cpu && !to_disk ? footprint.shelved : 0;
@@ -84,7 +87,8 @@ Footprint rehearse(const Blueprint& blueprint, DeviceKind kind, const Mesh& dry_
   }
   const StoreSizes& store = footprint.store;
   const int64_t copies_of_batches = kind == DeviceKind::cpu ? 3 : 1;
-  footprint.other = device.peak_memory() - store.weights - store.gradients - store.optimizer + copies_of_batches * batch_bytes(blueprint);
+  footprint.other = device.peak_memory() - store.weights - store.gradients - store.optimizer +
+                    copies_of_batches * batch_bytes(blueprint);
   return footprint;
 }
 

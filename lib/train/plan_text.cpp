@@ -11,8 +11,12 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 std::array<std::pair<std::string_view, int64_t>, 6> items_of(const Forecast& forecast) {
-  return {{{"weights", forecast.weights}, {"gradients", forecast.gradients}, {"optimizer", forecast.optimizer},
-           {"activations", forecast.activations}, {"buffers", forecast.buffers}, {"runtime", forecast.runtime}}};
+  return {{{"weights", forecast.weights},
+           {"gradients", forecast.gradients},
+           {"optimizer", forecast.optimizer},
+           {"activations", forecast.activations},
+           {"buffers", forecast.buffers},
+           {"runtime", forecast.runtime}}};
 }
 
 double tokens_per_second(const Plan& plan, const Recipe& recipe) {
@@ -31,8 +35,10 @@ std::string activation_advice(const Plan& plan, const Recipe& recipe) {
   std::vector<std::string> levers;
   if (layout.micro_batch_size > 1) levers.emplace_back("a smaller micro_batch_size");
   if (layout.wave > 1) levers.emplace_back("wave: 1");
-  if (layout.recompute != Recompute::full || layout.recomputed_blocks < recipe.architecture.layers) levers.emplace_back("recompute: full");
-  if (recipe.architecture.kv_heads % (2 * layout.mesh.tensor) == 0) levers.push_back(std::format("tensor: {}", 2 * layout.mesh.tensor));
+  if (layout.recompute != Recompute::full || layout.recomputed_blocks < recipe.architecture.layers)
+    levers.emplace_back("recompute: full");
+  if (recipe.architecture.kv_heads % (2 * layout.mesh.tensor) == 0)
+    levers.push_back(std::format("tensor: {}", 2 * layout.mesh.tensor));
   if (levers.size() < 2) levers.emplace_back("a shorter sequence_length");
   return std::format("more ranks won't lower this; {} will", list_of(levers));
 }
@@ -43,7 +49,9 @@ std::string state_advice(const Plan& plan, const Recipe& recipe, const Hardware&
                                   : layout.mesh.data() > 1       ? "sharding: zero3"
                                                                  : "more ranks with sharding: zero3"};
   if (layout.placement.offload != Offload::all) {
-    levers.emplace_back(hardware.kind == DeviceKind::cpu && !layout.placement.offload_folder ? "offload with an offload_path" : "offload");
+    levers.emplace_back(hardware.kind == DeviceKind::cpu && !layout.placement.offload_folder
+                            ? "offload with an offload_path"
+                            : "offload");
   }
   if (!recipe.tuning.lora) levers.emplace_back("lora");
   if (recipe.tuning.lora && recipe.tuning.lora->base != BaseStorage::nf4) levers.emplace_back("lora.base: nf4");
@@ -55,9 +63,14 @@ std::string advice_text(const Plan& plan, const Recipe& recipe, const Hardware& 
   const int64_t state = f.weights + f.gradients + f.optimizer;
   const int64_t largest = std::max({state, f.activations, f.buffers, f.runtime});
   const int64_t percent = (100 * largest + f.peak() / 2) / f.peak();
-  if (largest == f.activations) return std::format("Activations are {}%: {}.", percent, activation_advice(plan, recipe));
-  if (largest == state) return std::format("Weights, gradients and optimizer state are {}%: {}.", percent, state_advice(plan, recipe, hardware));
-  if (largest == f.buffers) return std::format("Buffers for whole units are {}%: unit: sublayer or tensor parallelism makes them smaller.", percent);
+  if (largest == f.activations)
+    return std::format("Activations are {}%: {}.", percent, activation_advice(plan, recipe));
+  if (largest == state)
+    return std::format("Weights, gradients and optimizer state are {}%: {}.", percent,
+                       state_advice(plan, recipe, hardware));
+  if (largest == f.buffers)
+    return std::format("Buffers for whole units are {}%: unit: sublayer or tensor parallelism makes them smaller.",
+                       percent);
   return std::format("The runtime is {}%: this job is small.", percent);
 }
 
@@ -66,7 +79,8 @@ Json config_json(const RunConfig& config) {
   for (const auto& [key, text] : flatten(config)) {
     const size_t dot = key.find('.');
     Json value = Json::parse(text, nullptr, false);
-    (dot == std::string::npos ? json[key] : json[key.substr(0, dot)][key.substr(dot + 1)]) = value.is_discarded() ? Json(text) : value;
+    (dot == std::string::npos ? json[key] : json[key.substr(0, dot)][key.substr(dot + 1)]) =
+        value.is_discarded() ? Json(text) : value;
   }
   return json;
 }
@@ -82,7 +96,8 @@ std::string settings_text(const Plan& plan) {
   if (layout.mesh.pipeline > 1) text += std::format(", pipeline: {}", layout.mesh.pipeline);
   text += std::format(", micro_batch_size: {}", layout.micro_batch_size);
   if (layout.wave > 1) text += std::format(", wave: {}", layout.wave);
-  if (layout.recompute != Recompute::none) text += std::format(", recompute: {} ({} blocks)", values.at("memory.recompute"), layout.recomputed_blocks);
+  if (layout.recompute != Recompute::none)
+    text += std::format(", recompute: {} ({} blocks)", values.at("memory.recompute"), layout.recomputed_blocks);
   if (layout.placement.offload != Offload::none) {
     text += std::format(", offload: {} ({} units)", values.at("memory.offload"), layout.placement.offloaded_units);
   }
@@ -98,10 +113,15 @@ std::string summary_text(const Plan& plan, const Recipe& recipe, const Hardware&
     const std::string bar((bar_width * bytes + f.peak() / 2) / f.peak(), '#');
     text += std::format("  {:<12}{:>10}{}{}\n", name, format_bytes(bytes), bar.empty() ? "" : "  ", bar);
   }
-  text += std::format("  {:<12}{:>10}  a rank, of {}: {}\n", "peak", format_bytes(f.peak()), format_bytes(limit), plan.fits ? "it fits" : "IT DOES NOT FIT");
-  if (f.host_memory > 0) text += std::format("  {:<12}{:>10}  a rank, pinned\n", "host memory", format_bytes(f.host_memory));
-  if (f.disk > 0) text += std::format("  {:<12}{:>10}  a rank, in {}\n", "disk", format_bytes(f.disk), *plan.layout.placement.offload_folder);
-  text += std::format("Each step a rank sends {} to others and moves {} of offloaded tensors.\n", format_bytes(f.sent_bytes), format_bytes(f.offloaded_bytes));
+  text += std::format("  {:<12}{:>10}  a rank, of {}: {}\n", "peak", format_bytes(f.peak()), format_bytes(limit),
+                      plan.fits ? "it fits" : "IT DOES NOT FIT");
+  if (f.host_memory > 0)
+    text += std::format("  {:<12}{:>10}  a rank, pinned\n", "host memory", format_bytes(f.host_memory));
+  if (f.disk > 0)
+    text += std::format("  {:<12}{:>10}  a rank, in {}\n", "disk", format_bytes(f.disk),
+                        *plan.layout.placement.offload_folder);
+  text += std::format("Each step a rank sends {} to others and moves {} of offloaded tensors.\n",
+                      format_bytes(f.sent_bytes), format_bytes(f.offloaded_bytes));
   text += std::format("Estimated speed: {} tokens/s", speed_text(plan, recipe));
   if (f.idle_share > 0) text += std::format(", with the pipeline idle {:.0f}% of the time", 100 * f.idle_share);
   return text + ".\n" + advice_text(plan, recipe, hardware);
@@ -110,36 +130,51 @@ std::string summary_text(const Plan& plan, const Recipe& recipe, const Hardware&
 std::string alternatives_text(std::span<const Plan> alternatives, const Recipe& recipe) {
   std::string text = std::format("{:>18}{:>12}  {}", "estimated tokens/s", "peak", "settings");
   for (const Plan& plan : alternatives) {
-    text += std::format("\n{:>18}{:>12}  {}", speed_text(plan, recipe), format_bytes(plan.forecast.peak()), settings_text(plan));
+    text += std::format("\n{:>18}{:>12}  {}", speed_text(plan, recipe), format_bytes(plan.forecast.peak()),
+                        settings_text(plan));
   }
   return text;
 }
 
 std::string remedy_text(const Plan& plan, std::span<const Plan> alternatives, const Hardware& hardware) {
-  const std::string host = plan.forecast.host_memory <= hardware.host_memory ? ""
-      : std::format("It would offload {} to {} of free host memory. ", format_bytes(plan.forecast.host_memory), format_bytes(hardware.host_memory));
+  const std::string host =
+      plan.forecast.host_memory <= hardware.host_memory
+          ? ""
+          : std::format("It would offload {} to {} of free host memory. ", format_bytes(plan.forecast.host_memory),
+                        format_bytes(hardware.host_memory));
   if (alternatives.empty()) {
     return std::format("{}No layout fits these ranks; use more ranks, {}lora or a shorter data.sequence_length", host,
                        plan.config.memory.offload_path ? "" : "memory.offload_path, ");
   }
   // Of those that fit, the fastest that keeps the degrees, since those decide how the job is launched.
   const auto same_degrees = std::ranges::find_if(alternatives, [&](const Plan& other) {
-    return other.layout.mesh.tensor == plan.layout.mesh.tensor && other.layout.mesh.pipeline == plan.layout.mesh.pipeline;
+    return other.layout.mesh.tensor == plan.layout.mesh.tensor &&
+           other.layout.mesh.pipeline == plan.layout.mesh.pipeline;
   });
   const Plan& nearest = same_degrees == alternatives.end() ? alternatives.front() : *same_degrees;
-  return std::format("{}It fits in {} with {}; `trainer plan` shows more", host, format_bytes(nearest.forecast.peak()), settings_text(nearest));
+  return std::format("{}It fits in {} with {}; `trainer plan` shows more", host, format_bytes(nearest.forecast.peak()),
+                     settings_text(nearest));
 }
 
-std::string plan_json(const Plan& plan, std::span<const Plan> alternatives, const Recipe& recipe, const Hardware& hardware) {
+std::string plan_json(const Plan& plan, std::span<const Plan> alternatives, const Recipe& recipe,
+                      const Hardware& hardware) {
   const Forecast& f = plan.forecast;
-  Json json{{"fits", plan.fits}, {"peak_memory_bytes", f.peak()}, {"memory_limit_bytes", memory_limit(plan.config, hardware)}};
+  Json json{{"fits", plan.fits},
+            {"peak_memory_bytes", f.peak()},
+            {"memory_limit_bytes", memory_limit(plan.config, hardware)}};
   for (const auto& [name, bytes] : items_of(f)) json["memory_bytes"][name] = bytes;
-  json.update({{"host_memory_bytes", f.host_memory}, {"disk_bytes", f.disk}, {"sent_bytes_per_step", f.sent_bytes},
-               {"offloaded_bytes_per_step", f.offloaded_bytes}, {"estimated_tokens_per_second", tokens_per_second(plan, recipe)},
-               {"pipeline_idle_share", f.idle_share}, {"advice", advice_text(plan, recipe, hardware)},
-               {"config", config_json(plan.config)}, {"alternatives", Json::array()}});
+  json.update({{"host_memory_bytes", f.host_memory},
+               {"disk_bytes", f.disk},
+               {"sent_bytes_per_step", f.sent_bytes},
+               {"offloaded_bytes_per_step", f.offloaded_bytes},
+               {"estimated_tokens_per_second", tokens_per_second(plan, recipe)},
+               {"pipeline_idle_share", f.idle_share},
+               {"advice", advice_text(plan, recipe, hardware)},
+               {"config", config_json(plan.config)},
+               {"alternatives", Json::array()}});
   for (const Plan& other : alternatives) {
-    json["alternatives"].push_back({{"settings", settings_text(other)}, {"peak_memory_bytes", other.forecast.peak()},
+    json["alternatives"].push_back({{"settings", settings_text(other)},
+                                    {"peak_memory_bytes", other.forecast.peak()},
                                     {"estimated_tokens_per_second", tokens_per_second(other, recipe)}});
   }
   return json.dump();

@@ -17,6 +17,7 @@ std::string alternatives_text(std::span<const Plan> alternatives, const Recipe& 
 /// What to do about a plan that does not fit.
 std::string remedy_text(const Plan& plan, std::span<const Plan> alternatives, const Hardware& hardware);
 
-std::string plan_json(const Plan& plan, std::span<const Plan> alternatives, const Recipe& recipe, const Hardware& hardware);
+std::string plan_json(const Plan& plan, std::span<const Plan> alternatives, const Recipe& recipe,
+                      const Hardware& hardware);
 
 }  // namespace trainer

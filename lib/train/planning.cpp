@@ -12,14 +12,21 @@ Hardware this_machine(std::optional<DeviceKind> kind, int ranks) {
   const auto device = open_device(kind, 0, 1);
   if (device->kind() == DeviceKind::cpu) return named_hardware("cpu", ranks);
   const int per_host = std::min(ranks, 8);
-  return {DeviceKind::cuda, device->has_bf16(), ranks, per_host, device->peak_memory() + device->available_memory(),
-          machine::available_memory() / per_host, 1, device->name()};
+  return {DeviceKind::cuda,
+          device->has_bf16(),
+          ranks,
+          per_host,
+          device->peak_memory() + device->available_memory(),
+          machine::available_memory() / per_host,
+          1,
+          device->name()};
 }
 
 }  // namespace
 
 std::string describe_plan(RunConfig config, const PlanRequest& request) {
-  const Hardware hardware = request.device.empty() ? this_machine(config.device, request.ranks) : named_hardware(request.device, request.ranks);
+  const Hardware hardware = request.device.empty() ? this_machine(config.device, request.ranks)
+                                                   : named_hardware(request.device, request.ranks);
   const Architecture architecture = open_model(config.model, Fetch::description).description.architecture;
   const Recipe recipe = settle_recipe(config, architecture, hardware, true);
   const Plan plan = best_plan(config, recipe, hardware);
@@ -28,7 +35,8 @@ std::string describe_plan(RunConfig config, const PlanRequest& request) {
   const std::vector<Plan> alternatives = alternative_plans(config, recipe, hardware);
   if (request.form == PlanRequest::Form::json) return plan_json(plan, alternatives, recipe, hardware) + '\n';
   const std::string summary = summary_text(plan, recipe, hardware);
-  if (alternatives.empty() && !plan.fits) return std::format("{}\n{}.\n", summary, remedy_text(plan, alternatives, hardware));
+  if (alternatives.empty() && !plan.fits)
+    return std::format("{}\n{}.\n", summary, remedy_text(plan, alternatives, hardware));
   return std::format("{}\n\nLayouts that fit:\n{}\n", summary, alternatives_text(alternatives, recipe));
 }
 

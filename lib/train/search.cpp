@@ -48,7 +48,9 @@ class Search {
     std::ranges::stable_sort(fitting_, {}, pace);
     std::vector<Plan> plans;
     for (const Plan& sampled : fitting_) {
-      const auto alike = [&](const Plan& plan) { return plan.config.parallel.sharding == sampled.config.parallel.sharding; };
+      const auto alike = [&](const Plan& plan) {
+        return plan.config.parallel.sharding == sampled.config.parallel.sharding;
+      };
       if (plans.size() == most || std::ranges::any_of(plans, alike)) continue;
       if (const Plan plan = try_out(sampled.config, Detail::exact); plan.fits) plans.push_back(plan);
     }
@@ -64,9 +66,11 @@ class Search {
     if (parallel.sharding) return {{*parallel.sharding, parallel.shard_group}};
     if (data_ == 1 && !parallel.shard_group) return {{Sharding::none, {}}};
     std::vector<std::pair<Sharding, Group>> choices;
-    for (const Sharding sharding : {Sharding::zero1, Sharding::zero2, Sharding::zero3}) choices.emplace_back(sharding, parallel.shard_group);
+    for (const Sharding sharding : {Sharding::zero1, Sharding::zero2, Sharding::zero3})
+      choices.emplace_back(sharding, parallel.shard_group);
     const int64_t on_host = hardware_.ranks_per_host / parallel.tensor;
-    if (!parallel.shard_group && on_host > 1 && on_host < data_ && data_ % on_host == 0) choices.emplace_back(Sharding::zero3, on_host);
+    if (!parallel.shard_group && on_host > 1 && on_host < data_ && data_ % on_host == 0)
+      choices.emplace_back(Sharding::zero3, on_host);
     return choices;
   }
 
@@ -81,7 +85,8 @@ class Search {
   }
 
   std::vector<int64_t> waves(const RunConfig& config) const {
-    const bool moves = config.memory.offload != Offload::none || (data_ > 1 && config.parallel.sharding >= Sharding::zero2);
+    const bool moves =
+        config.memory.offload != Offload::none || (data_ > 1 && config.parallel.sharding >= Sharding::zero2);
     const int64_t micro_batches = ceil_div(recipe_.batch_size, data_ * *config.train.micro_batch_size);
     std::vector<int64_t> choices{1};
     while (moves && config.parallel.pipeline == 1 && choices.back() < std::min<int64_t>(micro_batches, 64)) {
@@ -92,7 +97,8 @@ class Search {
 
   std::vector<Offload> offloads() const {
     const bool helps = hardware_.kind == DeviceKind::cuda || given_.memory.offload_path;
-    return given_or(given_.memory.offload, helps ? std::vector{Offload::none, Offload::optimizer, Offload::all} : std::vector{Offload::none});
+    return given_or(given_.memory.offload,
+                    helps ? std::vector{Offload::none, Offload::optimizer, Offload::all} : std::vector{Offload::none});
   }
 
   void try_batches(RunConfig config) {
@@ -108,10 +114,12 @@ class Search {
   /// Notes the plan that fits with the least recomputation, and returns whether there is one.
   bool try_recomputation(RunConfig config) {
     const std::vector<Recompute> recomputes = given_or(
-        given_.memory.recompute, recipe_.tuning.trains ? std::vector{Recompute::none, Recompute::light, Recompute::full} : std::vector{Recompute::none});
+        given_.memory.recompute, recipe_.tuning.trains ? std::vector{Recompute::none, Recompute::light, Recompute::full}
+                                                       : std::vector{Recompute::none});
     const auto with = [&](Recompute recompute) {
       config.memory.recompute = recompute;
-      config.memory.recomputed_blocks = recompute == Recompute::none ? 0 : given_.memory.recomputed_blocks.value_or(recipe_.architecture.layers);
+      config.memory.recomputed_blocks =
+          recompute == Recompute::none ? 0 : given_.memory.recomputed_blocks.value_or(recipe_.architecture.layers);
       Plan plan = try_out(config, Detail::sampled);
       if (!smallest_ || plan.forecast.peak() < smallest_->forecast.peak()) smallest_ = plan;
       return plan;
@@ -149,7 +157,8 @@ class Search {
     plan.forecast = forecast(recipe_, plan.layout, hardware_, detail);
     // A sampled forecast leaves room for the rest of the step's batches, and for packing that turns out less tight.
     const int64_t margin = detail == Detail::sampled ? plan.forecast.peak() / 200 : 0;
-    plan.fits = plan.forecast.peak() + margin <= memory_limit(config, hardware_) && plan.forecast.host_memory <= hardware_.host_memory;
+    plan.fits = plan.forecast.peak() + margin <= memory_limit(config, hardware_) &&
+                plan.forecast.host_memory <= hardware_.host_memory;
     return plan;
   }
 
@@ -163,7 +172,9 @@ class Search {
 
 }  // namespace
 
-int64_t memory_limit(const RunConfig& config, const Hardware& hardware) { return config.memory.limit.value_or(hardware.memory); }
+int64_t memory_limit(const RunConfig& config, const Hardware& hardware) {
+  return config.memory.limit.value_or(hardware.memory);
+}
 
 Plan best_plan(const RunConfig& config, const Recipe& recipe, const Hardware& hardware) {
   return Search(config, recipe, hardware).results(1).front();
@@ -171,7 +182,8 @@ Plan best_plan(const RunConfig& config, const Recipe& recipe, const Hardware& ha
 
 std::vector<Plan> alternative_plans(const RunConfig& config, const Recipe& recipe, const Hardware& hardware) {
   RunConfig open = config;
-  open.parallel = {.unit = config.parallel.unit, .reduce_dtype = config.parallel.reduce_dtype, .timeout = config.parallel.timeout};
+  open.parallel = {
+      .unit = config.parallel.unit, .reduce_dtype = config.parallel.reduce_dtype, .timeout = config.parallel.timeout};
   open.memory = {.offload_path = config.memory.offload_path, .limit = config.memory.limit};
   open.train.micro_batch_size.reset();
 

@@ -16,8 +16,14 @@ void Session::open_hardware() {
   const auto most = ranks.largest({on_gpu ? 1 : 0, on_gpu ? 0 : 1, device->has_bf16() ? 0 : 1, -on_host.size(), -memory,
                                    -host_memory, device->threads()});
   if (most[0] == most[1]) throw SettingError("device", "is auto, and only some ranks have a GPU; set cpu or cuda");
-  hardware = {device->kind(), most[2] == 0, ranks.size(), static_cast<int>(-most[3]), -most[4], -most[5],
-              static_cast<int>(most[6]), ranks.broadcast(device->name())};
+  hardware = {device->kind(),
+              most[2] == 0,
+              ranks.size(),
+              static_cast<int>(-most[3]),
+              -most[4],
+              -most[5],
+              static_cast<int>(most[6]),
+              ranks.broadcast(device->name())};
 }
 
 void Session::prepare(Splits splits) {

@@ -25,7 +25,8 @@ int shard_ranks(const ParallelConfig& parallel, const Hardware& hardware) {
   const int data = data_ranks(parallel, hardware);
   const int64_t shard = parallel.sharding == Sharding::none ? 1 : parallel.shard_group.value_or(data);
   if (data % shard != 0) {
-    throw SettingError("parallel.shard_group", "is {}, which does not divide the {} data-parallel ranks; use {}", shard, data, divisors_of(data));
+    throw SettingError("parallel.shard_group", "is {}, which does not divide the {} data-parallel ranks; use {}", shard,
+                       data, divisors_of(data));
   }
   const int64_t span = shard * parallel.tensor;
   if (shard < data && hardware.ranks_per_host % span != 0 && span % hardware.ranks_per_host != 0) {
@@ -39,8 +40,8 @@ int shard_ranks(const ParallelConfig& parallel, const Hardware& hardware) {
 
 int data_ranks(const ParallelConfig& parallel, const Hardware& hardware) {
   if (hardware.ranks_per_host % parallel.tensor != 0) {
-    throw SettingError("parallel.tensor", "is {}, which does not divide the {} ranks of a host; use {}", parallel.tensor,
-                       hardware.ranks_per_host, divisors_of(hardware.ranks_per_host));
+    throw SettingError("parallel.tensor", "is {}, which does not divide the {} ranks of a host; use {}",
+                       parallel.tensor, hardware.ranks_per_host, divisors_of(hardware.ranks_per_host));
   }
   const int64_t groups = hardware.ranks / parallel.tensor;
   if (hardware.ranks % (parallel.tensor * parallel.pipeline) != 0) {
@@ -87,7 +88,8 @@ Recipe settle_recipe(RunConfig& config, const Architecture& architecture, const 
     throw SettingError("optimizer.state", "is bf16, which needs train.precision: bf16");
   }
   if (config.parallel.reduce_dtype == Precision::fp16 && train.precision != Precision::fp16) {
-    throw SettingError("parallel.reduce_dtype", "is fp16, in which gradients vanish without train.precision: fp16's loss scale; use bf16");
+    throw SettingError("parallel.reduce_dtype",
+                       "is fp16, in which gradients vanish without train.precision: fp16's loss scale; use bf16");
   }
   if (!train.batch_size) train.batch_size = std::max(8, hardware.ranks);
   config.data.sequence_length = sequence_length(config.data, architecture.context);
@@ -104,8 +106,9 @@ Recipe settle_recipe(RunConfig& config, const Architecture& architecture, const 
 Layout settle_layout(RunConfig& config, const Recipe& recipe, const Hardware& hardware) {
   const Plan plan = best_plan(config, recipe, hardware);
   if (!plan.fits) {
-    throw SettingError("memory.limit", "is {} a rank{}, but this run needs {}. {}", format_bytes(memory_limit(config, hardware)),
-                       config.memory.limit ? "" : " (what is free)", format_bytes(plan.forecast.peak()),
+    throw SettingError("memory.limit", "is {} a rank{}, but this run needs {}. {}",
+                       format_bytes(memory_limit(config, hardware)), config.memory.limit ? "" : " (what is free)",
+                       format_bytes(plan.forecast.peak()),
                        remedy_text(plan, alternative_plans(config, recipe, hardware), hardware));
   }
   config = plan.config;

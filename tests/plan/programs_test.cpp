@@ -9,17 +9,21 @@ namespace {
 
 Recipe recipe_of(const std::string& family, int64_t layers, int64_t batch_size, int64_t vocabulary = 64) {
   const NewModelConfig shape{.family = family, .layers = layers, .hidden = 32, .heads = 2, .vocabulary = vocabulary};
-  return {.architecture = describe_new_model(shape, 0, {}).architecture, .sequence_length = 8, .batch_size = batch_size};
+  return {
+      .architecture = describe_new_model(shape, 0, {}).architecture, .sequence_length = 8, .batch_size = batch_size};
 }
 
 auto count(const Program& program, Action action) { return std::ranges::count(program, action, &Instruction::action); }
 
-auto place(const Program& program, const Instruction& instruction) { return std::ranges::find(program, instruction) - program.begin(); }
+auto place(const Program& program, const Instruction& instruction) {
+  return std::ranges::find(program, instruction) - program.begin();
+}
 
 }  // namespace
 
 TEST_CASE("gathers are prefetched, and reductions overlap the backward pass") {
-  const Program program = Blueprint(recipe_of("gptj", 4, 2), {.mesh = {1, 1, 2}, .placement = {true, true}}, 0).training;
+  const Program program =
+      Blueprint(recipe_of("gptj", 4, 2), {.mesh = {1, 1, 2}, .placement = {true, true}}, 0).training;
   CHECK(place(program, {Action::fetch, 3}) < place(program, {Action::forward, 2}));
   CHECK(place(program, {Action::fetch, 3}) > place(program, {Action::release, 1}));
   CHECK(place(program, {Action::reduce_last, 3}) < place(program, {Action::backward, 2}));
@@ -61,14 +65,17 @@ TEST_CASE("stages are balanced by cost, the head's included") {
 TEST_CASE("the schedules idle as their papers say") {
   for (const int stages : {2, 4}) {
     const Blueprint blueprint(recipe_of("gptj", 8, 8), {.mesh = {stages}}, 0);
-    const auto idle = [&](PipelineSchedule schedule) { return idle_share(blueprint.outline, {.micro_batches = 8, .schedule = schedule}); };
+    const auto idle = [&](PipelineSchedule schedule) {
+      return idle_share(blueprint.outline, {.micro_batches = 8, .schedule = schedule});
+    };
     CHECK(std::abs(idle(PipelineSchedule::one_forward_one_backward) - (stages - 1.0) / (8 + stages - 1)) < 1e-9);
     CHECK(std::abs(idle(PipelineSchedule::zero_bubble) - (stages - 1.0) / (3 * 8 + stages - 1)) < 1e-9);
   }
 }
 
 TEST_CASE("an offloaded unit is updated beside the next forward pass") {
-  const Program program = Blueprint(recipe_of("gptj", 4, 1), {.placement = {.offload = Offload::optimizer}}, 0).training;
+  const Program program =
+      Blueprint(recipe_of("gptj", 4, 1), {.placement = {.offload = Offload::optimizer}}, 0).training;
   CHECK(program.back().action == Action::clip);
   CHECK(place(program, {Action::update, 4}) > place(program, {Action::forward, 2}));
   CHECK(place(program, {Action::load, 4}) < place(program, {Action::forward, 2}));

@@ -34,7 +34,8 @@ std::vector<Meeting> meetings_of(const Recipe& recipe, const Layout& layout, int
   rehearse(Blueprint(recipe, layout, rank), DeviceKind::cpu, mesh);
   const Axes& shape = layout.mesh;
   const int stage = shape.data() * shape.tensor;
-  const std::array groups{mesh.tensor.get(), mesh.shard.get(), mesh.replica.get(), mesh.pipeline.get(), mesh.ends.get(), mesh.all.get()};
+  const std::array groups{mesh.tensor.get(),   mesh.shard.get(), mesh.replica.get(),
+                          mesh.pipeline.get(), mesh.ends.get(),  mesh.all.get()};
   const std::array strides{1, shape.tensor, shape.tensor * shape.shard, stage, shape.ranks() - stage, 1};
   std::vector<Meeting> meetings;
   for (const Call& call : calls) {
@@ -44,7 +45,8 @@ std::vector<Meeting> meetings_of(const Recipe& recipe, const Layout& layout, int
     if (call.peer < 0) {
       for (int index = 0; index < call.group->size(); ++index) meeting.ranks.push_back(member(index));
     } else {
-      meeting.ranks = call.kind == Call::Kind::send ? std::vector{rank, member(call.peer)} : std::vector{member(call.peer), rank};
+      meeting.ranks =
+          call.kind == Call::Kind::send ? std::vector{rank, member(call.peer)} : std::vector{member(call.peer), rank};
       meeting.kind = Call::Kind::send;
     }
   }
@@ -64,8 +66,8 @@ bool completes(const std::vector<std::vector<Meeting>>& meetings) {
     const auto is_there = [&](int other) {
       if (next[other] == meetings[other].size()) return false;
       const Meeting& theirs = meetings[other][next[other]];
-      return theirs.kind == mine.kind && theirs.bytes == mine.bytes && theirs.axis == mine.axis && theirs.ranks.front() == mine.ranks.front() &&
-             theirs.ranks.back() == mine.ranks.back();
+      return theirs.kind == mine.kind && theirs.bytes == mine.bytes && theirs.axis == mine.axis &&
+             theirs.ranks.front() == mine.ranks.front() && theirs.ranks.back() == mine.ranks.back();
     };
     if (!std::ranges::all_of(mine.ranks, is_there)) continue;
     for (const int other : mine.ranks) {
@@ -92,16 +94,20 @@ TEST_CASE("every collective and send has its partners, and nothing deadlocks") {
     recipe.architecture.windows.clear();
     recipe.architecture.tied = dice.below(2) == 0 && !recipe.architecture.head_bias;
     recipe.batch_size = 1 + dice.below((seed < 2 ? 3 : 9) * mesh.data());
-    if (dice.below(3) == 0) recipe.tuning.freeze = {dice.pick({"*.[01].*", "*t", "*[.]0[.]*"})};
-    if (dice.below(4) == 0) recipe.tuning.lora.emplace();
-    if (dice.below(5) == 0) recipe.tuning = {.freeze = {"*"}, .unfreeze = {std::format("*.{}.*", dice.below(static_cast<int>(recipe.architecture.layers)))}};
+    if (dice.below(3) == 0) recipe.tuning.freeze = {dice.pick({"*.[01].*", "*.bias", "*[.]0[.]*"})};
+    if (dice.below(4) == 0) recipe.tuning = {.lora = LoraConfig{}};
+    if (dice.below(5) == 0)
+      recipe.tuning = {.freeze = {"*"},
+                       .unfreeze = {std::format("*.{}.*", dice.below(static_cast<int>(recipe.architecture.layers)))}};
     const int sharding = dice.below(3);
-    const Layout layout{.mesh = mesh,
-                        .placement = {sharding > 0, sharding > 1, DType::fp32, dice.pick({Offload::none, Offload::optimizer, Offload::all}), dice.below(4)},
-                        .unit = {dice.pick({UnitSize::Kind::sublayer, UnitSize::Kind::block})},
-                        .recompute = dice.pick({Recompute::none, Recompute::full}),
-                        .wave = 1 + dice.below(2),
-                        .schedule = dice.pick({PipelineSchedule::zero_bubble, PipelineSchedule::one_forward_one_backward})};
+    const Layout layout{
+        .mesh = mesh,
+        .placement = {sharding > 0, sharding > 1, DType::fp32,
+                      dice.pick({Offload::none, Offload::optimizer, Offload::all}), dice.below(4)},
+        .unit = {dice.pick({UnitSize::Kind::sublayer, UnitSize::Kind::block})},
+        .recompute = dice.pick({Recompute::none, Recompute::full}),
+        .wave = 1 + dice.below(2),
+        .schedule = dice.pick({PipelineSchedule::zero_bubble, PipelineSchedule::one_forward_one_backward})};
     std::vector<std::vector<Meeting>> meetings(mesh.ranks());
     for (int rank = 0; rank < mesh.ranks(); ++rank) meetings[rank] = meetings_of(recipe, layout, rank);
     CAPTURE(seed);

@@ -199,7 +199,8 @@ TEST_CASE("offloading, to host memory or disk, changes no bit") {
     if (mesh.ranks() > world.size()) continue;
     size_t turn = mesh.ranks();
     const Ranks ranks = world.split(world.rank() < mesh.ranks() ? 0 : 1, world.rank());
-    for (const Feature& feature : world.rank() < mesh.ranks() ? std::span<const Feature>(features) : std::span<const Feature>{}) {
+    for (const Feature& feature :
+         world.rank() < mesh.ranks() ? std::span<const Feature>(features) : std::span<const Feature>{}) {
       Recipe recipe = recipe_for(feature);
       recipe.optimizer = {.weight_decay = 0.1, .state = turn % 6 == 1 ? StateType::bf16 : StateType::fp32};
       recipe.type = std::array{DType::fp32, DType::bf16, DType::fp16}[turn++ % 3];

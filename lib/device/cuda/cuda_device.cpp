@@ -64,7 +64,9 @@ class CudaStream : public Stream {
     work();
   }
   void call(std::function<void()> work) override {
-    submit([&] { check_cuda(cudaLaunchHostFunc(stream_, HostCall::run, new HostCall{std::move(work), failure_}), "queue a call"); });
+    submit([&] {
+      check_cuda(cudaLaunchHostFunc(stream_, HostCall::run, new HostCall{std::move(work), failure_}), "queue a call");
+    });
   }
   void copy(void* to, const void* from, int64_t bytes) override {
     if (bytes > 0) submit([&] { check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copy"); });

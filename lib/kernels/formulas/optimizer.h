@@ -110,8 +110,8 @@ struct Update : Map {
   float second_share = 0;  ///< 1 - beta2, each rounded once
   float eps = 0;
 
-  // Where the moments are bf16 there is no master either. All three are then rounded up or down at random, in proportion
-  // to their distance from each neighbour, so that changes too small for bf16 still add up.
+  // Where the moments are bf16 there is no master either. All three are then rounded up or down at random, in
+  // proportion to their distance from each neighbour, so that changes too small for bf16 still add up.
   bool stochastic = false;
   uint64_t rounding_key = 0;
   uint32_t first_element = 0;
