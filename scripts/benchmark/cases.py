@@ -46,6 +46,7 @@ CASES = {
     "gptj-178m": Case("gptj", 6, 1024, 4, 50400, 2048, peer_micro_batch=1),
     "pythia-160m": Case("gpt_neox", 12, 768, 12, 50304, 1024),
     "checkpoint": Case("gptj", 6, 1024, 4, 50400, 256, save_every=3),
+    "small-checkpoint": Case("gptj", 4, 512, 4, 8192, 512, save_every=3),
     "tiny": Case("gptj", 2, 128, 2, 1024, 128),
     "tiny-checkpoint": Case("gptj", 2, 128, 2, 1024, 128, save_every=3),
     "gpu-gptj-1b": Case("gptj", 4, 4096, 16, 50400, 2048, batch=8, peer_micro_batch=4, device="cuda"),
