@@ -42,11 +42,7 @@ Checksums from_report(const std::string& report) {
 }  // namespace
 
 Saver::Saver(Setup setup, Store& store, Device& device, const Kernels& kernels, Ranks ranks)
-    : setup_(std::move(setup)),
-      store_(store),
-      device_(device),
-      ranks_(std::move(ranks)),
-      staging_(device, kernels.on(device.save())) {}
+    : setup_(std::move(setup)), store_(store), ranks_(std::move(ranks)), staging_(device, kernels.on(device.save())) {}
 
 Saver::~Saver() {
   abandoned_ = true;
@@ -64,7 +60,6 @@ void Saver::start(CheckpointInfo info) {
     units.push_back({.slices = store_.owned_slices(unit)});
     store_.reserve_for_reading(unit, units.back().read.get_future());
   }
-  device_.save().follow(device_.compute());
   phase_ = Phase::writing;
   work_ = std::async(std::launch::async, &Saver::write_part, this, std::move(units));
 }

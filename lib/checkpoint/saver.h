@@ -27,7 +27,7 @@ class Saver {
   Saver& operator=(const Saver&) = delete;
   ~Saver();
 
-  /// Saves the store as the work queued so far leaves it. A unit's next update waits until that unit has been read.
+  /// Saves the store, on which no work is pending. A unit's next update waits until that unit has been read.
   void start(CheckpointInfo info);
   /// Moves on if every rank is ready to. Call it after each step.
   void poll();
@@ -50,7 +50,6 @@ class Saver {
 
   Setup setup_;
   Store& store_;
-  Device& device_;
   Ranks ranks_;
   Staging staging_;
 

@@ -162,6 +162,7 @@ class Loop {
 
   void save() {
     finish_steps(0);
+    engine_.drain();
     saver_.start(now_);
     last_save_ = Clock::now();
   }

@@ -84,6 +84,8 @@ Outcome train(Session& session, Rerun rerun) {
   } else {
     session.start(initial);
   }
+  // Offloading has now claimed its space, perhaps on the same disk.
+  if (session.config.memory.offload_path) check_disk_space(session, folder, {course.steps_done(), course.steps});
   log_summary(session, course.steps);
   stop_signals::defer();
   folder.begin(course.record);
