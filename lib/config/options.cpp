@@ -170,8 +170,8 @@ std::vector<Option> parallel_options() {
     row("parallel.tensor", FIELD(parallel.tensor), whole(1, thousands), run, "Ranks that split each layer."),
     row("parallel.pipeline", FIELD(parallel.pipeline), whole(1, thousands), run, "Stages that the layers are divided into."),
     row("parallel.schedule", FIELD(parallel.schedule),
-        choice<PipelineSchedule>({{"1f1b", PipelineSchedule::one_forward_one_backward}, {"zb-h1", PipelineSchedule::zero_bubble}}), run,
-        "The order of a pipeline's work. zb-h1 fills idle time with weight gradients."),
+        or_auto(choice<PipelineSchedule>({{"1f1b", PipelineSchedule::one_forward_one_backward}, {"zb-h1", PipelineSchedule::zero_bubble}})), run,
+        "The order of a pipeline's work. zb-h1 fills idle time with weight gradients, whose operands take memory meanwhile."),
     row("parallel.timeout", FIELD(parallel.timeout), duration(), run, "How long a rank may stay silent before the run fails."),
   };
 }

@@ -115,7 +115,7 @@ struct ParallelConfig {
   Precision reduce_dtype = Precision::fp32;
   int64_t tensor = 1;
   int64_t pipeline = 1;
-  PipelineSchedule schedule = PipelineSchedule::zero_bubble;
+  std::optional<PipelineSchedule> schedule;
   double timeout = 600;  ///< seconds that a rank may stay silent
 };
 

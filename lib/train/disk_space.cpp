@@ -1,5 +1,7 @@
 #include "train/disk_space.h"
 
+#include <sys/stat.h>
+
 #include <utility>
 
 #include "checkpoint/history.h"
@@ -30,6 +32,17 @@ Crowd crowd_of(const RunConfig& config, bool validates, Range steps, int64_t pre
   return {std::min(present + saves, most), std::min(present + (never ? 0 : saves), 1 + best)};
 }
 
+/// What this host's ranks will offload to the file system of `output`.
+int64_t offloaded_beside(const Session& session, const fs::path& output) {
+  if (session.forecast.disk == 0) return 0;
+  fs::path folder = fs::absolute(expand_home(*session.config.memory.offload_path));
+  struct stat offload{};
+  struct stat own{};
+  while (::stat(folder.c_str(), &offload) != 0) folder = folder.parent_path();
+  ::stat(output.c_str(), &own);
+  return offload.st_dev == own.st_dev ? session.forecast.disk * session.on_host.size() : 0;
+}
+
 }  // namespace
 
 void check_disk_space(const Session& session, const RunFolder& folder, Range steps) {
@@ -45,14 +58,16 @@ void check_disk_space(const Session& session, const RunFolder& folder, Range ste
     }
     const int64_t present = std::ssize(read_history(folder.checkpoints()));
     const Crowd crowd = crowd_of(config, session.data.validation.has_value(), steps, present);
-    const int64_t needed = std::max((crowd.training - present) * each, (crowd.exporting - present) * each + result);
+    const int64_t needed = offloaded_beside(session, folder.path()) +
+                           std::max((crowd.training - present) * each, (crowd.exporting - present) * each + result);
     const fs::space_info disk = fs::space(fs::exists(folder.checkpoints()) ? folder.checkpoints() : folder.path());
     // Some FUSE file systems report no size at all.
     if (disk.capacity == 0 || std::cmp_less_equal(needed, disk.available)) return;
     throw SettingError(
         "output",
         "is {}, on a disk with {} free, but the run needs {} more: up to {} checkpoints of {} at once, and "
-        "{} for the result; free some space, lower checkpoint.keep, or choose another folder",
+        "{} for the result, beside what it offloads there; free some space, lower checkpoint.keep, or choose another "
+        "folder",
         folder.path().string(), format_bytes(static_cast<int64_t>(disk.available)), format_bytes(needed),
         format_count(crowd.training), format_bytes(each), format_bytes(result));
   });

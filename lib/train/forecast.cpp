@@ -96,30 +96,38 @@ Forecast forecast(const Recipe& recipe, const Layout& layout, const Hardware& ha
   const int64_t per_micro_batch = layout.micro_batch_size * layout.mesh.data();
   const int64_t micro_batches = ceil_div(recipe.batch_size, per_micro_batch);
   // Beyond a few hundred micro-batches, even the exact forecast has seen all there is to see.
-  const int64_t enough = detail == Detail::exact ? 256 : 2 * layout.mesh.pipeline;
-  const int64_t rehearsed = std::min(micro_batches, round_up(enough, layout.wave));
-  Recipe shortened = recipe;
-  shortened.batch_size = std::min(recipe.batch_size, rehearsed * per_micro_batch);
+  const int64_t half = round_up(detail == Detail::exact ? 128 : layout.mesh.pipeline, layout.wave);
+  const auto blueprint_of = [&](int stage, int64_t count) {
+    Recipe shortened = recipe;
+    shortened.batch_size = std::min(recipe.batch_size, count * per_micro_batch);
+    return Blueprint(shortened, layout, stage * layout.mesh.data() * layout.mesh.tensor);
+  };
 
-  Forecast worst;
-  double seconds = 0;
-  double idle = 0;
+  Forecast largest;
+  Forecast slowest;
+  int slowest_stage = 0;
   for (int stage = 0; stage < layout.mesh.pipeline; ++stage) {
-    const Blueprint blueprint(shortened, layout, stage * layout.mesh.data() * layout.mesh.tensor);
-    const Forecast own = forecast_rank(blueprint, hardware);
-    if (own.peak() > worst.peak()) worst = own;
-    seconds = std::max(seconds, own.seconds);
-    if (stage != 1) continue;
+    const Forecast own = forecast_rank(blueprint_of(stage, 2 * half), hardware);
+    if (own.peak() > largest.peak()) largest = own;
+    if (own.seconds > slowest.seconds) std::tie(slowest, slowest_stage) = std::pair(own, stage);
+  }
+  // Each further micro-batch costs what one of the second half did.
+  const Forecast shorter =
+      micro_batches > 2 * half ? forecast_rank(blueprint_of(slowest_stage, half), hardware) : slowest;
+  const auto extended = [&]<class T>(T Forecast::* amount) {
+    return slowest.*amount +
+           (slowest.*amount - shorter.*amount) / static_cast<T>(half) * static_cast<T>(micro_batches - 2 * half);
+  };
+  if (layout.mesh.pipeline > 1) {
+    const Blueprint blueprint = blueprint_of(0, 1);
     Rhythm rhythm = blueprint.rhythm(recipe.tuning.trains ? Rhythm::Goal::train : Rhythm::Goal::evaluate);
     rhythm.micro_batches = static_cast<int>(micro_batches);
-    idle = idle_share(blueprint.outline, rhythm);
+    largest.idle_share = idle_share(blueprint.outline, rhythm);
   }
-  const double scale = static_cast<double>(micro_batches) / static_cast<double>(rehearsed);
-  worst.seconds = scale * seconds / (1 - idle);
-  worst.idle_share = idle;
-  worst.sent_bytes = std::llround(scale * static_cast<double>(worst.sent_bytes));
-  worst.offloaded_bytes = std::llround(scale * static_cast<double>(worst.offloaded_bytes));
-  return worst;
+  largest.seconds = extended(&Forecast::seconds) / (1 - largest.idle_share);
+  largest.sent_bytes = extended(&Forecast::sent_bytes);
+  largest.offloaded_bytes = extended(&Forecast::offloaded_bytes);
+  return largest;
 }
 
 }  // namespace trainer

@@ -93,7 +93,8 @@ std::string settings_text(const Plan& plan) {
   std::string text = "sharding: " + values.at("parallel.sharding");
   if (layout.mesh.replica > 1 && layout.mesh.shard > 1) text += std::format(", shard_group: {}", layout.mesh.shard);
   if (layout.mesh.tensor > 1) text += std::format(", tensor: {}", layout.mesh.tensor);
-  if (layout.mesh.pipeline > 1) text += std::format(", pipeline: {}", layout.mesh.pipeline);
+  if (layout.mesh.pipeline > 1)
+    text += std::format(", pipeline: {} ({})", layout.mesh.pipeline, values.at("parallel.schedule"));
   text += std::format(", micro_batch_size: {}", layout.micro_batch_size);
   if (layout.wave > 1) text += std::format(", wave: {}", layout.wave);
   if (layout.recompute != Recompute::none)
@@ -108,7 +109,8 @@ std::string summary_text(const Plan& plan, const Recipe& recipe, const Hardware&
   constexpr int64_t bar_width = 40;
   const Forecast& f = plan.forecast;
   const int64_t limit = memory_limit(plan.config, hardware);
-  std::string text = std::format("Plan for {} x {}: {}\n", hardware.ranks, hardware.name, settings_text(plan));
+  std::string text = std::format("Plan for {} x {}, in {}: {}\n", hardware.ranks, hardware.name, name_of(recipe.type),
+                                 settings_text(plan));
   for (const auto& [name, bytes] : items_of(f)) {
     const std::string bar((bar_width * bytes + f.peak() / 2) / f.peak(), '#');
     text += std::format("  {:<12}{:>10}{}{}\n", name, format_bytes(bytes), bar.empty() ? "" : "  ", bar);

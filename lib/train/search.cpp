@@ -1,7 +1,6 @@
 #include "train/search.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "base/error.h"
 #include "train/settling.h"
@@ -14,8 +13,13 @@ std::vector<T> given_or(const std::optional<T>& given, std::vector<T> choices) {
   return given ? std::vector<T>{*given} : std::move(choices);
 }
 
-/// Estimates within half a percent count as equal, so that the simpler plan, which is tried first, wins.
-int64_t pace(const Plan& plan) { return std::llround(200 * std::log(plan.forecast.seconds)); }
+/// The fastest first. Estimates within a hundredth of the best count as equal, and of those the smallest leads.
+void rank(std::vector<Plan>& plans) {
+  std::ranges::stable_sort(plans, {}, [](const Plan& plan) { return plan.forecast.seconds; });
+  const auto slower = std::ranges::find_if(
+      plans, [&](const Plan& plan) { return plan.forecast.seconds > 1.01 * plans.front().forecast.seconds; });
+  std::ranges::stable_sort(plans.begin(), slower, {}, [](const Plan& plan) { return plan.forecast.peak(); });
+}
 
 /// Recomputing or offloading more always costs time and saves memory, which bounds the search.
 class Search {
@@ -34,7 +38,10 @@ class Search {
       for (const auto& [sharding, group] : shardings()) {
         candidate.parallel.sharding = sharding;
         candidate.parallel.shard_group = group;
-        try_batches(candidate);
+        for (const PipelineSchedule schedule : schedules()) {
+          candidate.parallel.schedule = schedule;
+          try_batches(candidate);
+        }
       }
       if (!fitting_.empty()) break;
     }
@@ -43,9 +50,9 @@ class Search {
   /// Those that fit, the fastest first; else the smallest alone.
   std::vector<Plan> results(size_t most) {
     constexpr size_t refined = 3;
-    std::ranges::stable_sort(fitting_, {}, pace);
+    rank(fitting_);
     for (size_t i = 0; i < std::min(refined, fitting_.size()); ++i) refine(fitting_[i]);
-    std::ranges::stable_sort(fitting_, {}, pace);
+    rank(fitting_);
     std::vector<Plan> plans;
     for (const Plan& sampled : fitting_) {
       const auto alike = [&](const Plan& plan) {
@@ -93,6 +100,12 @@ class Search {
       choices.push_back(std::min(4 * choices.back(), micro_batches));
     }
     return given_or(given_.memory.wave, choices);
+  }
+
+  std::vector<PipelineSchedule> schedules() const {
+    std::vector choices{PipelineSchedule::one_forward_one_backward};
+    if (given_.parallel.pipeline > 1) choices.push_back(PipelineSchedule::zero_bubble);
+    return given_or(given_.parallel.schedule, choices);
   }
 
   std::vector<Offload> offloads() const {
@@ -200,7 +213,7 @@ std::vector<Plan> alternative_plans(const RunConfig& config, const Recipe& recip
       continue;  // These degrees don't suit the model or the ranks.
     }
   }
-  std::ranges::stable_sort(plans, {}, pace);
+  rank(plans);
   return plans;
 }
 

@@ -50,6 +50,7 @@ void Session::settle(bool trains) {
   adopt_adapter(config, model);
   recipe = settle_recipe(config, model.description.architecture, hardware, trains);
   layout = settle_layout(config, recipe, hardware);
+  forecast = trainer::forecast(recipe, layout, hardware);
   whole_ = build_decoder(recipe.architecture, recipe.tuning);
 }
 

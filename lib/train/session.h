@@ -39,6 +39,7 @@ class Session {
   DataSets data;
   Recipe recipe;
   Layout layout;
+  Forecast forecast;
   std::unique_ptr<Engine> engine;
 
  private:

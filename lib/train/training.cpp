@@ -4,25 +4,13 @@
 
 #include "base/log.h"
 #include "base/signals.h"
-#include "config/describe.h"
 #include "train/disk_space.h"
 #include "train/loop.h"
+#include "train/plan_text.h"
 #include "train/results.h"
 
 namespace trainer {
 namespace {
-
-std::string describe_layout(const Session& session) {
-  const Axes& mesh = session.layout.mesh;
-  const auto values = flatten(session.config);
-  std::string text = std::format("{} rank{}", mesh.ranks(), mesh.ranks() == 1 ? "" : "s");
-  if (mesh.shard > 1) text += std::format(", {} over {}", values.at("parallel.sharding"), mesh.shard);
-  if (mesh.replica > 1) text += std::format(", {} replicas", mesh.replica);
-  if (mesh.tensor > 1) text += std::format(", tensor {}", mesh.tensor);
-  if (mesh.pipeline > 1) text += std::format(", pipeline {}", mesh.pipeline);
-  return text + std::format(", micro-batches of {}, recompute {}", session.layout.micro_batch_size,
-                            values.at("memory.recompute"));
-}
 
 void log_parameters(Session& session) {
   std::array<int64_t, 2> all{};  // frozen, trained
@@ -56,11 +44,16 @@ void log_summary(Session& session, int64_t steps) {
   if (session.model.description.has_dropout) {
     log::info("model.dropout ({}) replaces the dropout rates of config.json.", config.model.dropout);
   }
-  log::info("Device: {}, {}", session.device->name(), name_of(session.recipe.type));
-  log::info("Layout: {}", describe_layout(session));
   log_parameters(session);
   log::info("Steps: {}, each of {} sequences of up to {} tokens", format_count(steps), session.recipe.batch_size,
             session.recipe.sequence_length);
+  const Plan plan{config, session.layout, session.forecast, true};
+  log::info("{}", summary_text(plan, session.recipe, session.hardware));
+}
+
+void log_memory(const Session& session) {
+  const int64_t measured = session.ranks.largest({session.device->peak_memory()}).front();
+  log::info("Peak memory: {} measured, {} planned.", format_bytes(measured), format_bytes(session.forecast.peak()));
 }
 
 }  // namespace
@@ -98,6 +91,7 @@ Outcome train(Session& session, Rerun rerun) {
   folder.keep_last_checkpoint();
   folder.expect_result(course.record, course.steps);
   export_result(session, folder.result(), initial);
+  log_memory(session);
   log::info("The {} is in {}.", result_name(session.config), folder.result().string());
   return Outcome::finished;
 }
