@@ -8,9 +8,9 @@
 ///   block.index(), block.count()      this block, and how many there are
 ///   block.thread(), block.threads()   likewise within the block; a multiple of the warp size
 ///   block.barrier()
-///   block.shuffle(value, lane_mask)   the value of the thread whose lane differs by `lane_mask`; the whole warp calls
-///   it block.shared()                    `shared_floats` floats that the block's threads share block.add(total, value)
-///   an atomic addition of doubles
+///   block.shuffle(value, lane_mask)   the value of the thread whose lane differs by `lane_mask`; for whole warps
+///   block.shared()                    `shared_floats` floats that the block's threads share
+///   block.add(total, value)           an atomic addition of doubles
 namespace trainer::cuda {
 
 constexpr int warp = 32;

@@ -70,7 +70,7 @@ TRAINER_HD Value operator/(Value a, Value b) { return by_lane([&](int i) { retur
 TRAINER_HD Mask operator<(Value a, Value b) { return by_lane([&](int i) { return a.lane[i] < b.lane[i]; }); }
 TRAINER_HD Value abs(Value a) { return by_lane([&](int i) { return fabsf(a.lane[i]); }); }
 TRAINER_HD Value sqrt(Value a) { return by_lane([&](int i) { return sqrtf(a.lane[i]); }); }
-TRAINER_HD Value exp(Value a) { return by_lane([&](int i) { return expf(fminf(a.lane[i], 88.0F)); }); }
+TRAINER_HD Value exp(Value a) { return by_lane([&](int i) { return expf(a.lane[i]); }); }
 TRAINER_HD float first_lane(Value a) { return a.lane[0]; }
 TRAINER_HD Value select(Mask mask, Value yes, Value no) {
   return by_lane([&](int i) { return mask.lane[i] ? yes.lane[i] : no.lane[i]; });
