@@ -26,10 +26,14 @@ def trainer(*arguments, **options):
     return run("trainer", *arguments, **options)
 
 
-def mpirun(ranks, program, *arguments, **options):
-    """Runs a built program on several ranks, which on a GPU share one card: NCCL is told that each is a host."""
+def launcher_for(ranks):
+    """The words that start several ranks, which on a GPU share one card: NCCL is told that each is a host."""
     wrapper = []
     if ON_GPU and ranks > 1:
         script = 'NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 exec "$@"'
         wrapper = ["sh", "-c", script, "sh"]
-    return run(program, *arguments, launcher=[*MPIRUN, "-np", str(ranks), *wrapper], **options)
+    return [*MPIRUN, "-np", str(ranks), *wrapper]
+
+
+def mpirun(ranks, program, *arguments, **options):
+    return run(program, *arguments, launcher=launcher_for(ranks), **options)

@@ -1,0 +1,60 @@
+#!/usr/bin/env bash
+# Prepares build-bundle/gpu-check.tar.xz for scripts/gpu-check.sh: the trainer and the test programs, built against
+# PyTorch's wheel, with Open MPI and their other libraries. It needs a network, but no GPU.
+# Usage: scripts/gpu-bundle.sh [-DNAME=VALUE...]
+# TRAINER_PYTHON names a Python with the GPU machine's wheel; by default, scripts/packages/wheel.txt is installed.
+set -euo pipefail
+# shellcheck source=scripts/gpu-common.sh
+source "$(dirname "${BASH_SOURCE[0]}")/gpu-common.sh"
+most_bytes=50000000
+
+wheel_python() {
+  local list=$trainer_root/scripts/packages/wheel.txt venv
+  venv=$trainer_cache/envs/wheel-$(sha256sum < "$list" | cut -c1-8)
+  if [[ ! -e $venv/.complete ]]; then
+    echo "Installing PyTorch's wheel into $venv" >&2
+    "$(environment tools)/bin/python" -m venv "$venv" &&
+      "$venv/bin/python" -m pip install --quiet --no-compile --requirement "$list" >&2 &&
+      touch "$venv/.complete" || return
+  fi
+  echo "$venv/bin/python"
+}
+
+python=${TRAINER_PYTHON:-$(wheel_python)}
+wheel=$(wheel_of "$python")
+read -r version packages <<< "$wheel"
+prefix=$(environment build cuda)
+digest=$(source_digest)
+
+# The environment gives the compilers and the small libraries. The wheel gives LibTorch and NCCL.
+settings=(-DTRAINER_PARQUET=OFF -DTRAINER_ONEDNN=OFF -DMPIEXEC_EXECUTABLE:STRING=mpirun -DCMAKE_SKIP_RPATH=ON
+  -DCMAKE_EXE_LINKER_FLAGS="-Wl,-rpath,'\$ORIGIN/../lib',--allow-shlib-undefined,-rpath-link,$packages/torch/lib"
+  -DTORCH_INCLUDE="$packages/torch/include" -DNCCL_INCLUDE="$packages/nvidia/nccl/include"
+  -DNCCL_LIBRARY="$packages/nvidia/nccl/lib/libnccl.so.2")
+for part in c10 c10_cuda torch_cpu torch_cuda; do settings+=("-DTORCH_$part=$packages/torch/lib/lib$part.so"); done
+export TRAINER_BUILD=$trainer_root/build-wheel
+"$trainer_root/scripts/setup.sh" --cuda "${settings[@]}" "$@" all
+
+stage=$(mktemp -d)
+trap 'rm -rf "$stage"' EXIT
+mkdir -p "$stage"/{lib,etc,share} "${bundle%/*}"
+cp -r "$TRAINER_BUILD"/{bin,mock_driver} "$stage"
+cp "$prefix"/bin/{mpirun,prte,prted} "$stage/bin"
+ln -s prte "$stage/bin/prterun"
+cp "$prefix"/etc/{openmpi,pmix,prte}-mca-params.conf "$stage/etc"
+cp -r "$prefix"/share/{openmpi,pmix,prte} "$stage/share"
+cp -r "$prefix/lib/pmix" "$stage/lib"
+
+# With the wheel's libraries in place, those that are still found in the environment are the ones to take along.
+link_wheel "$packages" "$stage/lib"
+LD_LIBRARY_PATH=$stage/lib:$prefix/lib ldd "$stage"/bin/* |
+  sed -n "s|^\s*\(.*\) => $prefix/.*|$prefix/lib/\1|p" | sort -u | xargs -d '\n' cp --target-directory "$stage/lib"
+find "$stage/lib" -type l -delete
+find "$stage"/{bin,lib} -type f -exec "$prefix/bin/x86_64-conda-linux-gnu-strip" --strip-debug {} +
+echo "$digest" > "$stage/sources"
+echo "$version" > "$stage/torch-version"
+
+tar --create --use-compress-program 'xz -2 -T0' --file "$bundle" --directory "$stage" .
+bytes=$(stat -c %s "$bundle")
+echo "$bundle has $((bytes / 1000000)) MB, for PyTorch $version."
+((bytes < most_bytes)) || { echo "That is over the limit of $((most_bytes / 1000000)) MB." >&2 && exit 1; }
