@@ -37,7 +37,7 @@ export TRAINER_BUILD=$trainer_root/build-wheel
 
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
-mkdir -p "$stage"/{lib,etc,share} "${bundle%/*}"
+mkdir -p "$stage"/{lib,libexec,etc,share} "${bundle%/*}"
 cp -r "$TRAINER_BUILD"/{bin,mock_driver} "$stage"
 cp "$prefix"/bin/{mpirun,prte,prted} "$stage/bin"
 ln -s prte "$stage/bin/prterun"
@@ -51,6 +51,15 @@ LD_LIBRARY_PATH=$stage/lib:$prefix/lib ldd "$stage"/bin/* |
   sed -n "s|^\s*\(.*\) => $prefix/.*|$prefix/lib/\1|p" | sort -u | xargs -d '\n' cp --target-directory "$stage/lib"
 find "$stage/lib" -type l -delete
 find "$stage"/{bin,lib} -type f -exec "$prefix/bin/x86_64-conda-linux-gnu-strip" --strip-debug {} +
+
+# Open MPI must be told where it has moved to, and that shared memory is the only transport that came along.
+mv "$stage/bin/mpirun" "$stage/libexec"
+install /dev/stdin "$stage/bin/mpirun" << 'END'
+#!/bin/sh
+prefix=$(dirname "$(dirname "$(realpath "$0")")")
+export OPAL_PREFIX="$prefix" PMIX_PREFIX="$prefix" PRTE_PREFIX="$prefix" OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm
+exec "$prefix/libexec/mpirun" "$@"
+END
 echo "$digest" > "$stage/sources"
 echo "$version" > "$stage/torch-version"
 

@@ -50,8 +50,6 @@ mkdir -p "$logs"
 
 export PATH=$work/bin:$PATH TRAINER_BUILD=$work TRAINER_TEST_DEVICE=$device PYTHONUNBUFFERED=1
 export TRAINER_PYTHON=$python TRAINER_PROGRAM=$work/bin/trainer
-# Open MPI has moved from where it was installed, and has only shared memory to work with.
-export OPAL_PREFIX=$work PMIX_PREFIX=$work PRTE_PREFIX=$work OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 cd "$trainer_root/tests"
 
@@ -85,7 +83,7 @@ finish() {
 start kernels "" test_kernels "the device's kernels match the references"
 finish kernels
 
-pytest=("$python" -m pytest -q --tb=short -rfE --continue-on-collection-errors -p support.missing_packages
+pytest=("$python" -m pytest -q --tb=short -rfE --continue-on-collection-errors -p support.gpu_check_plugin
   -k "not real_model")
 ! has_package xdist || pytest+=(--numprocesses "$((($(nproc) + 1) / 2))")
 start suite pytest "${pytest[@]}"

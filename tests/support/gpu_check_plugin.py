@@ -1,4 +1,4 @@
-"""A pytest plugin for machines that cannot install anything: it skips the tests whose oracle is not there."""
+"""What scripts/gpu-check.sh adds to pytest, for a machine that can install nothing and has little time."""
 
 import re
 
@@ -21,3 +21,9 @@ def pytest_make_collect_report():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     return skip_if_missing((yield))
+
+
+def pytest_runtest_logreport(report):
+    """Pytest's own account comes at the end, which a run that is out of time may not reach."""
+    if report.failed:
+        print(f"\nFAILED {report.nodeid}\n{report.longreprtext}", flush=True)
