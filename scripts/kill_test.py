@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Kills random ranks with SIGKILL at random moments, and checks that every rerun ends as an unbroken run does.
 
-It needs `source scripts/env.sh`. A run is started again until it finishes, and then the next begins.
+It needs `source scripts/env.sh`. Each run is killed up to six times and then left to finish.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 STEPS = 40
@@ -60,8 +60,10 @@ def write_inputs(folder: Path, draw: random.Random) -> None:
 class Job:
     command: list[str]
     folder: Path
+    leftovers: set[str] = field(default_factory=set)
 
     def start(self) -> subprocess.Popen[bytes]:
+        self.leftovers = self.half_written()
         with (self.folder / "log").open("w") as log:
             return subprocess.Popen(self.command, cwd=self.folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
@@ -72,8 +74,13 @@ class Job:
         path = self.folder / "run/metrics.jsonl"
         return path.read_text().count('"loss"') if path.exists() else 0
 
-    def is_writing(self, pattern: str) -> bool:
-        return any((self.folder / "run").glob(pattern + ".partial"))
+    def half_written(self) -> set[str]:
+        """Hidden folders: those of checkpoints begin with "step", and the model's with "model"."""
+        run = self.folder / "run"
+        return {path.name[1:] for folder in (run, run / "checkpoints") for path in folder.glob(".*.partial")}
+
+    def is_writing(self, what: str) -> bool:
+        return any(name.startswith(what) for name in self.half_written() - self.leftovers)
 
     def take_result(self) -> object:
         """The weights, the metrics without their timings, and what else the folder holds, which is then removed."""
@@ -98,10 +105,10 @@ def choose_moment(job: Job, draw: random.Random) -> Callable[[], bool]:
     moments = [
         lambda: time.monotonic() > deadline,
         has_reached_step,
-        lambda: has_reached_step() and job.is_writing("checkpoints/.step-*"),
-        lambda: "Steps:" in job.log() and job.is_writing(".model.*"),
+        lambda: has_reached_step() and job.is_writing("step"),
+        lambda: job.is_writing("model"),
     ]
-    return draw.choices(moments, weights=[2, 3, 4, 1])[0]
+    return draw.choices(moments, weights=[2, 3, 3, 2])[0]
 
 
 def kill_a_rank(job: Job, process: subprocess.Popen[bytes], draw: random.Random) -> bool:
@@ -116,22 +123,26 @@ def kill_a_rank(job: Job, process: subprocess.Popen[bytes], draw: random.Random)
     return False
 
 
-def run_with_kills(job: Job, kills: int, draw: random.Random) -> Counter[str]:
-    if job.start().wait() != 0:
-        sys.exit(f"the unbroken run failed:\n{job.log()}")
-    expected = job.take_result()
-    counts: Counter[str] = Counter()
-    while counts["kills"] < kills or (job.folder / "run").exists():
+def finish_despite_kills(job: Job, kills: int, draw: random.Random) -> Counter[str]:
+    counts: Counter[str] = Counter(runs=1)
+    while True:
         process = job.start()
         killed = counts["kills"] < kills and kill_a_rank(job, process, draw)
         status = process.wait(timeout=120)
         if "damaged" in job.log() or (status != 0 and not killed):
-            sys.exit(f"after {counts['kills']} kills, a rerun ended with status {status}:\n{job.log()}")
-        if status != 0:
-            counts.update(kills=1, saves=job.is_writing("checkpoints/.step-*"), exports=job.is_writing(".model.*"))
-        elif job.take_result() == expected:
-            counts["runs"] += 1
-        else:
+            sys.exit(f"a run ended with status {status}:\n{job.log()}")
+        if status == 0:
+            return counts
+        counts.update(kills=1, saves=job.is_writing("step"), exports=job.is_writing("model"))
+
+
+def run_with_kills(job: Job, kills: int, draw: random.Random) -> Counter[str]:
+    finish_despite_kills(job, 0, draw)
+    expected = job.take_result()
+    counts: Counter[str] = Counter()
+    while counts["kills"] < kills:
+        counts += finish_despite_kills(job, min(draw.randint(1, 6), kills - counts["kills"]), draw)
+        if job.take_result() != expected:
             sys.exit(f"after {counts['kills']} kills, a run ended unlike the unbroken one:\n{job.log()}")
     return counts
 

@@ -13,6 +13,7 @@ from support.reruns import (
     assert_same_run,
     checkpoints,
     history,
+    running,
     settings,
     tiny_config,
     unbroken,
@@ -31,8 +32,10 @@ bit_exact = pytest.mark.skipif(ON_GPU, reason="a GPU's attention does not sum in
         {"train": {"precision": "fp16", "batch_size": 1}, "data": {"sequence_length": 2, "max_sequences": 3}},
         {"train": {"precision": "bf16"}, "lora": {"rank": 2, "dropout": 0.1}},
         {"train": {"freeze": ["transformer.h.0.*"]}, "optimizer": {"name": "sgd", "momentum": 0.9}},
+        {"train": {"precision": "bf16"}, "optimizer": {"state": "bf16"}},
+        {"train": {"precision": "bf16"}, "memory": {"offload": "all", "offload_path": "~/offload"}},
     ],
-    ids=["fp32", "bf16", "fp16", "lora", "frozen-sgd"],
+    ids=["fp32", "bf16", "fp16", "lora", "frozen-sgd", "bf16-state", "offload"],
 )
 def test_resuming_after_every_step_changes_no_bit(tmp_path, sections):
     config = tiny_config(tmp_path, model={"dropout": 0.1}, **sections)
@@ -62,6 +65,19 @@ def test_any_number_of_ranks_and_any_layout_resumes_any_other(tmp_path):
         ours, theirs = ([row[key] for row in read_metrics(output)] for output in (tmp_path / "run", expected))
         assert ours == pytest.approx(theirs, rel=1e-4)
     torch.testing.assert_close(weights(tmp_path / "run"), weights(expected), atol=2e-5, rtol=0)
+
+
+@bit_exact
+@pytest.mark.parametrize("offload", ["none", "all"])
+def test_a_checkpoint_holds_its_own_step_though_training_goes_on(tmp_path, offload):
+    # Wide enough that the next update comes long before the writer is done.
+    sections = dict(model={"hidden": 256}, train={"steps": 2}, checkpoint={"every": 1}, memory={"offload": offload})
+    config, output = tiny_config(tmp_path, optimizer={"schedule": "constant"}, **sections), tmp_path / "run"
+    with running(config, "train", *settings(f"train.steps={10**6}", "checkpoint.keep=1000"), steps=3):
+        pass
+    at_rest = unbroken(config)
+    part = "checkpoints/step-2/part-00000.safetensors"
+    assert (output / part).read_bytes() == (at_rest / part).read_bytes()
 
 
 def test_what_was_left_open_is_as_recorded(tmp_path):
