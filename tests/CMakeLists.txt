@@ -16,7 +16,7 @@ function(trainer_test name)
   endif()
 endfunction()
 
-foreach(name apps base config hub text data report device model state checkpoint plan)
+foreach(name apps base config hub text data report device comm model state checkpoint plan)
   trainer_test(${name})
 endforeach()
 add_subdirectory(apps)
@@ -32,6 +32,7 @@ function(trainer_probe folder name)
   target_link_libraries(${name} PRIVATE trainer_${folder} nlohmann_json::nlohmann_json)
 endfunction()
 
+trainer_probe(comm watchdog_probe)
 trainer_probe(model description_probe)
 trainer_probe(checkpoint weights_probe)
 

@@ -13,6 +13,7 @@ void add_eval_command(CLI::App& app);
 void add_export_command(CLI::App& app);
 void add_generate_command(CLI::App& app);
 void add_prepare_command(CLI::App& app);
+void add_doctor_command(CLI::App& app);
 void add_launch_command(CLI::App& app);
 void add_options_command(CLI::App& app);
 void add_preview_command(CLI::App& app);

@@ -1,3 +1,5 @@
+#include "launch.h"
+
 #include <unistd.h>
 
 #include <iostream>
@@ -14,13 +16,11 @@
 namespace trainer {
 namespace {
 
-struct Flags {
-  std::optional<int> ranks;
-  std::optional<std::string> hostfile;
+struct Flags : LaunchFlags {
   bool dry_run = false;
 };
 
-Launch launch_here(const Flags& flags) {
+Launch launch_here(const LaunchFlags& flags) {
   // The path is relative in a build that travels with its own Open MPI.
   const fs::path mpirun = fs::read_symlink("/proc/self/exe").parent_path() / TRAINER_MPIRUN;
   Launch launch{.mpirun = mpirun, .ranks = flags.ranks, .as_root = geteuid() == 0};
@@ -37,8 +37,8 @@ Launch launch_here(const Flags& flags) {
 }
 
 /// Flag and value are one word, so that mpirun cannot take a value for its own ":".
-std::vector<std::string> rank_command(const LoadedConfig& loaded, const std::vector<std::string>& other_flags) {
-  std::vector<std::string> command{fs::read_symlink("/proc/self/exe"), "train", "--config=" + loaded.file.string()};
+std::vector<std::string> train_arguments(const LoadedConfig& loaded, const std::vector<std::string>& other_flags) {
+  std::vector<std::string> command{"train", "--config=" + loaded.file.string()};
   for (const std::string& assignment : loaded.overrides) command.push_back("--set=" + assignment);
   command.insert(command.end(), other_flags.begin(), other_flags.end());
   return command;
@@ -46,22 +46,33 @@ std::vector<std::string> rank_command(const LoadedConfig& loaded, const std::vec
 
 }  // namespace
 
+void add_launch_flags(CLI::App& command, LaunchFlags& flags) {
+  command.add_option("--ranks", flags.ranks, "How many, over all hosts; by default one a GPU, or one a CPU socket")
+      ->check(CLI::Range(1, most_ranks));
+  command.add_option("--hostfile", flags.hostfile, "Lines of NAME or NAME slots=N")->type_name("FILE");
+}
+
+std::vector<std::string> launch_command(const LaunchFlags& flags, const std::vector<std::string>& arguments,
+                                        const RunConfig& config) {
+  Launch launch = launch_here(flags);
+  launch.rank_command = {fs::read_symlink("/proc/self/exe")};
+  launch.rank_command.insert(launch.rank_command.end(), arguments.begin(), arguments.end());
+  return mpirun_command(launch, config);
+}
+
 void add_launch_command(CLI::App& app) {
   const auto flags = std::make_shared<Flags>();
   const auto action = [flags, &app](const LoadedConfig& loaded) {
     if (std::getenv("OMPI_COMM_WORLD_RANK") != nullptr) {
       throw InputError("launch starts mpirun itself; under mpirun, run trainer --config {}", loaded.file.string());
     }
-    Launch launch = launch_here(*flags);
-    launch.rank_command = rank_command(loaded, app.get_subcommand("launch")->remaining());
-    const std::vector<std::string> command = mpirun_command(launch, loaded.config);
+    const std::vector<std::string> command =
+        launch_command(*flags, train_arguments(loaded, app.get_subcommand("launch")->remaining()), loaded.config);
     if (!flags->dry_run) throw Exit{run_mpirun(command)};
     for (const std::string& word : command) std::cout << word << '\n';
   };
   CLI::App& command = add_config_command(app, "launch", "Checks a config, then trains on several ranks", action);
-  command.add_option("--ranks", flags->ranks, "How many, over all hosts; by default one a GPU, or one a CPU socket")
-      ->check(CLI::Range(1, most_ranks));
-  command.add_option("--hostfile", flags->hostfile, "Lines of NAME or NAME slots=N")->type_name("FILE");
+  add_launch_flags(command, *flags);
   command.add_flag("--dry-run", flags->dry_run,
                    "Prints mpirun's command line, a word on each line, and starts nothing");
   command.allow_extras()->footer("Other flags go to `trainer train`.");

@@ -16,6 +16,7 @@ void add_commands(CLI::App& app) {
   add_preview_command(app);
   add_tokenize_command(app);
   add_launch_command(app);
+  add_doctor_command(app);
 }
 
 }  // namespace

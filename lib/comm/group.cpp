@@ -60,7 +60,11 @@ class DryGroup : public Group {
 std::unique_ptr<Group> open_group(const Ranks& ranks, [[maybe_unused]] DeviceKind kind) {
   if (ranks.size() == 1) return std::make_unique<GroupOfOne>();
 #ifdef TRAINER_CUDA
-  if (kind == DeviceKind::cuda) return open_nccl_group(ranks);
+  if (kind == DeviceKind::cuda) {
+    std::unique_ptr<Group> group;
+    ranks.await([&] { group = open_nccl_group(ranks); });
+    return group;
+  }
 #endif
   return open_mpi_group(ranks);
 }

@@ -1,7 +1,5 @@
 #include "comm/ranks.h"
 
-#include <mpi.h>
-
 #include <algorithm>
 #include <chrono>
 #include <numeric>
@@ -9,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/machine.h"
+#include "comm/communicator.h"
 
 namespace trainer {
 namespace {
@@ -46,16 +45,9 @@ int launched_tasks() {
 
 }  // namespace
 
-struct Ranks::Communicator {
-  Communicator() = default;
-  Communicator(const Communicator&) = delete;
-  Communicator& operator=(const Communicator&) = delete;
-  ~Communicator() {
-    if (handle != MPI_COMM_WORLD && mpi_is_running()) MPI_Comm_free(&handle);
-  }
-
-  MPI_Comm handle = MPI_COMM_WORLD;
-};
+Ranks::Communicator::~Communicator() {
+  if (handle != MPI_COMM_WORLD && mpi_is_running()) MPI_Comm_free(&handle);
+}
 
 Ranks::Ranks(std::shared_ptr<Communicator> communicator) : communicator_(std::move(communicator)) {
   MPI_Comm_rank(communicator_->handle, &rank_);
@@ -65,14 +57,26 @@ Ranks::Ranks(std::shared_ptr<Communicator> communicator) : communicator_(std::mo
 Ranks Ranks::split(int colour, int key) const {
   if (size_ == 1) return {};
   barrier();  // The split spins while it waits.
-  auto part = std::make_shared<Communicator>();
-  MPI_Comm_split(communicator_->handle, colour, key, &part->handle);
+  auto part = std::make_shared<Communicator>(communicator_->waits);
+  await([&] { MPI_Comm_split(communicator_->handle, colour, key, &part->handle); });
   return Ranks(std::move(part));
 }
 
-Ranks Ranks::on_this_host() const {
+int Ranks::first_on_this_host() const {
   const std::vector<std::string> hosts = gather(machine::host_name());
-  return split(static_cast<int>(std::ranges::find(hosts, hosts[rank_]) - hosts.begin()), rank_);
+  return static_cast<int>(std::ranges::find(hosts, hosts[rank_]) - hosts.begin());
+}
+
+Ranks Ranks::on_this_host() const { return split(first_on_this_host(), rank_); }
+
+Ranks Ranks::host_by_host() const { return split(0, first_on_this_host()); }
+
+void Ranks::await(const std::function<void()>& call) const {
+  if (!communicator_) return call();
+  communicator_->waits->begin();
+  const auto end = [](Waits* waits) { waits->end(); };
+  const std::unique_ptr<Waits, decltype(end)> waiting(communicator_->waits.get(), end);
+  call();
 }
 
 void Ranks::exchange(std::span<const Message> messages) const {
@@ -89,7 +93,7 @@ void Ranks::exchange(std::span<const Message> messages) const {
       }
     }
   }
-  if (!requests.empty()) complete(requests);
+  if (!requests.empty()) await([&] { complete(requests); });
 }
 
 std::vector<std::string> Ranks::gather(const std::string& mine) const {
@@ -98,14 +102,14 @@ std::vector<std::string> Ranks::gather(const std::string& mine) const {
   const int length = static_cast<int>(mine.size());
   std::vector<int> lengths(size_);
   MPI_Iallgather(&length, 1, MPI_INT, lengths.data(), 1, MPI_INT, communicator_->handle, &request);
-  complete({&request, 1});
+  await([&] { complete({&request, 1}); });
 
   std::vector<int> starts(size_);
   std::exclusive_scan(lengths.begin(), lengths.end(), starts.begin(), 0);
   std::string joined(starts.back() + lengths.back(), '\0');
   MPI_Iallgatherv(mine.data(), length, MPI_CHAR, joined.data(), lengths.data(), starts.data(), MPI_CHAR,
                   communicator_->handle, &request);
-  complete({&request, 1});
+  await([&] { complete({&request, 1}); });
 
   std::vector<std::string> texts(size_);
   for (int rank = 0; rank < size_; ++rank) texts[rank] = joined.substr(starts[rank], lengths[rank]);
@@ -117,7 +121,7 @@ std::vector<int64_t> Ranks::largest(std::vector<int64_t> mine) const {
   MPI_Request request = MPI_REQUEST_NULL;
   MPI_Iallreduce(MPI_IN_PLACE, mine.data(), static_cast<int>(mine.size()), MPI_INT64_T, MPI_MAX, communicator_->handle,
                  &request);
-  complete({&request, 1});
+  await([&] { complete({&request, 1}); });
   return mine;
 }
 
@@ -133,7 +137,9 @@ void Ranks::together(const std::function<void()>& work) const {
   } catch (const std::exception& error) {
     failure = std::format("e\n{}", error.what());
   }
-  if (!failure.empty() && !leads()) failure += std::format(" (on rank {}, host {})", rank_, machine::host_name());
+  if (!failure.empty() && !leads() && failure.find(Job::this_rank()) == std::string::npos) {
+    failure += std::format(" ({})", Job::this_rank());
+  }
   for (const std::string& text : gather(failure)) {
     if (text.empty()) continue;
     const size_t line_end = text.find('\n');
@@ -149,7 +155,7 @@ Job::Job() {
   if (tasks == 1 && std::getenv("PMIX_RANK") == nullptr) return;
   int provided = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
-  ranks_ = Ranks(std::make_shared<Ranks::Communicator>());
+  ranks_ = Ranks(std::make_shared<Ranks::Communicator>(std::make_shared<Waits>()));
   if (provided < MPI_THREAD_MULTIPLE) throw Error("this MPI library was built without MPI_THREAD_MULTIPLE");
   if (tasks > 1 && tasks != ranks_.size()) {
     MPI_Finalize();
@@ -166,7 +172,18 @@ Job::~Job() {
   MPI_Finalize();
 }
 
+std::string Job::this_rank() {
+  int rank = 0;
+  if (mpi_is_running()) MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  return std::format("rank {} on {}", rank, machine::host_name());
+}
+
 void Job::abort(int status) {
+  // MPI_Abort waits for the launcher's answer.
+  std::thread([status] {
+    std::this_thread::sleep_for(std::chrono::seconds(3));
+    std::_Exit(status);
+  }).detach();
   if (mpi_is_running()) MPI_Abort(MPI_COMM_WORLD, status);
   std::_Exit(status);
 }

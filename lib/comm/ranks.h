@@ -33,6 +33,8 @@ class Ranks {
   Ranks split(int colour, int key) const;
   Ranks duplicate() const { return split(0, rank_); }
   Ranks on_this_host() const;
+  /// The same members, numbered so that each host's are neighbours. The leader stays.
+  Ranks host_by_host() const;
 
   /// Completes all the messages. Those between two ranks pair up in order.
   void exchange(std::span<const Message> messages) const;
@@ -48,10 +50,16 @@ class Ranks {
   /// that all leave in step and the leader reports it once.
   void together(const std::function<void()>& work) const;
 
+  /// Runs `call`, which blocks until other members join in through some other library, as a wait that the watchdog
+  /// sees.
+  void await(const std::function<void()>& call) const;
+
  private:
   friend class Job;
+  friend class Watchdog;
   struct Communicator;
   explicit Ranks(std::shared_ptr<Communicator> communicator);
+  int first_on_this_host() const;
 
   std::shared_ptr<Communicator> communicator_;
   int rank_ = 0;
@@ -70,7 +78,11 @@ class Job {
 
   const Ranks& ranks() const { return ranks_; }
 
+  /// "rank 3 on node-b", for messages. The number is the launcher's.
+  static std::string this_rank();
+
   /// Ends this process without unwinding, which could wait for ranks that will never answer, and every other rank too.
+  /// This process is gone within seconds even if the launcher is out of reach.
   [[noreturn]] static void abort(int status);
 
  private:

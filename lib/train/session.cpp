@@ -3,13 +3,20 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "checkpoint/loading.h"
+#include "train/agreement.h"
 
 namespace trainer {
+
+Session::Session(RunConfig config, const Ranks& ranks)
+    : config(std::move(config)), watchdog(ranks, this->config.parallel.timeout) {
+  this->ranks = ranks.host_by_host();
+}
 
 void Session::open_hardware() {
   on_host = ranks.on_this_host();
   const int sharing = ranks_sharing_cores(on_host);
   ranks.together([&] { device = open_device(config.device, on_host.rank(), sharing); });
+  watchdog.watch(*device);
   const bool on_gpu = device->kind() == DeviceKind::cuda;
   const int64_t host_memory = machine::available_memory() / on_host.size();
   const int64_t memory = device->peak_memory() + (on_gpu ? device->available_memory() : host_memory);
@@ -42,6 +49,7 @@ void Session::prepare(Splits splits) {
     model = open_model(config.model, Fetch::everything, on_host.leads() ? Network::allowed : Network::cache_only);
     data = open_data(config.data, model, config.train.seed, splits);
   });
+  agree_on_inputs(ranks, model, data);
   settle(splits == Splits::both);
   if (splits == Splits::both) remark_on_tuning(model, parameters());
 }
@@ -82,6 +90,8 @@ void with_session(const RunConfig& config, const Fatal& fatal, const std::functi
   if (!job.ranks().leads()) log::set_level(log::Level::error);
   Session session(config, job.ranks());
   try {
+    agree_on_program(session.ranks);
+    agree_on_config(session.ranks, config);
     work(session);
   } catch (const std::exception& error) {
     fatal(error);

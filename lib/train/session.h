@@ -1,5 +1,6 @@
 #pragma once
 
+#include "comm/watchdog.h"
 #include "train/engine.h"
 #include "train/inputs.h"
 #include "train/settling.h"
@@ -12,7 +13,7 @@ using Fatal = std::function<void(const std::exception&)>;
 /// One rank's part in a command that runs the model: its device, inputs and engine. Every step is collective.
 class Session {
  public:
-  Session(RunConfig config, const Ranks& ranks) : config(std::move(config)), ranks(ranks) {}
+  Session(RunConfig config, const Ranks& ranks);
 
   /// Opens the device, the model and the data, and fills in what the config leaves open. Allocates next to nothing.
   void prepare(Splits splits);
@@ -34,6 +35,7 @@ class Session {
   RunConfig config;
   Ranks ranks, on_host;
   std::unique_ptr<Device> device;
+  Watchdog watchdog;
   Hardware hardware;
   ModelInputs model;
   DataSets data;

@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "base/signals.h"
+#include "train/agreement.h"
 #include "train/disk_space.h"
 #include "train/loop.h"
 #include "train/plan_text.h"
@@ -60,6 +61,7 @@ void log_memory(const Session& session) {
 
 Outcome train(Session& session, Rerun rerun) {
   const auto began = std::chrono::steady_clock::now();
+  require_shared_output(session.ranks, session.config.output);
   RunFolder folder(session.config, session.ranks);
   const Course course = set_course(session, folder, rerun);
   if (course.finished_at) {

@@ -1,0 +1,73 @@
+#include "train/doctor.h"
+
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "commands.h"
+#include "failure.h"
+#include "launch.h"
+#include "launch_process.h"
+
+namespace trainer {
+namespace {
+
+struct Flags {
+  LaunchFlags launch;
+  std::string device = "auto";
+  int mebibytes = 0;
+  int timeout = 120;
+  bool json = false;
+
+  std::optional<DeviceKind> kind() const {
+    if (device == "auto") return std::nullopt;
+    return device == "cpu" ? DeviceKind::cpu : DeviceKind::cuda;
+  }
+};
+
+int start_ranks(const Flags& flags) {
+  if (std::getenv("OMPI_COMM_WORLD_RANK") != nullptr) {
+    throw InputError("--ranks and --hostfile start mpirun; under mpirun, leave them out");
+  }
+  std::vector<std::string> arguments{"doctor", "--device=" + flags.device, std::format("--timeout={}", flags.timeout)};
+  if (flags.mebibytes > 0) arguments.push_back(std::format("--mebibytes={}", flags.mebibytes));
+  if (flags.json) arguments.emplace_back("--json");
+  return run_mpirun(launch_command(flags.launch, arguments, {.device = flags.kind()}));
+}
+
+int examine_here(const Flags& flags) {
+  constexpr std::array verdicts{"ok", "warning", "failed"};
+  const Job job;
+  nlohmann::json findings;
+  const Examination examination{flags.kind(), int64_t{flags.mebibytes} << 20, static_cast<double>(flags.timeout)};
+  const bool healthy = examine(job.ranks(), examination, [&](const Finding& finding) {
+    const char* verdict = verdicts.at(static_cast<size_t>(finding.verdict));
+    findings.push_back({{"verdict", verdict}, {"topic", finding.topic}, {"text", finding.text}});
+    if (!flags.json) std::cout << std::format("{:9}{:16}{}\n", verdict, finding.topic, finding.text) << std::flush;
+  });
+  if (flags.json && job.ranks().leads()) {
+    std::cout << nlohmann::json{{"healthy", healthy}, {"findings", findings}} << '\n' << std::flush;
+  }
+  return healthy ? exit_status::done : exit_status::failed;
+}
+
+}  // namespace
+
+void add_doctor_command(CLI::App& app) {
+  const auto flags = std::make_shared<Flags>();
+  CLI::App& command = *app.add_subcommand("doctor", "Checks devices, core binding, kernels and collectives");
+  add_launch_flags(command, flags->launch);
+  command.add_option("--device", flags->device, "What to check")->check(CLI::IsMember({"auto", "cpu", "cuda"}));
+  command.add_option("--mebibytes", flags->mebibytes, "The size that collectives are timed on; 16, or 128 on GPUs")
+      ->check(CLI::Range(1, 4096));
+  command.add_option("--timeout", flags->timeout, "Seconds that stand for parallel.timeout")
+      ->check(CLI::Range(1, 86400))
+      ->capture_default_str();
+  command.add_flag("--json", flags->json, "Prints one JSON object");
+  command.footer("Checks this process alone, the ranks of mpirun or srun, or those that --ranks or --hostfile start.");
+  command.callback([flags] {
+    throw Exit{flags->launch.ranks || flags->launch.hostfile ? start_ranks(*flags) : examine_here(*flags)};
+  });
+}
+
+}  // namespace trainer

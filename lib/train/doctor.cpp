@@ -1,0 +1,163 @@
+#include "train/doctor.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/log.h"
+#include "base/machine.h"
+#include "comm/self_check.h"
+#include "comm/watchdog.h"
+#include "kernels/self_check.h"
+#include "train/agreement.h"
+
+namespace trainer {
+namespace {
+
+using enum Finding::Verdict;
+
+/// "0-3,8"
+std::string format_cpus(std::span<const int> cpus) {
+  std::string text;
+  for (size_t first = 0, last = 0; first < cpus.size(); first = ++last) {
+    while (last + 1 < cpus.size() && cpus[last + 1] == cpus[last] + 1) ++last;
+    text += std::format("{}{}", first == 0 ? "" : ",", cpus[first]);
+    if (last > first) text += std::format("-{}", cpus[last]);
+  }
+  return text;
+}
+
+/// How many of the CPUs that the launcher may use on this host are in no rank's mask.
+int64_t unused_cpus(const Ranks& on_host) {
+  std::vector<int64_t> used(CPU_SETSIZE);
+  for (const int cpu : machine::allowed_cpus()) used[cpu] = 1;
+  used = on_host.largest(used);
+  cpu_set_t granted;
+  CPU_ZERO(&granted);
+  sched_getaffinity(getppid(), sizeof granted, &granted);
+  int64_t unused = 0;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) unused += CPU_ISSET(cpu, &granted) && used[cpu] == 0 ? 1 : 0;
+  return unused;
+}
+
+Finding check_cores(const Ranks& on_host, int sharing) {
+  const int cores = machine::usable_cores();
+  const std::string text =
+      std::format("{} core{} on CPUs {}{}", cores, cores == 1 ? "" : "s", format_cpus(machine::allowed_cpus()),
+                  sharing > 1 ? std::format(", shared by {} ranks", sharing) : "");
+  if (const int64_t unused = unused_cpus(on_host); unused > 0 && on_host.leads()) {
+    return {warning, "cores",
+            std::format("{}, and no rank may use {} of the host's CPUs; start with `trainer launch`, or give mpirun "
+                        "--map-by slot:PE=N for N cores a rank",
+                        text, unused)};
+  }
+  if (sharing > cores)
+    return {warning, "cores", text + "; they take turns, so start fewer ranks or ask for more cores"};
+  return {ok, "cores", text};
+}
+
+Finding check_all_kernels(Device& device) {
+  const std::vector<KernelCheck> checks = check_kernels(device, backend_of(device.kind()));
+  std::string faults;
+  for (const KernelCheck& check : checks) {
+    if (check.passed()) continue;
+    faults += std::format("{} is off by {:.1e}, above {:.0e}; ", check.name, check.error, check.tolerance);
+  }
+  if (faults.empty()) return {ok, "kernels", std::format("all {} checks match their references", checks.size())};
+  return {failed, "kernels",
+          faults + "do not train here. If other hosts pass, suspect this one's hardware or driver; else report a bug"};
+}
+
+class Doctor {
+ public:
+  Doctor(const Ranks& ranks, const Examination& examination, const std::function<void(const Finding&)>& report)
+      : ranks_(ranks), examination_(examination), report_(report), watchdog_(ranks, examination.timeout) {}
+
+  bool run() {
+    agree_on_program(ranks_);
+    const Ranks on_host = ranks_.on_this_host();
+    const int sharing = ranks_sharing_cores(on_host);
+    check_each("device", [&] {
+      device_ = open_device(examination_.device, on_host.rank(), sharing);
+      return Finding{ok, "device",
+                     std::format("{}, {} free{}", device_->name(), format_bytes(device_->available_memory()),
+                                 device_->has_bf16() ? "" : ", no bf16")};
+    });
+    check_each("cores", [finding = check_cores(on_host, sharing)] { return finding; });
+    if (!healthy_) return false;
+    watchdog_.watch(*device_);
+    check_each("kernels", [&] { return check_all_kernels(*device_); });
+    if (ranks_.size() > 1) check_links(on_host);
+    return healthy_;
+  }
+
+ private:
+  void note(const Finding& finding) {
+    healthy_ = healthy_ && finding.verdict != failed;
+    if (ranks_.leads()) report_(finding);
+  }
+
+  /// Runs a check that involves no other rank.
+  void check_each(const std::string& topic, const std::function<Finding()>& check) {
+    Finding mine;
+    try {
+      mine = check();
+    } catch (const std::exception& error) {
+      mine = {failed, topic, error.what()};
+    }
+    const auto verdict = static_cast<char>(mine.verdict);
+    for (const std::string& text : ranks_.gather(std::format("{}{}: {}", verdict, Job::this_rank(), mine.text))) {
+      note({static_cast<Finding::Verdict>(text.front()), topic, text.substr(1)});
+    }
+  }
+
+  void check_links(const Ranks& on_host) {
+    const bool on_gpu = device_->kind() == DeviceKind::cuda;
+    const auto most = ranks_.largest({on_gpu ? 1 : 0, on_gpu ? 0 : 1, on_host.size()});
+    if (most[0] == most[1]) return note({failed, "device", "only some ranks have a GPU; see nvidia-smi on the others"});
+    const int64_t bytes = examination_.bytes > 0 ? examination_.bytes : int64_t{on_gpu ? 128 : 16} << 20;
+    if (most[2] > 1 && most[2] < ranks_.size()) check_group(on_host, bytes, "within each host");
+    check_group(ranks_, bytes, std::format("among all {} ranks", ranks_.size()));
+  }
+
+  void check_group(const Ranks& members, int64_t bytes, const std::string& scope) {
+    const std::unique_ptr<Group> group = open_group(members, device_->kind());
+    for (const CollectiveCheck& check : check_collectives(*group, *device_, bytes)) {
+      const std::string faulty = std::ranges::max(ranks_.gather(check.wrong > 0 ? Job::this_rank() : ""));
+      const int64_t slowest = -ranks_.largest({members.size() > 1 ? -std::llround(check.bandwidth) : INT64_MIN})[0];
+      if (faulty.empty()) {
+        note({ok, check.name,
+              std::format("{}: right, at {}/s on {}", scope, format_bytes(slowest), format_bytes(bytes))});
+      } else {
+        note({failed, check.name,
+              std::format("{}: {} got wrong values; do not train here, and test fewer hosts to find the faulty link",
+                          scope, faulty)});
+      }
+    }
+  }
+
+  Ranks ranks_;
+  Examination examination_;
+  std::function<void(const Finding&)> report_;
+  bool healthy_ = true;
+  std::unique_ptr<Device> device_;
+  Watchdog watchdog_;
+};
+
+}  // namespace
+
+bool examine(const Ranks& ranks, const Examination& examination, const std::function<void(const Finding&)>& report) {
+  Doctor doctor(ranks, examination, report);
+  try {
+    return doctor.run();
+  } catch (const InputError&) {
+    throw;  // on every rank
+  } catch (const std::exception& error) {
+    log::write(log::Level::error, std::format("{}: {}", Job::this_rank(), error.what()));
+    Job::abort(1);
+  }
+}
+
+}  // namespace trainer
