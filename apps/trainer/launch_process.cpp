@@ -1,16 +1,21 @@
 #include "launch_process.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <array>
+#include <chrono>
 #include <csignal>
 #include <cstring>
+#include <optional>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "failure.h"
+#include "launch_relay.h"
 
 namespace trainer {
 namespace {
@@ -34,7 +39,7 @@ int ask_driver_for_gpus() {
   return initialize != nullptr && get_count != nullptr && initialize(0) == 0 && get_count(&count) == 0 ? count : 0;
 }
 
-pid_t start_mpirun(std::vector<std::string>& command, const sigset_t& blocked) {
+pid_t start_mpirun(std::vector<std::string>& command, const sigset_t& blocked, int errors) {
   if (access(command.front().c_str(), X_OK) != 0) {
     throw Error("cannot run {}: {}; run scripts/setup.sh again", command.front(), std::strerror(errno));
   }
@@ -42,12 +47,20 @@ pid_t start_mpirun(std::vector<std::string>& command, const sigset_t& blocked) {
   for (size_t i = 0; i < command.size(); ++i) arguments[i] = command[i].data();
   return start_child([&, parent = getpid()] {
     setsid();  // out of reach of the terminal's Ctrl-C, on which mpirun would kill the ranks
+    dup2(errors, STDERR_FILENO);
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     for (const int signal : {SIGTERM, SIGUSR1}) std::signal(signal, SIG_DFL);
     sigprocmask(SIG_UNBLOCK, &blocked, nullptr);
     if (getppid() == parent) execv(arguments.front(), arguments.data());
     return exit_status::failed;
   });
+}
+
+/// mpirun waits for its daemons to confirm the end of a job, also for those that it cannot reach. The third SIGTERM
+/// makes it give up.
+void hurry(pid_t mpirun, std::chrono::steady_clock::duration overdue) {
+  using namespace std::chrono_literals;
+  if (overdue > 3s) kill(mpirun, overdue > 10s ? SIGKILL : SIGTERM);
 }
 
 /// mpirun exits with the status of the first rank that failed, or with 128 plus the signal that ended it.
@@ -75,16 +88,25 @@ int run_mpirun(std::vector<std::string> command) {
   sigemptyset(&awaited);
   for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGUSR1}) sigaddset(&awaited, signal);
   pthread_sigmask(SIG_BLOCK, &awaited, nullptr);
-  const pid_t mpirun = start_mpirun(command, awaited);
+  std::array<int, 2> errors{};
+  if (pipe2(errors.data(), O_CLOEXEC) != 0) throw Error("cannot make a pipe: {}", std::strerror(errno));
+  const pid_t mpirun = start_mpirun(command, awaited, errors[1]);
+  close(errors[1]);
+  const Relay relay(errors[0]);
 
+  std::optional<std::chrono::steady_clock::time_point> ending_since;
+  bool at_once = false;
   bool stop_requested = false;
   int wait_status = 0;
   while (waitpid(mpirun, &wait_status, WNOHANG) == 0) {
+    const auto now = std::chrono::steady_clock::now();
+    if (!ending_since && (at_once || relay.saw_timeout())) ending_since = now;
+    if (ending_since) hurry(mpirun, now - *ending_since);
     // With a time limit, since the SIGCHLD is lost if a thread of some library takes it.
-    const timespec limit{.tv_sec = 1};
+    const timespec limit{.tv_nsec = 300'000'000};
     const int signal = sigtimedwait(&awaited, nullptr, &limit);
     if (signal < 0 || signal == SIGCHLD) continue;
-    const bool at_once = stop_requested && signal == SIGINT;
+    at_once = stop_requested && signal == SIGINT;
     kill(mpirun, at_once ? SIGTERM : SIGUSR1);
     if (!stop_requested) log::info("Stopping after a checkpoint. Ctrl-C now stops without one.");
     stop_requested = true;

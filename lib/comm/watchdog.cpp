@@ -3,9 +3,14 @@
 
 #include "comm/watchdog.h"
 
+#include <fcntl.h>
+#include <spawn.h>
+#include <unistd.h>
+
 #include <array>
 #include <chrono>
 #include <condition_variable>
+#include <fstream>
 #include <optional>
 #include <utility>
 
@@ -106,8 +111,28 @@ class Activity {
   std::jthread prober_;
 };
 
+/// mpirun ends the ranks that it can reach, and then waits for the hosts that it cannot. If it is this rank's parent, a
+/// process is left behind that, should it still be there some seconds later, sends the SIGTERMs that make it give up.
+void release_mpirun() {
+  const std::string parent = std::to_string(getppid());
+  std::string name;
+  std::ifstream("/proc/" + parent + "/comm") >> name;
+  if (name != "prterun") return;  // what Open MPI's mpirun turns into
+  // A working folder in /proc stays with its process, whoever gets that id next.
+  const char* script = "cd /proc/$0 && sleep 3 && for _ in 1 2 3 4; do test -e stat && kill $0 && sleep 0.3; done";
+  const std::array<const char*, 5> arguments{"sh", "-c", script, parent.c_str(), nullptr};
+  posix_spawnattr_t own_group;
+  posix_spawnattr_init(&own_group);
+  posix_spawnattr_setflags(&own_group, POSIX_SPAWN_SETPGROUP);
+  posix_spawn_file_actions_t detached;
+  posix_spawn_file_actions_init(&detached);
+  for (const int stream : {0, 1, 2}) posix_spawn_file_actions_addopen(&detached, stream, "/dev/null", O_RDWR, 0);
+  posix_spawn(nullptr, "/bin/sh", &detached, &own_group, const_cast<char* const*>(arguments.data()), environ);
+}
+
 [[noreturn]] void end_job(const std::string& reason) {
   log::write(log::Level::error, reason);
+  release_mpirun();
   Job::abort(1);
 }
 
