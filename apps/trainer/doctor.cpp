@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "choice_option.h"
 #include "commands.h"
 #include "failure.h"
 #include "launch.h"
@@ -14,32 +15,28 @@ namespace {
 
 struct Flags {
   LaunchFlags launch;
-  std::string device = "auto";
+  std::optional<DeviceKind> device;
   int mebibytes = 0;
   int timeout = 120;
   bool json = false;
-
-  std::optional<DeviceKind> kind() const {
-    if (device == "auto") return std::nullopt;
-    return device == "cpu" ? DeviceKind::cpu : DeviceKind::cuda;
-  }
 };
 
 int start_ranks(const Flags& flags) {
   if (std::getenv("OMPI_COMM_WORLD_RANK") != nullptr) {
     throw InputError("--ranks and --hostfile start mpirun; under mpirun, leave them out");
   }
-  std::vector<std::string> arguments{"doctor", "--device=" + flags.device, std::format("--timeout={}", flags.timeout)};
+  std::vector<std::string> arguments{"doctor", std::format("--timeout={}", flags.timeout)};
+  if (flags.device) arguments.emplace_back(flags.device == DeviceKind::cpu ? "--device=cpu" : "--device=cuda");
   if (flags.mebibytes > 0) arguments.push_back(std::format("--mebibytes={}", flags.mebibytes));
   if (flags.json) arguments.emplace_back("--json");
-  return run_mpirun(launch_command(flags.launch, arguments, {.device = flags.kind()}));
+  return run_mpirun(launch_command(flags.launch, arguments, {.device = flags.device}));
 }
 
 int examine_here(const Flags& flags) {
   constexpr std::array verdicts{"ok", "warning", "failed"};
   const Job job;
   nlohmann::json findings;
-  const Examination examination{flags.kind(), int64_t{flags.mebibytes} << 20, static_cast<double>(flags.timeout)};
+  const Examination examination{flags.device, int64_t{flags.mebibytes} << 20, static_cast<double>(flags.timeout)};
   const bool healthy = examine(job.ranks(), examination, [&](const Finding& finding) {
     const char* verdict = verdicts.at(static_cast<size_t>(finding.verdict));
     findings.push_back({{"verdict", verdict}, {"topic", finding.topic}, {"text", finding.text}});
@@ -57,7 +54,8 @@ void add_doctor_command(CLI::App& app) {
   const auto flags = std::make_shared<Flags>();
   CLI::App& command = *app.add_subcommand("doctor", "Checks devices, core binding, kernels and collectives");
   add_launch_flags(command, flags->launch);
-  command.add_option("--device", flags->device, "What to check")->check(CLI::IsMember({"auto", "cpu", "cuda"}));
+  add_choice(command, "--device", flags->device, "What to check, by default a GPU if there is one",
+             {{"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}});
   command.add_option("--mebibytes", flags->mebibytes, "The size that collectives are timed on; 16, or 128 on GPUs")
       ->check(CLI::Range(1, 4096));
   command.add_option("--timeout", flags->timeout, "Seconds that stand for parallel.timeout")

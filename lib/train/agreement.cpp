@@ -61,9 +61,16 @@ std::string sample_of(const WeightFiles& files, const std::string& name) {
 Facts facts_of(const ModelInputs& model) {
   Facts facts{{"config.json", short_digest(model.description.config_json)}};
   if (model.tokenizer) facts["its tokenizer"] = short_digest(model.tokenizer->fingerprint());
-  if (model.repository && model.config.init == Init::pretrained) {
-    const WeightFiles files = WeightFiles::open_folder(model.repository->folder());
+  const auto add_tensors = [&](const Repository& repository) {
+    const WeightFiles files = WeightFiles::open_folder(repository.folder());
     for (const std::string& name : files.names()) facts["tensor " + name] = sample_of(files, name);
+  };
+  if (!model.is_random()) add_tensors(*model.repository);
+  if (model.adapter) {
+    const auto adapter =
+        Repository::open(model.config.path, model.config.revision, Repository::Kind::model, Network::cache_only);
+    facts["adapter_config.json"] = short_digest(read_text(adapter.get("adapter_config.json")));
+    add_tensors(adapter);
   }
   return facts;
 }

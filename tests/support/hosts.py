@@ -80,7 +80,8 @@ def cluster(folder):
     with contextlib.ExitStack() as stack:
         pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         holders = {
-            n: stack.enter_context(subprocess.Popen([*UNSHARE, "sh", "-c", "echo; exec cat"], **pipes)) for n in ADDRESSES
+            n: stack.enter_context(subprocess.Popen([*UNSHARE, "sh", "-c", "echo; exec cat"], **pipes))
+            for n in ADDRESSES
         }
         for holder in holders.values():
             assert holder.stdout.readline() == b"\n"

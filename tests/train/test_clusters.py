@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -137,18 +138,23 @@ def wait_until(condition):
         time.sleep(0.1)
 
 
-@pytest.mark.parametrize("start", ["launch from a host without ranks", "mpirun"])
-def test_a_host_that_is_cut_off_is_named_and_the_job_ends(tmp_path, hosts, start):
-    if start == "mpirun":
-        command = [*across(hosts, 2, "--map-by", "node"), BIN / "trainer"]
-    else:
-        command = [*hosts.on("login"), BIN / "trainer", "launch", "--hostfile", hosts.hostfile, "--ranks=2"]
-    command += ["--config", write_run(tmp_path), "--set", "train.steps=1000000", "--set", "parallel.timeout=2s"]
-    log, metrics = tmp_path / "log", tmp_path / "run/metrics.jsonl"
+def lose_a_host(folder, hosts, start):
+    command = [*start, "--config", write_run(folder), "--set", "train.steps=1000000", "--set", "parallel.timeout=2s"]
+    log, metrics = folder / "log", folder / "run/metrics.jsonl"
     with log.open("w") as errors:
         job = subprocess.Popen(command, stderr=errors)
     wait_until(lambda: job.poll() is not None or (metrics.exists() and metrics.stat().st_size > 0))
     hosts.cut_off("beta")
-    assert job.wait(25) == 1
+    assert job.wait(30) == 1
     assert "no answer from rank 1 on beta for 2.0s (parallel.timeout)" in log.read_text()
     wait_until(lambda: not any("trainer" in hosts.processes(name).values() for name in WORKERS))
+
+
+def test_a_host_that_is_cut_off_is_named_and_the_job_ends(tmp_path, hosts):
+    """Under bare mpirun, and at the same time on a second cluster under `launch` on a host without ranks."""
+    (tmp_path / "second").mkdir()
+    with ThreadPoolExecutor() as pool, cluster(tmp_path / "second") as others:
+        launch = [*others.on("login"), BIN / "trainer", "launch", "--hostfile", others.hostfile, "--ranks=2"]
+        launched = pool.submit(lose_a_host, tmp_path / "second", others, launch)
+        lose_a_host(tmp_path, hosts, [*across(hosts, 2, "--map-by", "node"), BIN / "trainer"])
+        launched.result()
