@@ -138,7 +138,7 @@ void Ranks::together(const std::function<void()>& work) const {
     failure = std::format("e\n{}", error.what());
   }
   if (!failure.empty() && !leads() && failure.find(Job::this_rank()) == std::string::npos) {
-    failure += std::format(" ({})", Job::this_rank());
+    failure += std::format(" (on {})", Job::this_rank());
   }
   for (const std::string& text : gather(failure)) {
     if (text.empty()) continue;

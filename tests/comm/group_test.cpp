@@ -95,7 +95,7 @@ TEST_CASE("a failure on one rank is thrown on all, with its class and key") {
 /// Rank 0 of two, whose peer's data never arrives.
 TEST_CASE("the self-check finds a group that moves nothing") {
   const auto device = open_cpu(1);
-  const auto checks = check_collectives(*open_dry_group(0, 2, nullptr), *device, 4096);
+  const auto checks = check_collectives(*open_dry_group(0, 2, Reach::host, nullptr), *device, 4096);
   REQUIRE(checks.size() == 4);
   for (const CollectiveCheck& check : checks) CHECK(check.wrong > 1000);
 }
