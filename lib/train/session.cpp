@@ -15,8 +15,10 @@ Session::Session(RunConfig config, const Ranks& ranks)
 void Session::open_hardware() {
   on_host = ranks.on_this_host();
   const int sharing = ranks_sharing_cores(on_host);
-  ranks.together([&] { device = open_device(config.device, on_host.rank(), sharing); });
-  watchdog.watch(*device);
+  if (!device) {
+    ranks.together([&] { device = open_device(config.device, on_host.rank(), sharing); });
+    watchdog.watch(*device);
+  }
   const bool on_gpu = device->kind() == DeviceKind::cuda;
   const int64_t host_memory = machine::available_memory() / on_host.size();
   const int64_t memory = device->peak_memory() + (on_gpu ? device->available_memory() : host_memory);
