@@ -14,7 +14,7 @@ void visit_slabs(const Slice& slice, Visit visit) {
 
 op::Master place_of(const Slice& slice, Field field) {
   if (field == Field::master) return slice.master;
-  return {field == Field::gradient ? slice.gradient : slice.moments[field == Field::first_moment ? 0 : 1]};
+  return {slice.moments[field == Field::first_moment ? 0 : 1]};
 }
 
 }  // namespace

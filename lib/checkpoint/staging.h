@@ -5,7 +5,7 @@
 namespace trainer {
 
 /// What is kept for each trained weight.
-enum class Field { master, first_moment, second_moment, gradient };
+enum class Field { master, first_moment, second_moment };
 
 /// Moves slices of the store to and from fp32 values on the host, a slab at a time, on one stream.
 class Staging {

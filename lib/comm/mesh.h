@@ -20,7 +20,8 @@ struct Axes {
   }
 };
 
-/// One rank's groups. `tensor` and `all` are used on the compute stream, the others on the transfer stream.
+/// One rank's groups. `tensor` is used on the exchange stream, `all` on the compute stream, the others on the transfer
+/// stream.
 struct Mesh {
   Axes shape;
   Axes place;

@@ -42,18 +42,18 @@ void pack(ArenaPlan& plan) {
   }
 }
 
-int64_t ArenaPlan::activation_bytes() const {
-  using Usage = std::pair<int64_t, int64_t>;  // all, and activations
+int64_t ArenaPlan::bytes_at_peak(Use use) const {
+  using Usage = std::pair<int64_t, int64_t>;  // all, and that use
   std::vector<Usage> changes(2 * slots.size());
   for (const Slot& slot : slots) {
-    const int64_t activations = slot.use == Use::activations ? slot.bytes : 0;
-    changes[slot.lifetime.begin] = {slot.bytes, activations};
-    changes[slot.lifetime.end] = {-slot.bytes, -activations};
+    const int64_t own = slot.use == use ? slot.bytes : 0;
+    changes[slot.lifetime.begin] = {slot.bytes, own};
+    changes[slot.lifetime.end] = {-slot.bytes, -own};
   }
   Usage now;
   Usage peak;
-  for (const auto& [all, activations] : changes) {
-    now = {now.first + all, now.second + activations};
+  for (const auto& [all, own] : changes) {
+    now = {now.first + all, now.second + own};
     peak = std::max(peak, now);
   }
   return peak.second;

@@ -6,7 +6,7 @@
 
 namespace trainer {
 
-enum class Use { activations, buffers };
+enum class Use { activations, gradients, buffers };
 
 /// Where each lease of one program lies in the arena, in the order in which the program opens them.
 struct ArenaPlan {
@@ -19,8 +19,8 @@ struct ArenaPlan {
   std::vector<Slot> slots;
   int64_t bytes = 0;
 
-  /// What activations take when the most is in use.
-  int64_t activation_bytes() const;
+  /// What `use` takes at the moment when the arena is fullest.
+  int64_t bytes_at_peak(Use use) const;
 };
 
 /// Gives every slot an offset, so that slots which are alive together don't overlap, and sets the total.

@@ -45,12 +45,14 @@ class Device {
   Stream& save() { return *streams_[2]; }
   Stream& inbound() { return *streams_[3]; }
   Stream& outbound() { return *streams_[4]; }
+  /// For the collectives of tensor parallelism. It has priority too.
+  Stream& exchange() { return *streams_[5]; }
 
   /// Waits for all streams and ignores their errors. Call it before freeing memory that queued work may name.
   void drain() noexcept;
 
  protected:
-  std::array<std::unique_ptr<Stream>, 5> streams_;
+  std::array<std::unique_ptr<Stream>, 6> streams_;
 };
 
 std::unique_ptr<Device> open_cpu(int threads, Pacing pacing = Pacing::threads);

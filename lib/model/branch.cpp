@@ -85,23 +85,26 @@ void Branch::forward(const Pass& pass, const Tensor& x, const Tensor& y) const {
   if (direct) return exit.forward(pass, a.mixed, pass.batch.serials, finish.out, true);
   const Tensor term = pass.term_for(finish.out);
   exit.forward(pass, a.mixed, pass.batch.serials, term);
-  pass.sum_terms(finish.out, term);
+  pass.await(pass.start_sum(finish.out, term));
   op::Combine in_place = finish;
   in_place.x = finish.out;
   pass.kernels.run(in_place);
 }
 
-Tensor Branch::backward_to_projected(const Pass& pass, const Activations& a, const Tensor& d_result) const {
+Tensor Branch::backward_to_update(const Pass& pass, const Tensor& d_result) const {
   Tensor d_update = d_result;
   if (const op::Dropout mask = pass.dropout(dropout, dropout_site, pass.own_tokens()); mask.rate > 0) {
     d_update = pass.scratch.take(d_result.type, d_result.rows, d_result.cols);
     pass.kernels.run(op::Combine{.out = d_update, .x = d_result, .dropout = mask});
   }
   for (const int bias : exit_biases) pass.sink.add(bias, op::SumColumns{.d_out = d_update});
+  return pass.all_tokens(d_update);
+}
 
+Tensor Branch::backward_to_projected(const Pass& pass, const Activations& a, const Tensor& d_update) const {
   if (!a.mixed_is_kept && exit.reads_input(pass.sink)) fill_mixed(pass, a);
   const Tensor d_mixed = pass.temporary(a.mixed.cols);
-  exit.backward(pass, a.mixed, pass.batch.serials, pass.all_tokens(d_update), d_mixed);
+  exit.backward(pass, a.mixed, pass.batch.serials, d_update, d_mixed);
 
   const Tensor d_projected = pass.temporary(a.projected.cols);
   if (attention.heads > 0) {
@@ -116,10 +119,12 @@ Tensor Branch::backward_to_projected(const Pass& pass, const Activations& a, con
 void Branch::backward(const Pass& pass, const Tensor& x, const Tensor& d_y, const Tensor& d_x) const {
   const Activations a = carve(pass);
   const Tensor d_result = last_plane(pass, d_y);
-  const Tensor d_projected = backward_to_projected(pass, a, d_result);
+  const Tensor d_update = backward_to_update(pass, d_result);
+  const auto [input, arrival] = pass.start_gather(first_plane(pass, x));
+  const Tensor d_projected = backward_to_projected(pass, a, d_update);
+  pass.await(arrival);
 
   // A norm's backward pass is linear, so each tensor rank takes its own term through it, and they are summed once.
-  const Tensor input = pass.all_tokens(first_plane(pass, x));
   const Tensor d_input = first_plane(pass, d_x);
   const Tensor term = pass.term_for(d_input);
   const bool direct = !pass.splits_tokens() && input_planes == 1;
@@ -134,13 +139,15 @@ void Branch::backward(const Pass& pass, const Tensor& x, const Tensor& d_y, cons
   }
   if (!d_x) return;
 
-  pass.sum_terms(d_input, term);
+  const Tensor own_term = term.row_range(pass.own_tokens());
   if (input_planes == 2) {
     pass.kernels.copy(last_plane(pass, d_x), d_result);
   } else if (!direct) {
-    pass.kernels.add(d_input, d_result);
+    pass.kernels.add(own_term, d_result);
   }
-  if (output_planes == 2) pass.kernels.add(d_input, first_plane(pass, d_y));
+  if (output_planes == 2) pass.kernels.add(own_term, first_plane(pass, d_y));
+  // The sum travels while the sink computes the weights' gradients.
+  pass.d_x_ready = pass.start_sum(d_input, term);
 }
 
 }  // namespace trainer

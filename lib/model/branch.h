@@ -34,7 +34,8 @@ class Branch : public Layer {
   Activations carve(const Pass& pass) const;
   Range columns_of(size_t entry) const;
   void fill_mixed(const Pass& pass, const Activations& a) const;
-  Tensor backward_to_projected(const Pass& pass, const Activations& a, const Tensor& d_result) const;
+  Tensor backward_to_update(const Pass& pass, const Tensor& d_result) const;
+  Tensor backward_to_projected(const Pass& pass, const Activations& a, const Tensor& d_update) const;
 };
 
 }  // namespace trainer

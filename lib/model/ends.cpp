@@ -16,7 +16,7 @@ void Embedding::forward(const Pass& pass, const Tensor& /*x*/, const Tensor& y) 
   if (positions.weight >= 0) {
     pass.kernels.run(op::Gather{{}, term, pass.weight(positions.weight), pass.batch.positions, positions.first, true});
   }
-  pass.sum_terms(y, term);
+  pass.await(pass.start_sum(y, term));
   if (const op::Dropout mask = pass.dropout(dropout, embedding_site, pass.own_tokens()); mask.rate > 0) {
     pass.kernels.run(op::Combine{.out = y, .x = y, .dropout = mask});
   }
@@ -41,7 +41,7 @@ Tensor Head::join(const Pass& pass, const op::Logits& logits) const {
   const Tensor mine = summaries.row_range({rank, rank + 1}).reshaped(rows, 2);
   const Tensor joined = pass.scratch.take(DType::fp32, rows, 2);
   pass.kernels.run(op::SummarizeLogits{{}, logits, mine});
-  pass.tensor_group.all_gather(pass.kernels.stream(), summaries, mine);
+  pass.await(pass.start([&](Stream& stream) { pass.tensor_group.all_gather(stream, summaries, mine); }));
   pass.kernels.run(op::JoinSummaries{{}, summaries, joined});
   if (rank == 0) pass.kernels.run(op::Sum{.x = joined.col_range({1, 2}), .out = &pass.step.state->loss_sum});
   return joined;
@@ -102,7 +102,7 @@ void Head::backward(const Pass& pass, const Tensor& x, const Tensor& /*d_y*/, co
   score(pass, normed, Goal::gradients, d_normed);
   const Tensor term = pass.term_for(d_x);
   norm.backward(pass, input, statistics, d_normed, {}, term);
-  if (d_x) pass.sum_terms(d_x, term);
+  if (d_x) pass.d_x_ready = pass.start_sum(d_x, term);
 }
 
 }  // namespace trainer

@@ -31,11 +31,13 @@ struct Pass {
   const Batch& batch;
   const Kernels& kernels;
   Group& tensor_group;
+  Stream& exchange;  ///< on which that group works
   ParamViews& views;
   GradientSink& sink;
   Keep keep;
-  Lease& saved;    ///< the same from forward to backward, and rewound before each
-  Lease& scratch;  ///< lives until the sink has settled
+  Lease& saved;      ///< the same from forward to backward, and rewound before each
+  Lease& scratch;    ///< lives until the sink has settled
+  Event& d_x_ready;  ///< set by a backward pass whose last sum is still on its way
 
   /// Absent for -1.
   Tensor weight(int param) const { return param < 0 ? Tensor{} : views.weights[param]; }
@@ -45,12 +47,15 @@ struct Pass {
   // Between layers each tensor rank holds an equal share of the tokens; within a layer, all of them.
   bool splits_tokens() const { return tensor_group.size() > 1; }
   Range own_tokens() const { return even_part(batch.tokens, tensor_group.size(), tensor_group.rank()); }
+  /// Starts a collective of the tensor group after the work queued so far. `await` its event before using the result.
+  Event start(const std::function<void(Stream&)>& collective) const;
+  void await(const Event& event) const { kernels.stream().wait(event); }
+
+  std::pair<Tensor, Event> start_gather(const Tensor& own) const;
   Tensor all_tokens(const Tensor& own) const;
   /// Where to put this rank's term, for all tokens, of a sum whose own tokens belong in `own`.
   Tensor term_for(const Tensor& own) const { return own && splits_tokens() ? temporary(own.cols) : own; }
-  void sum_terms(const Tensor& own, const Tensor& term) const {
-    tensor_group.reduce_scatter(kernels.stream(), own, term);
-  }
+  Event start_sum(const Tensor& own, const Tensor& term) const;
 
   /// The mask of `site`, a number that is the same on every layout, for a range of the tokens.
   op::Dropout dropout(float rate, uint64_t site, Range tokens) const;

@@ -60,12 +60,22 @@ void Store::release(int unit) {
   states_[unit].weight_lease.close();
 }
 
+/// A gradient takes memory only from its first contribution to its update, so it can follow the activations in theirs.
+/// One that is updated late outlasts the step, and has a home instead.
+Tensor Store::borrow_for_step(State& state, int shards) {
+  state.step_lease = arena_.open(Use::gradients);
+  return state.step_lease.take(DType::fp32, 1, state.gradient.home.cols * shards);
+}
+
 void Store::open_gradient(int unit) {
   State& state = states_[unit];
   if (std::exchange(state.gradient_is_open, true)) return;
   if (setup_.units[unit].scatters_gradient) {
     state.gradient_lease = arena_.open(Use::buffers);
     state.gradient.whole = state.gradient_lease.take(DType::fp32, 1, state.gradient.home.cols * mesh_.shard->size());
+  } else if (setup_.units[unit].offload == Offload::none) {
+    state.gradient.whole = borrow_for_step(state, mesh_.shard->size());
+    state.gradient.here = state.gradient.whole.col_range(shard_range(setup_.units[unit].parts[Part::trained]));
   }
   for (const Part::Member& member : setup_.units[unit].parts[Part::trained].members) {
     views_.gradients[member.param] = shaped(state.gradient.whole, member);
@@ -80,7 +90,11 @@ void Store::reduce(int index, bool last) {
   for (const Part::Member& member : unit.parts[Part::trained].members) {
     if (!views_.written[member.param]) compute_.zero(views_.gradients[member.param]);
   }
-  mesh_.tensor->all_reduce(device_.compute(), gradient.whole.col_range(unit.replicated));
+  if (mesh_.tensor->size() > 1) {
+    device_.exchange().follow(device_.compute());
+    mesh_.tensor->all_reduce(device_.exchange(), gradient.whole.col_range(unit.replicated));
+    device_.compute().follow(device_.exchange());
+  }
   state.gradient_is_open = false;
   state.reduction_leases.push_back(std::move(state.gradient_lease));
   const auto borrow = [&](DType type, int64_t count) {
@@ -93,9 +107,10 @@ void Store::reduce(int index, bool last) {
     whole = borrow(setup_.placement.reduce_type, whole.cols);
     compute_.copy(whole, gradient.whole);
   }
+  if (unit.offload == Offload::none && !state.step_lease) gradient.here = borrow_for_step(state, 1);
   device_.transfer().follow(device_.compute());
   if (gradient.is_shelved) gradient.here = gradient.whole.col_range(own);
-  Tensor earlier = std::exchange(state.shard_has_gradient, !last) ? gradient.home : Tensor{};
+  Tensor earlier = std::exchange(state.shard_has_gradient, !last) ? gradient.here : Tensor{};
   if (earlier && gradient.is_shelved) {
     earlier = borrow(DType::fp32, own.size());
     bring(state, earlier, gradient);
@@ -172,6 +187,7 @@ std::vector<Slice> Store::begin_change(int unit) {
 
 void Store::publish(int unit, Part::Kind kind) {
   State& state = states_[unit];
+  state.step_lease.close();
   if (state.update_lease) {
     device_.outbound().follow(device_.compute());
     for (const Array* array : state.updated()) {

@@ -14,7 +14,7 @@ struct Slice {
   int param = 0;
   Range elements;  ///< among all of the parameter's
   op::Master master;
-  Tensor gradient;
+  Tensor gradient;  ///< during a step
   std::array<Tensor, 2> moments;
   Shelf* shelf = nullptr;  ///< which may hold any of the tensors
 
@@ -98,7 +98,7 @@ class Store {
     Array gradient, master_rest;
     std::array<Array, 2> moments;
 
-    Lease weight_lease, gradient_lease, update_lease;
+    Lease weight_lease, gradient_lease, step_lease, update_lease;
     std::vector<Lease> reduction_leases;
     Event weights_ready, gradient_ready, loaded;
     Event stored;  ///< the latest write to the shelf
@@ -117,6 +117,7 @@ class Store {
   Range shard_range(const Part& part) const;
   Tensor shaped(const Tensor& flat, const Part::Member& member) const;
   void widen(int unit);
+  Tensor borrow_for_step(State& state, int shards);
   void bring(const State& state, const Tensor& to, const Array& array);
   void sum_in_place(State& state, Group& group);
   void finish_gradient(int unit);

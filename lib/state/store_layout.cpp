@@ -71,7 +71,9 @@ void Store::carve(std::byte* memory, std::byte* shelf) {
       return hold(sizes_.optimizer, type, shard, rest(true, Offload::optimizer));
     };
     const bool narrow = setup_.state_type == StateType::bf16;
-    state.gradient = hold(sizes_.gradients, DType::fp32, shard, rest(unit.scatters_gradient));
+    state.gradient = unit.offload == Offload::none
+                         ? Array{Tensor::dense(nullptr, DType::fp32, 1, shard.size())}
+                         : hold(sizes_.gradients, DType::fp32, shard, rest(unit.scatters_gradient));
     if (setup_.type != DType::fp32 && !narrow)
       state.master_rest = for_optimizer(setup_.type == DType::bf16 ? DType::int16 : DType::fp32);
     for (int i = 0; i < setup_.moments; ++i) state.moments[i] = for_optimizer(narrow ? DType::bf16 : DType::fp32);

@@ -134,8 +134,17 @@ Pass Executor::begin_pass(int layer, int micro_batch) {
   own.scratch = arena_.open();
   own.sink.emplace(blueprint_.decoder.parameters);
   const Keep keep = blueprint_.recompute(layer) == Recompute::light ? Keep::products : Keep::all;
-  return {step_,      work_.batches[micro_batch], kernels_, *mesh_.tensor, store_.views(), *own.sink, keep, own.saved,
-          own.scratch};
+  return {step_,
+          work_.batches[micro_batch],
+          kernels_,
+          *mesh_.tensor,
+          device_.exchange(),
+          store_.views(),
+          *own.sink,
+          keep,
+          own.saved,
+          own.scratch,
+          own.summed};
 }
 
 void Executor::forward(int layer, int micro_batch) {
@@ -166,12 +175,14 @@ void Executor::backward(int layer, int micro_batch) {
   if (blueprint_.recompute(layer) == Recompute::full) code.forward(begin_pass(layer, micro_batch), x, {});
   const Tensor d_x = has_backward(layer - 1) ? make(own.input_gradient, layer, micro_batch) : Tensor{};
   code.backward(begin_pass(layer, micro_batch), x, await(frame(layer + 1, micro_batch).input_gradient), d_x);
+  own.input_gradient.arrival = own.summed;
 }
 
 void Executor::weight_gradient(int layer, int micro_batch) {
   open_gradients(layer);
   Frame& own = frame(layer, micro_batch);
   own.sink->settle(kernels_, store_.views());
+  device_.compute().wait(own.summed);
   own.saved.close();
   own.scratch.close();
   own.input = {};
@@ -208,6 +219,7 @@ void Executor::restore_input(int layer, int micro_batch) {
 
 void Executor::send(Carried& carried, int direction) {
   device_.transfer().follow(device_.compute());
+  device_.transfer().wait(carried.arrival);
   mesh_.pipeline->send(device_.transfer(), carried.tensor, mesh_.pipeline->rank() + direction);
   carried.arrival = device_.transfer().record();
   sending_.push_back(std::exchange(carried, {}));

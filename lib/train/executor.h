@@ -50,6 +50,7 @@ class Executor {
   struct Frame {
     Carried input, input_gradient;
     Lease saved, scratch;
+    Event summed;  ///< the last use of `scratch` on the exchange stream
     std::optional<GradientSink> sink;
   };
 

@@ -49,14 +49,16 @@ Forecast forecast_rank(const Blueprint& blueprint, const Hardware& hardware) {
   const Mesh mesh = open_dry_mesh(blueprint.rank, blueprint.layout.mesh, hardware.ranks_per_host);
   const Footprint footprint =
       rehearse(blueprint, hardware.kind, mesh, speeds_of(hardware, blueprint.recipe.type, to_disk));
-  const int64_t activations = std::ranges::max_element(footprint.plans, {}, &ArenaPlan::bytes)->activation_bytes();
+  const ArenaPlan& fullest = *std::ranges::max_element(footprint.plans, {}, &ArenaPlan::bytes);
+  const int64_t activations = fullest.bytes_at_peak(Use::activations);
+  const int64_t gradients = fullest.bytes_at_peak(Use::gradients);
   // On the CPU, offloading to host memory saves nothing.
   const int64_t still_here = hardware.kind == DeviceKind::cpu && !to_disk ? footprint.shelved : 0;
   return {.weights = footprint.store.weights,
-          .gradients = footprint.store.gradients,
+          .gradients = footprint.store.gradients + gradients,
           .optimizer = footprint.store.optimizer,
           .activations = activations,
-          .buffers = footprint.arena() - activations + footprint.other + still_here,
+          .buffers = footprint.arena() - activations - gradients + footprint.other + still_here,
           .runtime = runtime_bytes(blueprint, footprint, hardware),
           .host_memory = to_disk ? 0 : footprint.shelved - still_here,
           .disk = to_disk ? footprint.shelved : 0,

@@ -56,7 +56,8 @@ def test_shipped_configs_fit(public_data, config, model, ranks, device, offloads
     ],
 )
 def test_bytes_of_state_for_each_parameter(gptj, settings, weights, gradients, optimizer):
-    memory = plan(gptj, 8, "h200", "memory.offload=none", *settings)["memory_bytes"]
+    accumulating = ["train.batch_size=16", "train.micro_batch_size=1", "memory.wave=1", "memory.offload=none"]
+    memory = plan(gptj, 8, "h200", *accumulating, *settings)["memory_bytes"]
     found = [memory[name] / PARAMETERS for name in ("weights", "gradients", "optimizer")]
     assert found == pytest.approx([weights, gradients, optimizer], rel=1e-3)
 

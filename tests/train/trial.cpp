@@ -23,7 +23,7 @@ Recipe small_recipe(const std::string& family) {
                 .sequence_length = 13,
                 .batch_size = 7};
   recipe.architecture.init_std = 0.3;
-  recipe.optimizer = {.name = OptimizerKind::sgd, .momentum = 0.5, .weight_decay = 0.1};
+  recipe.optimizer = {.name = OptimizerKind::sgd, .momentum = 0.5};
   return recipe;
 }
 
@@ -75,7 +75,7 @@ Outcome run_trial(const Recipe& recipe, const Layout& layout, const Ranks& ranks
   engine.drain();
   Staging staging(*device, engine.kernels());
   for (const auto& [field, values] :
-       {std::pair{Field::gradient, &outcome.gradients}, {Field::master, &outcome.weights}}) {
+       {std::pair{Field::first_moment, &outcome.gradients}, {Field::master, &outcome.weights}}) {
     const ParamSource source = gathering_source(engine.store(), parameters, field, staging, ranks);
     for (const ParamSpec& spec : parameters) {
       if (!spec.trained) continue;

@@ -18,7 +18,9 @@ std::vector<Sequence> sequences_for(const Recipe& recipe, int64_t count, uint64_
 /// What two steps and an evaluation leave behind, on the leader. The second step has fewer sequences than the first.
 struct Outcome {
   std::vector<double> losses, norms;
-  std::map<std::string, std::vector<float>> gradients, weights;
+  /// As SGD's momentum holds them: the second step's plus half of the first's, each after clipping.
+  std::map<std::string, std::vector<float>> gradients;
+  std::map<std::string, std::vector<float>> weights;
 };
 
 Outcome run_trial(const Recipe& recipe, const Layout& layout, const Ranks& ranks, Pacing pacing = Pacing::threads);

@@ -22,7 +22,7 @@ ncclDataType_t type_of(const Tensor& tensor) {
 
 class NcclGroup : public Group {
  public:
-  explicit NcclGroup(const Ranks& ranks) : Group(ranks.rank(), ranks.size()) {
+  explicit NcclGroup(const Ranks& ranks) : Group(ranks.rank(), ranks.size()), ranks_(ranks) {
     ncclUniqueId id{};
     if (ranks.leads()) check(ncclGetUniqueId(&id), "make an id");
     const std::string shared = ranks.broadcast(std::string(id.internal, sizeof id.internal));
@@ -61,10 +61,13 @@ class NcclGroup : public Group {
  private:
   /// A tensor is empty on all members or on none.
   template <class Function>
-  static void queue(Stream& stream, const Tensor& tensor, const char* action, Function call) {
-    if (tensor.size() > 0) stream.submit([&] { check(call(static_cast<cudaStream_t>(stream.handle())), action); });
+  void queue(Stream& stream, const Tensor& tensor, const char* action, Function call) {
+    if (tensor.size() == 0) return;
+    // The first call of each kind blocks while the members connect.
+    ranks_.await([&] { stream.submit([&] { check(call(static_cast<cudaStream_t>(stream.handle())), action); }); });
   }
 
+  Ranks ranks_;
   ncclComm_t communicator_ = nullptr;
 };
 

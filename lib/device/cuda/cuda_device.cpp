@@ -97,7 +97,8 @@ class CudaDevice : public Device {
     check_cuda(cudaGetDeviceProperties(&properties_, gpu), "query the GPU");
     // LibTorch starts its allocator with the first tensor that it owns, but cuBLAS's workspace is needed before that.
     at::globalContext().lazyInitDevice(at::kCUDA);
-    for (size_t i = 0; i < streams_.size(); ++i) streams_[i] = std::make_unique<CudaStream>(gpu, i == 1, failure_);
+    for (size_t i = 0; i < streams_.size(); ++i)
+      streams_[i] = std::make_unique<CudaStream>(gpu, i == 1 || i == 5, failure_);
   }
 
   DeviceKind kind() const override { return DeviceKind::cuda; }
