@@ -182,12 +182,13 @@ TEST_CASE("16-bit types and reductions reproduce one rank, within their rounding
     for (const Axes mesh : {Axes{1, 2}, Axes{1, 1, 2}, Axes{1, 2, 3}, Axes{2, 1, 2, 2}}) {
       Recipe recipe = test::small_recipe("llama");
       recipe.architecture.tied = true;
+      recipe.architecture.init_std = 0.1;  // larger weights would amplify the rounding
       CAPTURE(type);
       if (type == DType::bf16)
         check_layout(recipe, {.mesh = mesh, .placement = {true, true, type}}, Pacing::hold_compute, 0.05);
       recipe.type = type;
       check_layout(recipe, {.mesh = mesh, .placement = {false, false, type}}, Pacing::hold_all,
-                   type == DType::bf16 ? 0.2 : 0.03);
+                   type == DType::bf16 ? 0.12 : 0.015);
     }
   }
 }
