@@ -63,7 +63,7 @@ def test_bytes_of_state_for_each_parameter(gptj, settings, weights, gradients, o
 
 
 def test_auto_recomputes_only_the_blocks_that_it_must(gptj):
-    settings = ["memory.limit=20GiB", "parallel.sharding=zero3", "train.micro_batch_size=1"]
+    settings = ["memory.limit=17.5GiB", "parallel.sharding=zero3", "train.micro_batch_size=1"]
     memory = plan(gptj, 8, "a100-40gb", *settings)["config"]["memory"]
     assert memory["offload"] == "none"
     assert 0 < memory["recomputed_blocks"] < 28
