@@ -114,7 +114,7 @@ void start(Session& session, const Subject& subject, int64_t length) {
   const DType type = settle_recipe(session.config, model, session.hardware, false).type;
   session.hardware.memory -= Continuation::bytes(model, length, type);
   session.settle(false);
-  session.start(weights_of(subject, session.model, session.parameters()));
+  session.start(weights_of(subject, session.model, session.parameters(), session.ranks));
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "checkpoint/checkpoint.h"
 #include "train/session.h"
 
 /// Commands on weights that exist already: a model, an adapter, a checkpoint, or a run's latest.
@@ -10,14 +11,17 @@ struct Subject {
   std::string kind = "model";  ///< model, adapter or checkpoint
   std::string name;            ///< a folder or a hub id
   uint64_t seed = 0;           ///< of whatever no file holds
+  std::optional<Precision> precision;  ///< of a checkpoint's run
+  std::optional<Checkpoint> checkpoint;
 };
 
 /// Makes the model, LoRA and freezing of `config` those of `name`: a hub id, or the folder of a model, an adapter, a
 /// checkpoint or a run. A run stands for its result, else its newest checkpoint. The config's tokenizer stays, and so
 /// does its lora.base for an adapter.
-Subject select_subject(RunConfig& config, const std::string& name, Network network = Network::allowed);
+Subject select_subject(RunConfig& config, const std::string& name);
 
-ParamSource weights_of(const Subject& subject, const ModelInputs& model, std::span<const ParamSpec> parameters);
+/// Collective. A checkpoint whose base is no longer the one that it was trained on is an InputError.
+ParamSource weights_of(const Subject& subject, const ModelInputs& model, std::span<const ParamSpec> parameters, const Ranks& ranks);
 
 struct Score {
   Subject subject;

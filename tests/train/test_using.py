@@ -84,6 +84,34 @@ def test_eval_takes_the_base_then_the_result_and_says_which(tmp_path):
     assert "data.validation is not set" in trainer("eval", "--config", write_config(tmp_path), status=2).stderr
 
 
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_a_checkpoint_serves_like_the_result(tmp_path, lora):
+    make_model(tmp_path / "base", "gpt2", **BYTES)
+    make_blocks(tmp_path / "train.jsonl", 4 * LENGTH)
+    config = write_config(
+        tmp_path,
+        data={"validation": str(tmp_path / "train.jsonl")},
+        train={"steps": 2, "freeze": ["*.0.attn.*"], "unfreeze": ["*.ln_f.*"]},
+        optimizer={"lr": 0.02},
+        parallel={"tensor": 2},
+        lora=lora,
+    )
+    train(config, ranks=2)
+    checkpoint = tmp_path / "run/checkpoints/step-2"
+    result = (tmp_path / "run" / ("adapter" if lora else "model")).rename(tmp_path / "result")
+    score = evaluate(config, "--model", checkpoint, "--set", "parallel=null", "--set", "lora=null", "--set", "train=null")
+    assert score["kind"] == "checkpoint"
+    assert score["loss"] == pytest.approx(read_metrics(tmp_path / "run", "eval_loss")[-1]["eval_loss"], rel=1e-5)
+    assert generated(checkpoint, "abc") == generated(result, "abc")
+
+    assert str(checkpoint) in trainer("export", "--from", tmp_path / "run", "--to", tmp_path / "out").stderr
+    assert {f.name: f.read_bytes() for f in (tmp_path / "out").iterdir()} == {
+        f.name: f.read_bytes() for f in result.iterdir()
+    }
+    make_model(tmp_path / "base", "gpt2", initializer_range=0.5, **BYTES)
+    assert "has changed since" in trainer("export", "--from", checkpoint, "--to", tmp_path / "x", status=2).stderr
+
+
 def test_documents_packed_together_have_the_loss_of_each_alone(tmp_path):
     model = load_model(make_model(tmp_path / "base", "gpt2", **BYTES))
     rows = [{"question": "q" * (1 + i % 4) + "?", "answer": "abcdef"[i % 3 : 2 + i % 5] + "."} for i in range(20)]
