@@ -5,13 +5,9 @@
 
 #include "commands.h"
 #include "config_command.h"
-#include "data/dataset.h"
-#include "data/encode.h"
 #include "data/sampler.h"
-#include "data/tokenizer_source.h"
 #include "data/transcript.h"
-#include "hub/repository.h"
-#include "model/description.h"
+#include "train/inputs.h"
 
 namespace trainer {
 namespace {
@@ -21,11 +17,6 @@ struct PreviewFlags {
   bool validation = false;
   bool json = false;
 };
-
-Architecture architecture_of(const ModelConfig& model, const std::function<Tokenizer()>& tokenizer) {
-  if (model.path.empty()) return describe_new_model(model.shape, tokenizer().size(), tokenizer().eos()).architecture;
-  return read_description(Repository::open(model.path, model.revision).get("config.json")).architecture;
-}
 
 void print_json(const Dataset& data, const std::vector<int64_t>& indices) {
   nlohmann::ordered_json all{{"size", data.size()}, {"tokens", data.tokens()}, {"fingerprint", data.fingerprint()}};
@@ -38,15 +29,8 @@ void print_json(const Dataset& data, const std::vector<int64_t>& indices) {
 }
 
 void preview(const RunConfig& config, const PreviewFlags& flags) {
-  bool has_text = config.model.tokenizer.has_value();
-  const auto tokenizer = loaded_once([&] { return open_tokenizer(config.model); });
-  const Architecture model = architecture_of(config.model, tokenizer);
-  const auto for_text = [&] {
-    has_text = true;
-    return tokenizer();
-  };
-  const DataSets sets = open_data(config.data, {sequence_length(config.data, model.context), model.vocabulary,
-                                                config.train.seed, for_text, flags.validation});
+  ModelInputs model = open_model(config.model, Fetch::tokenizer);
+  const DataSets sets = open_data(config.data, model, config.train.seed, flags.validation ? Splits::validation : Splits::both);
   const std::optional<Dataset>& data = flags.validation ? sets.validation : sets.train;
   if (!data) throw SettingError("data.validation", "is not set; set it, or leave out --validation");
 
@@ -57,7 +41,7 @@ void preview(const RunConfig& config, const PreviewFlags& flags) {
   std::cout << std::format("The model learns to predict what is {}in these brackets{}.\n", marks.open, marks.close);
   for (const int64_t index : indices) {
     std::cout << std::format("\n=== Sequence {} of {}: ", index + 1, data->size())
-              << transcript(data->sequence(index), has_text ? std::optional(tokenizer()) : std::nullopt, marks);
+              << transcript(data->sequence(index), model.tokenizer, marks);
   }
 }
 

@@ -60,6 +60,8 @@ void open_repository(ModelInputs& model, Fetch fetch) {
   } else if (adapter && has_tokenizer(base)) {
     model.tokenizer = open_tokenizer(base.name(), base.commit(), model.network);
   }
+  if (fetch == Fetch::tokenizer) return;
+
   model.generation_config = base.find("generation_config.json");
   if (config.init == Init::pretrained) base.fetch_weights();
 }

@@ -26,7 +26,8 @@ struct ModelInputs {
   bool is_random() const { return !repository || config.init == Init::random; }
 };
 
-enum class Fetch { description, everything };
+/// Each includes those before it.
+enum class Fetch { description, tokenizer, everything };
 
 /// Downloads what the cache lacks.
 ModelInputs open_model(const ModelConfig& config, Fetch fetch, Network network = Network::allowed);

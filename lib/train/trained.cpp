@@ -105,16 +105,16 @@ void export_subject(const ExportRequest& request) {
   if (request.merge && !config.lora) {
     throw InputError("the {} {} has no LoRA adapter to merge; leave out --merge", subject.kind, subject.name);
   }
-  const Decoder decoder =
-      build_decoder(model.description.architecture,
-                    {.freeze = config.train.freeze, .unfreeze = config.train.unfreeze, .lora = config.lora});
+  config.train.precision = subject.precision;
+  const Recipe recipe = settle_recipe(config, model.description.architecture, Hardware{}, false);
+  const Decoder decoder = build_decoder(recipe.architecture, recipe.tuning);
   const ParamSource weights = weights_of(subject, model, decoder.parameters, Ranks());
   const ExportedModel exported{model, config, decoder.parameters, weights};
   const bool as_adapter = config.lora && !request.merge;
   if (as_adapter) {
     write_adapter(folder, exported, request.type.value_or(DType::fp32));
   } else {
-    write_model(folder, exported, request.type ? *request.type : subject.precision ? type_of(*subject.precision) : stored_type(model));
+    write_model(folder, exported, request.type.value_or(subject.checkpoint ? recipe.type : stored_type(model)));
   }
   log::info("The {} {} is now {} in {}.", subject.kind, subject.name,
             as_adapter ? "a PEFT adapter" : "a Transformers model", request.to.string());

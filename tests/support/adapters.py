@@ -4,7 +4,6 @@ import warnings
 
 import peft
 import torch
-
 from support.experiments import load_model
 
 

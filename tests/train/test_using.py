@@ -99,7 +99,9 @@ def test_a_checkpoint_serves_like_the_result(tmp_path, lora):
     train(config, ranks=2)
     checkpoint = tmp_path / "run/checkpoints/step-2"
     result = (tmp_path / "run" / ("adapter" if lora else "model")).rename(tmp_path / "result")
-    score = evaluate(config, "--model", checkpoint, "--set", "parallel=null", "--set", "lora=null", "--set", "train=null")
+    score = evaluate(
+        config, "--model", checkpoint, "--set", "parallel=null", "--set", "lora=null", "--set", "train=null"
+    )
     assert score["kind"] == "checkpoint"
     assert score["loss"] == pytest.approx(read_metrics(tmp_path / "run", "eval_loss")[-1]["eval_loss"], rel=1e-5)
     assert generated(checkpoint, "abc") == generated(result, "abc")
