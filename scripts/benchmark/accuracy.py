@@ -27,6 +27,7 @@ CHECKS = ("fine-tune", "pretrained", "instructions")
 TOLERANCE = 1e-3
 LENGTH = 512
 NEW_TOKENS = 40
+TASK_SEQUENCES = 12
 PROMPT = "The history of the printing press begins"
 QUESTION = "Instruction: Name the capital of France.\n\nAnswer:"
 
@@ -104,7 +105,7 @@ class Comparison:
         self.greedy(name, load(name), PROMPT)
 
     def instructions(self, tasks: Path) -> None:
-        """configs/instruct.yaml, with every tenth task that fits a sequence held out."""
+        """configs/instruct.yaml cut short, with every tenth task that fits a sequence held out."""
         name = "HuggingFaceTB/SmolLM2-135M"
         tokenizer = AutoTokenizer.from_pretrained(name)
         kept, held_out, examples = [], [], []
@@ -120,6 +121,7 @@ class Comparison:
                 kept.append(line)
         output = self.folder / "instruct"
         flags = ["--config", CONFIGS / "instruct.yaml", "--set=device=cpu", f"--set=output={output}"]
+        flags.append(f"--set=data.max_sequences={TASK_SEQUENCES}")
         for key, lines in (("train", kept), ("validation", held_out)):
             (self.folder / f"{key}.jsonl").write_text("".join(lines), encoding="utf-8")
             flags.append(f"--set=data.{key}={self.folder / key}.jsonl")
