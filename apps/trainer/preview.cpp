@@ -30,7 +30,8 @@ void print_json(const Dataset& data, const std::vector<int64_t>& indices) {
 
 void preview(const RunConfig& config, const PreviewFlags& flags) {
   ModelInputs model = open_model(config.model, Fetch::tokenizer);
-  const DataSets sets = open_data(config.data, model, config.train.seed, flags.validation ? Splits::validation : Splits::both);
+  const DataSets sets =
+      open_data(config.data, model, config.train.seed, flags.validation ? Splits::validation : Splits::both);
   const std::optional<Dataset>& data = flags.validation ? sets.validation : sets.train;
   if (!data) throw SettingError("data.validation", "is not set; set it, or leave out --validation");
 

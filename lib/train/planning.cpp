@@ -27,7 +27,9 @@ Hardware this_machine(std::optional<DeviceKind> kind, int ranks) {
 std::string describe_plan(RunConfig config, const PlanRequest& request) {
   const Hardware hardware = request.device.empty() ? this_machine(config.device, request.ranks)
                                                    : named_hardware(request.device, request.ranks);
-  const Architecture architecture = open_model(config.model, Fetch::description).description.architecture;
+  const ModelInputs model = open_model(config.model, Fetch::description);
+  adopt_adapter(config, model);
+  const Architecture& architecture = model.description.architecture;
   const Recipe recipe = settle_recipe(config, architecture, hardware, true);
   const Plan plan = best_plan(config, recipe, hardware);
   if (request.form == PlanRequest::Form::program) return to_text(Blueprint(recipe, plan.layout, 0).training);

@@ -62,9 +62,8 @@ ParamSource weights_of(const Subject& subject, const ModelInputs& model, std::sp
     throw InputError("{} takes its frozen tensors from {}, which has changed since; put that model back", subject.name,
                      model.config.path);
   }
-  return [base, masters = subject.checkpoint->source(Field::master)](const ParamSpec& spec, Range elements, float* out) {
-    (spec.tuned ? masters : base)(spec, elements, out);
-  };
+  return [base, masters = subject.checkpoint->source(Field::master)](
+             const ParamSpec& spec, Range elements, float* out) { (spec.tuned ? masters : base)(spec, elements, out); };
 }
 
 Score score(Session& session, const std::optional<std::string>& name) {

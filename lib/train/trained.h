@@ -8,9 +8,9 @@ namespace trainer {
 
 /// Which weights a command works on.
 struct Subject {
-  std::string kind = "model";  ///< model, adapter or checkpoint
-  std::string name;            ///< a folder or a hub id
-  uint64_t seed = 0;           ///< of whatever no file holds
+  std::string kind = "model";          ///< model, adapter or checkpoint
+  std::string name;                    ///< a folder or a hub id
+  uint64_t seed = 0;                   ///< of whatever no file holds
   std::optional<Precision> precision;  ///< of a checkpoint's run
   std::optional<Checkpoint> checkpoint;
 };
@@ -21,7 +21,8 @@ struct Subject {
 Subject select_subject(RunConfig& config, const std::string& name);
 
 /// Collective. A checkpoint whose base is no longer the one that it was trained on is an InputError.
-ParamSource weights_of(const Subject& subject, const ModelInputs& model, std::span<const ParamSpec> parameters, const Ranks& ranks);
+ParamSource weights_of(const Subject& subject, const ModelInputs& model, std::span<const ParamSpec> parameters,
+                       const Ranks& ranks);
 
 struct Score {
   Subject subject;

@@ -64,9 +64,11 @@ Outcome train(Session& session, Rerun rerun) {
   require_shared_output(session.ranks, session.config.output);
   RunFolder folder(session.config, session.ranks);
   const Course course = set_course(session, folder, rerun);
+  // Only now is it known whether model.path names an adapter.
+  const fs::path result = folder.path() / result_name(session.config);
   if (course.finished_at) {
     log::info("This run has already finished, at step {}. Its {} is in {}.", *course.finished_at,
-              result_name(session.config), folder.result().string());
+              result_name(session.config), result.string());
     return Outcome::finished;
   }
   check_disk_space(session, folder, {course.steps_done(), course.steps});
@@ -92,9 +94,9 @@ Outcome train(Session& session, Rerun rerun) {
   }
   folder.keep_last_checkpoint();
   folder.expect_result(course.record, course.steps);
-  export_result(session, folder.result(), initial);
+  export_result(session, result, initial);
   log_memory(session);
-  log::info("The {} is in {}.", result_name(session.config), folder.result().string());
+  log::info("The {} is in {}.", result_name(session.config), result.string());
   return Outcome::finished;
 }
 

@@ -20,7 +20,7 @@ from typing import Any
 
 import peft
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 CHECKS = ("fine-tune", "pretrained", "instructions")
@@ -40,6 +40,11 @@ def trainer(*arguments: object, ranks: int = 1) -> str:
 
 def load(name: str | Path) -> Any:
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+
+
+def load_tokenizer(name: str | Path) -> Any:
+    """As tokenizer.json defines it. Transformers 5's AutoTokenizer drops SmolLM2's splitting of digits."""
+    return PreTrainedTokenizerFast.from_pretrained(name)
 
 
 def perplexity(model: Any, examples: list[tuple[list[int], int]]) -> float:
@@ -81,14 +86,14 @@ class Comparison:
         print(f"{label}: {ours['perplexity']:.4f} against {theirs:.4f} ({difference:.1e}), {ours['tokens']} targets")
 
     def on_text(self, name: str | Path, config: Path, ranks: int = 1) -> None:
-        ids = AutoTokenizer.from_pretrained(name)(self.validation).input_ids
+        ids = load_tokenizer(name)(self.validation).input_ids
         theirs = perplexity(load(name), [(ids[at : at + LENGTH], 1) for at in range(0, len(ids), LENGTH)])
         self.report(str(name), trainer("eval", "--config", config, "--model", name, "--json", ranks=ranks), theirs)
 
     def greedy(self, name: str | Path, model: Any, prompt: str) -> None:
         flags = ("--prompt", prompt, "--max-tokens", NEW_TOKENS, "--device", "cpu", "--json")
         ours = json.loads(trainer("generate", "--model", name, *flags))
-        inputs = AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt")
+        inputs = load_tokenizer(name)(prompt, return_tensors="pt")
         theirs = model.generate(**inputs, do_sample=False, max_new_tokens=NEW_TOKENS)[0].tolist()
         same = ours["prompt_tokens"] + ours["tokens"] == theirs
         self.agrees &= same
@@ -107,7 +112,7 @@ class Comparison:
     def instructions(self, tasks: Path) -> None:
         """configs/instruct.yaml cut short, with every tenth task that fits a sequence held out."""
         name = "HuggingFaceTB/SmolLM2-135M"
-        tokenizer = AutoTokenizer.from_pretrained(name)
+        tokenizer = load_tokenizer(name)
         kept, held_out, examples = [], [], []
         for number, line in enumerate(tasks.read_text(encoding="utf-8").splitlines(keepends=True)):
             task = json.loads(line)
