@@ -30,6 +30,8 @@ void print_json(const Dataset& data, const std::vector<int64_t>& indices) {
 
 void preview(const RunConfig& config, const PreviewFlags& flags) {
   ModelInputs model = open_model(config.model, Fetch::tokenizer);
+  // A new model's byte tokenizer is only a default, which says nothing about rows of ids.
+  if (config.model.path.empty() && !config.model.tokenizer) model.tokenizer.reset();
   const DataSets sets =
       open_data(config.data, model, config.train.seed, flags.validation ? Splits::validation : Splits::both);
   const std::optional<Dataset>& data = flags.validation ? sets.validation : sets.train;
