@@ -20,7 +20,7 @@ JsonValue parse(simdjson::dom::parser& parser, std::string_view json, std::strin
 
 /// The items of a list, which may be written as JSON inside a string, as it is in a CSV cell. They last until the next
 /// use of `spare`.
-simdjson::dom::array list_in(JsonValue value, const Field& field, simdjson::dom::parser& spare) {
+simdjson::dom::array list_in(JsonValue value, const RowField& field, simdjson::dom::parser& spare) {
   if (value.is_null() || (value.is_string() && trimmed(std::string_view(value)).empty())) return parse(spare, "[]");
   if (value.is_string()) {
     value = parse(spare, std::string_view(value), std::format("has text in \"{}\" that is", field.name()));
@@ -53,7 +53,7 @@ class Documents {
   }
 
  private:
-  std::vector<int64_t> integers(JsonValue value, const Field& field) {
+  std::vector<int64_t> integers(JsonValue value, const RowField& field) {
     std::vector<int64_t> numbers;
     for (const JsonValue item : list_in(value, field, spare_)) {
       if (item.get(numbers.emplace_back()) == simdjson::SUCCESS) continue;
@@ -63,7 +63,7 @@ class Documents {
   }
 
   /// A list with one number a token, or none if the row has no such list.
-  std::vector<int64_t> companion(JsonValue row, const Field& field, size_t size) {
+  std::vector<int64_t> companion(JsonValue row, const RowField& field, size_t size) {
     const auto value = field.find(row);
     if (!value || !(value->is_array() || (value->is_string() && std::string_view(*value).starts_with('[')))) return {};
     std::vector<int64_t> numbers = integers(*value, field);
@@ -71,7 +71,7 @@ class Documents {
     throw RowError("has {} ids but {} values in \"{}\"; they must be as many", size, numbers.size(), field.name());
   }
 
-  Example read_ids(JsonValue row, const Field& field) {
+  Example read_ids(JsonValue row, const RowField& field) {
     constexpr int64_t no_label = -100;
     const std::vector<int64_t> ids = integers(*field.find(row), field);
     const std::vector<int64_t> labels = companion(row, labels_, ids.size());
@@ -89,10 +89,10 @@ class Documents {
     return example;
   }
 
-  Field text_;
-  Field ids_{"input_ids"};
-  Field labels_{"labels"};
-  Field attended_{"attention_mask"};
+  RowField text_;
+  RowField ids_{"input_ids"};
+  RowField labels_{"labels"};
+  RowField attended_{"attention_mask"};
   simdjson::dom::parser spare_;
 };
 
@@ -115,7 +115,7 @@ class Instructions {
   WantedFields wanted() const {
     WantedFields wanted;
     for (const Template* part : {&prompt_, &completion_}) {
-      for (const Field& field : part->fields()) std::ranges::copy(field.roots(), std::back_inserter(wanted.names));
+      for (const RowField& field : part->fields()) std::ranges::copy(field.roots(), std::back_inserter(wanted.names));
     }
     return wanted;
   }
@@ -194,8 +194,8 @@ class Conversations {
   }
 
   /// `alias` is the field's name in ShareGPT's layout.
-  static std::string_view text_of(JsonValue message, const Field& field, const Field& alias) {
-    const Field& used = !field.find(message) && alias.find(message) ? alias : field;
+  static std::string_view text_of(JsonValue message, const RowField& field, const RowField& alias) {
+    const RowField& used = !field.find(message) && alias.find(message) ? alias : field;
     if (!used.find(message) || !message.is_object()) {
       throw RowError(R"(has the message {}; a message is an object with "role" and "content")",
                      excerpt(simdjson::minify(message)));
@@ -216,11 +216,11 @@ class Conversations {
     throw RowError("has the role {}, but there are templates only for {}", excerpt(name), list_of(names, "and"));
   }
 
-  Field messages_;
-  Field role_{"role"};
-  Field from_{"from"};
-  Field content_{"content"};
-  Field value_{"value"};
+  RowField messages_;
+  RowField role_{"role"};
+  RowField from_{"from"};
+  RowField content_{"content"};
+  RowField value_{"value"};
   bool trims_;
   std::vector<Role> roles_;  ///< the assistant's comes last
   simdjson::dom::parser spare_;

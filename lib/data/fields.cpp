@@ -37,7 +37,7 @@ std::string contents_of(JsonValue value) {
 
 }  // namespace
 
-Field::Field(std::string name) : name_(std::move(name)), steps_(1) {
+RowField::RowField(std::string name) : name_(std::move(name)), steps_(1) {
   for (const char c : name_) {
     if (c == '.' || c == '[') {
       steps_.emplace_back();
@@ -47,7 +47,7 @@ Field::Field(std::string name) : name_(std::move(name)), steps_(1) {
   }
 }
 
-size_t Field::descend(JsonValue& value) const {
+size_t RowField::descend(JsonValue& value) const {
   if (const auto whole = steps_.size() > 1 ? member(value, name_) : std::nullopt) {
     value = *whole;
     return steps_.size();
@@ -60,11 +60,11 @@ size_t Field::descend(JsonValue& value) const {
   return steps_.size();
 }
 
-std::optional<JsonValue> Field::find(JsonValue row) const {
+std::optional<JsonValue> RowField::find(JsonValue row) const {
   return descend(row) == steps_.size() ? std::optional(row) : std::nullopt;
 }
 
-JsonValue Field::get(JsonValue row, std::string_view remedy) const {
+JsonValue RowField::get(JsonValue row, std::string_view remedy) const {
   const size_t taken = descend(row);
   if (taken == steps_.size()) return row;
   throw RowError("has no field \"{}\": {} {}; {}", name_, taken == 0 ? "it" : excerpt(steps_[taken - 1]),

@@ -21,9 +21,9 @@ class RowError : public InputError {
 
 /// A field of a row: "text", or a nested one such as "instances.0.output" or "instances[0].output".
 /// A name that is not there as written matches in any letter case.
-class Field {
+class RowField {
  public:
-  explicit Field(std::string name);
+  explicit RowField(std::string name);
 
   const std::string& name() const { return name_; }
 
@@ -53,7 +53,7 @@ class Template {
   /// `key` is the setting that holds `source`, and is blamed for its faults.
   Template(std::string key, std::string_view source);
 
-  const std::vector<Field>& fields() const { return fields_; }
+  const std::vector<RowField>& fields() const { return fields_; }
 
   /// The text before each field, and after the last.
   const std::vector<std::string>& literals() const { return literals_; }
@@ -64,7 +64,7 @@ class Template {
  private:
   std::string remedy_;
   std::vector<std::string> literals_;
-  std::vector<Field> fields_;
+  std::vector<RowField> fields_;
 };
 
 }  // namespace trainer

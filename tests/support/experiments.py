@@ -6,7 +6,6 @@ import random
 import torch
 import transformers
 import yaml
-
 from support.programs import DEVICE, mpirun, trainer
 
 VOCABULARY = 61
