@@ -32,6 +32,7 @@ class Unit:
 def clang_flags(command: str, prefix: Path) -> tuple[str, ...]:
     """Keeps the flags of a GCC or nvcc command that change what the source means."""
     flags = [f"--target={TARGET}", f"--gcc-toolchain={prefix}", f"--sysroot={prefix / TARGET / 'sysroot'}"]
+    flags += ["-idirafter", str(prefix / "include")]  # for omp.h, which GCC finds by itself
     words = shlex.split(command.replace(" -isystem=", " -isystem "))
     for word, following in zip(words, [*words[1:], ""], strict=True):
         if word in ("-isystem", "-idirafter") or (word == "-include" and "cmake_pch" not in following):

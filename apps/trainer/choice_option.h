@@ -14,6 +14,7 @@ template <class T>
 void add_choice(CLI::App& command, const std::string& flag, std::optional<T>& value, const std::string& help,
                 const std::map<std::string, T>& choices) {
   std::vector<std::string> words;
+  words.reserve(choices.size());
   for (const auto& choice : choices) words.push_back(choice.first);
   const auto read = [=, &value](const std::string& word) {
     const auto found = choices.find(lower_case(word));

@@ -1,2 +1,3 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
-trainer_library(checkpoint PUBLIC trainer_state PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash)
+trainer_library(checkpoint PUBLIC trainer_state PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash OpenMP::OpenMP_CXX)

@@ -46,7 +46,7 @@ const ListedCheckpoint* best_of(const std::vector<ListedCheckpoint>& history) {
 std::optional<Checkpoint> newest_whole_checkpoint(const fs::path& folder) {
   for (const fs::path& path : list_checkpoints(folder)) {
     try {
-      const Checkpoint checkpoint(path);
+      Checkpoint checkpoint(path);
       checkpoint.verify();
       return checkpoint;
     } catch (const DamageError& error) {

@@ -82,11 +82,13 @@ struct StoredParam {
 ParamSource random_source(uint64_t seed) {
   return [seed](const ParamSpec& spec, Range elements, float* out) {
     const Random random = Random(seed, Purpose::initialization).fork(spec.name());
+#pragma omp parallel for if (elements.size() >= 1 << 16)
     for (int64_t i = elements.begin; i < elements.end; ++i) {
-      *out++ = spec.fill == Fill::normal    ? spec.fill_scale * random.normal(i)
-               : spec.fill == Fill::uniform ? spec.fill_scale * static_cast<float>(2 * random.uniform(i) - 1)
-               : spec.fill == Fill::ones    ? 1.0F
-                                            : 0.0F;
+      out[i - elements.begin] = spec.fill == Fill::normal ? spec.fill_scale * random.normal(i)
+                                : spec.fill == Fill::uniform
+                                    ? spec.fill_scale * static_cast<float>(2 * random.uniform(i) - 1)
+                                : spec.fill == Fill::ones ? 1.0F
+                                                          : 0.0F;
     }
   };
 }

@@ -53,7 +53,7 @@ class Bench : public Shape {
     return values;
   }
   Tensor indices(int64_t bound) { return upload(draw(rows, bound), DType::int32); }
-  Boundaries boundaries(std::vector<int32_t> starts, int64_t longest) {
+  Boundaries boundaries(const std::vector<int32_t>& starts, int64_t longest) {
     return {upload(starts, DType::int32), on_host_.emplace_back(starts).data(), longest};
   }
 

@@ -155,6 +155,7 @@ void Catalogue::apply_globs(const char* key, const std::vector<std::string>& glo
     }
     if (matched) continue;
     std::vector<std::string> names;
+    names.reserve(decoder_.parameters.size());
     for (const ParamSpec& spec : decoder_.parameters) names.push_back(spec.tensor);
     throw SettingError(key, "has \"{}\", which matches no tensor; the nearest name is {}, and they run from {} to {}",
                        glob, nearest(glob, names), names.front(), names.back());

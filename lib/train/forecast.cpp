@@ -41,7 +41,7 @@ int64_t runtime_bytes(const Blueprint& blueprint, const Footprint& footprint, co
   const int64_t each_thread = temporaries + (widens ? 20 : 4) * mebibyte;
   const int64_t windows = footprint.shelved > 0 ? 4 * Shelf::window_bytes + 4 * Staging::bytes : 0;
   const int64_t mpi = hardware.ranks > 1 ? 24 * mebibyte : 0;
-  return 56 * mebibyte + mpi + hardware.threads * each_thread + windows + export_bytes(blueprint);
+  return 68 * mebibyte + mpi + hardware.threads * each_thread + windows + export_bytes(blueprint);
 }
 
 Forecast forecast_rank(const Blueprint& blueprint, const Hardware& hardware) {

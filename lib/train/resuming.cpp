@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "data/sampler.h"
+#include "train/results.h"
 
 namespace trainer {
 namespace {
@@ -72,7 +73,8 @@ void find_checkpoint(Course& course, const Session& session, const RunFolder& fo
     throw SettingError("output",
                        "is {}, which finished at step {} and has no whole checkpoint to go on from; train {} into "
                        "another output, or add --restart",
-                       folder.path().string(), *earlier.result_step, folder.result().string());
+                       folder.path().string(), *earlier.result_step,
+                       (folder.path() / result_name(session.config)).string());
   }
   if (!course.checkpoint) return log::warning("No checkpoint is whole, so the run starts over.");
   const CheckpointInfo& info = course.checkpoint->info();

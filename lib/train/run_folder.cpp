@@ -122,8 +122,7 @@ std::optional<fs::path> newest_weights(const fs::path& run) {
   return checkpoint ? std::optional(checkpoint->folder()) : std::nullopt;
 }
 
-RunFolder::RunFolder(const RunConfig& config, Ranks ranks)
-    : path_(config.output), result_(path_ / result_name(config)), ranks_(std::move(ranks)) {}
+RunFolder::RunFolder(const RunConfig& config, Ranks ranks) : path_(config.output), ranks_(std::move(ranks)) {}
 
 fs::path RunFolder::checkpoints() const { return path_ / checkpoints_name; }
 fs::path RunFolder::metrics() const { return path_ / metrics_name; }

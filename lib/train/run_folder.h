@@ -22,7 +22,6 @@ class RunFolder {
   RunFolder(const RunConfig& config, Ranks ranks);
 
   const fs::path& path() const { return path_; }
-  const fs::path& result() const { return result_; }
   fs::path checkpoints() const;
   fs::path metrics() const;
 
@@ -50,7 +49,7 @@ class RunFolder {
   std::string ask_leader(const std::function<std::string()>& question) const;
   void lock();
 
-  fs::path path_, result_;
+  fs::path path_;
   Ranks ranks_;
   std::optional<FolderLock> lock_;
 };

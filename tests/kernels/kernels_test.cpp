@@ -55,6 +55,18 @@ TEST_CASE("a bf16 weight and its remainder hold any master exactly") {
   for (size_t i = 0; i < found.size(); ++i) REQUIRE(std::abs(found[i] - masters[i]) <= std::abs(masters[i]) / 256);
 }
 
+TEST_CASE("one NaN among the logits reaches the loss") {
+  std::vector<float> logits(100, 1);
+  logits[37] = NAN;
+  std::vector<int32_t> target{2};
+  for (const cpu::Drivers& drivers : cpu::supported_drivers()) {
+    std::vector<float> summary(2);
+    drivers.run(op::SummarizeLogits{
+        {}, {row_of(logits, DType::fp32), {}, row_of(target, DType::int32)}, row_of(summary, DType::fp32)});
+    CHECK(std::isnan(summary[0]));
+  }
+}
+
 TEST_CASE("dropout keeps the mean, and its rows and columns are independent") {
   constexpr int64_t edge = 512;
   std::vector<float> values(edge * edge, 1);

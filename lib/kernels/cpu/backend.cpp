@@ -27,7 +27,7 @@ Tensor Tile::shaped(int64_t rows, int64_t cols) {
   constexpr int64_t cache_line = 64;
   values_.resize(std::max<size_t>(values_.size(), rows * cols + cache_line));
   const auto misalignment = static_cast<int64_t>(reinterpret_cast<uintptr_t>(values_.data()) % cache_line);
-  return Tensor::dense(values_.data() + (cache_line - misalignment) / sizeof(float), DType::fp32, rows, cols);
+  return Tensor::dense(values_.data() + (cache_line - misalignment) / size_of(DType::fp32), DType::fp32, rows, cols);
 }
 
 Tensor Tile::copy_of(const Tensor& source) {

@@ -41,7 +41,10 @@ TRAINER_HD Value select(Mask mask, Value yes, Value no) { return hn::IfThenElse(
 TRAINER_HD Value abs(Value a) { return hn::Abs(a.raw); }
 TRAINER_HD Value max(Value a, Value b) { return hn::Max(a.raw, b.raw); }
 TRAINER_HD Value sqrt(Value a) { return hn::Sqrt(a.raw); }
-TRAINER_HD Value exp(Value a) { return hn::Exp(Floats{}, hn::Min(a.raw, Value(88.0F).raw)); }
+/// Highway's turns NaN into zero, which would hide a broken model behind a finite loss.
+TRAINER_HD Value exp(Value a) {
+  return select({hn::IsNaN(a.raw)}, a, hn::Exp(Floats{}, hn::Min(a.raw, Value(88.0F).raw)));
+}
 TRAINER_HD float first_lane(Value a) { return hn::GetLane(a.raw); }
 
 TRAINER_HD Bits operator+(Bits a, Bits b) { return hn::Add(a.raw, b.raw); }
