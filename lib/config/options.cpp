@@ -180,7 +180,7 @@ std::vector<Option> storage_options() {
   return {
     row("memory.recompute", FIELD(memory.recompute),
         or_auto(choice<Recompute>({{"none", Recompute::none}, {"light", Recompute::light}, {"full", Recompute::full}})), run,
-        "What the backward pass computes again: light is norms and activation functions, full is whole blocks."),
+        "What the backward pass computes again: light is activation functions, full is whole blocks."),
     row("memory.recomputed_blocks", FIELD(memory.recomputed_blocks), or_auto(whole(0, millions)), run,
         "How many blocks, from the first. auto: all if memory.recompute is set, else as few as will fit."),
     row("memory.offload", FIELD(memory.offload),

@@ -14,7 +14,6 @@ Tensor last_plane(const Pass& pass, const Tensor& planes) {
 /// Each has a row for every token of the batch. Those that are not kept lie in scratch.
 struct Branch::Activations {
   std::array<Tensor, 2> statistics, normed;
-  std::array<bool, 2> normed_is_kept{};
   Tensor projected, qkv, mlp_input;  ///< the whole, and its two parts
   SelfAttention::Saved attention;
   Tensor attended;
@@ -29,11 +28,9 @@ Branch::Activations Branch::carve(const Pass& pass) const {
   Activations a;
   for (size_t i = 0; i < entries.size(); ++i) {
     const Normalizer& norm = entries[i].norm;
-    // Where tokens are split, this would be the one saved tensor that does not shrink with the tensor degree.
-    a.normed_is_kept[i] =
-        pass.keep == Keep::all && !pass.splits_tokens() && entries[i].projection.reads_input(pass.sink);
     a.statistics[i] = norm.take_statistics(pass.saved, pass.batch.tokens, norm.width);
-    a.normed[i] = take(a.normed_is_kept[i], norm.width);
+    // Never kept: it costs next to nothing to compute again, and would not shrink with the tensor degree.
+    a.normed[i] = take(false, norm.width);
   }
   a.projected = take(true, attention.input_width() + mlp.input_width());
   a.qkv = a.projected.col_range({0, attention.input_width()});
@@ -130,7 +127,7 @@ void Branch::backward(const Pass& pass, const Tensor& x, const Tensor& d_y, cons
   const bool direct = !pass.splits_tokens() && input_planes == 1;
   for (size_t i = 0; i < entries.size(); ++i) {
     const auto& [norm, projection] = entries[i];
-    if (!a.normed_is_kept[i] && projection.reads_input(pass.sink)) {
+    if (projection.reads_input(pass.sink)) {
       pass.kernels.run(norm.forward(pass, input, a.statistics[i], a.normed[i]));
     }
     const Tensor d_normed = d_x || norm.is_trained(pass.sink) ? pass.temporary(norm.width) : Tensor{};

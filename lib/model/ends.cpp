@@ -1,7 +1,5 @@
 #include "model/ends.h"
 
-#include <bit>
-
 namespace trainer {
 namespace {
 
@@ -57,8 +55,8 @@ void Head::score(const Pass& pass, const Tensor& normed, Goal goal, const Tensor
 
   // Rows begin on cache lines, which GEMM libraries need for their fastest kernels.
   const int64_t stride = round_up(ceil_div(vocabulary, pass.tensor_group.size()), 64);
-  const auto fitting = static_cast<uint64_t>(pass.step.logit_bytes / (stride * size_of(type)));
-  const auto size = static_cast<int64_t>(std::bit_floor(fitting | 1));
+  const int64_t fitting = std::max<int64_t>(1, pass.step.logit_bytes / (stride * size_of(type)));
+  const int64_t size = fitting < 128 ? fitting : fitting / 128 * 128;
   const Tensor buffer = pass.scratch.take(type, std::min(count, size), stride).col_range({0, projection.width()});
   const int64_t mark = pass.scratch.mark();
   for (int64_t begin = 0; begin < count; begin += size) {

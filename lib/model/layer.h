@@ -22,7 +22,7 @@ struct StepContext {
 /// What a layer's forward pass keeps for its backward pass.
 enum class Keep {
   all,
-  products,  ///< norms and activation functions are computed again
+  products,  ///< activation functions are computed again
 };
 
 /// One layer's run on one micro-batch. Layers own no memory. All their work goes to the compute stream.

@@ -38,7 +38,7 @@ int64_t runtime_bytes(const Blueprint& blueprint, const Footprint& footprint, co
     return (1280 + 512 * groups) * mebibyte + 2 * temporaries;
   }
   const bool widens = blueprint.recipe.type != DType::fp32;
-  const int64_t each_thread = temporaries + (widens ? 20 : 4) * mebibyte;
+  const int64_t each_thread = temporaries + (widens ? 26 : 12) * mebibyte;
   const int64_t windows = footprint.shelved > 0 ? 4 * Shelf::window_bytes + 4 * Staging::bytes : 0;
   const int64_t mpi = hardware.ranks > 1 ? 24 * mebibyte : 0;
   return 68 * mebibyte + mpi + hardware.threads * each_thread + windows + export_bytes(blueprint);

@@ -57,6 +57,11 @@ def memory_set() -> list[Job]:
     ]
 
 
+def peak_set() -> list[Job]:
+    sharded = Job("gptj-178m at 2048, ZeRO-3", GPTJ, 2048, 2, 2, ["parallel.sharding=zero3"], steps=1)
+    return [sharded.but(f"{sharded.title}, recompute {how}", f"memory.recompute={how}") for how in ("none", "full")]
+
+
 def activation_set() -> list[Job]:
     whole = Job("tensor 1", NARROW, 512, 8, settings=["train.micro_batch_size=8", "memory.recompute=none"], steps=1)
     return [whole] + [whole.but(f"tensor {degree}", f"parallel.tensor={degree}", ranks=degree) for degree in (2, 4)]
@@ -84,6 +89,7 @@ def offload_set() -> list[Job]:
 
 SETS = {
     "memory": memory_set(),
+    "peak": peak_set(),
     "activations": activation_set(),
     "parallel": parallel_set(),
     "offload": offload_set(),
