@@ -1,5 +1,6 @@
 #include "checkpoint/checked_file.h"
 
+#include <fcntl.h>
 #include <xxhash.h>
 
 #include <cstring>
@@ -18,27 +19,38 @@ std::string spelled(XXH64_hash_t hash) { return std::format("{:016x}", hash); }
 std::string checksum(std::string_view bytes) { return spelled(XXH3_64bits(bytes.data(), bytes.size())); }
 
 CheckedWriter::CheckedWriter(const fs::path& path)
-    : file_(path, File::Mode::create), hash_(XXH3_createState(), XXH3_freeState) {
-  XXH3_64bits_reset(hash_.get());
+    : file_(path, File::Mode::create), block_(static_cast<char*>(std::aligned_alloc(4096, block_bytes)), std::free) {
+  if (!block_) throw std::bad_alloc();
+  // A file system that refuses this writes as usual.
+  fcntl(file_.descriptor(), F_SETFL, O_DIRECT);
+}
+
+std::span<char> CheckedWriter::room() const {
+  return std::span(block_.get(), block_bytes).subspan(sums_.bytes % block_bytes);
+}
+
+void CheckedWriter::advance(int64_t bytes) {
+  sums_.bytes += bytes;
+  if (sums_.bytes % block_bytes == 0) end_block();
 }
 
 void CheckedWriter::append(std::string_view bytes) {
-  file_.write(sums_.bytes, bytes.data(), std::ssize(bytes));
   while (!bytes.empty()) {
-    const std::string_view some = bytes.substr(0, block_bytes - sums_.bytes % block_bytes);
-    XXH3_64bits_update(hash_.get(), some.data(), some.size());
-    bytes.remove_prefix(some.size());
-    sums_.bytes += std::ssize(some);
-    if (sums_.bytes % block_bytes == 0) end_block();
+    const size_t count = bytes.copy(room().data(), room().size());
+    bytes.remove_prefix(count);
+    advance(static_cast<int64_t>(count));
   }
 }
 
 void CheckedWriter::end_block() {
-  sums_.blocks.push_back(spelled(XXH3_64bits_digest(hash_.get())));
-  XXH3_64bits_reset(hash_.get());
+  const int64_t start = std::ssize(sums_.blocks) * block_bytes;
+  const std::string_view block(block_.get(), sums_.bytes - start);
+  sums_.blocks.push_back(checksum(block));
+  file_.write(start, block.data(), std::ssize(block));
 }
 
 Checksums CheckedWriter::finish() {
+  fcntl(file_.descriptor(), F_SETFL, 0);  // The last block may have any length.
   if (sums_.bytes % block_bytes != 0) end_block();
   file_.sync();
   return sums_;

@@ -1,13 +1,12 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "base/error.h"
 #include "base/files.h"
-
-struct XXH3_state_s;
 
 /// Files with a checksum for each block, so that any part can be read and verified without the rest.
 namespace trainer {
@@ -28,12 +27,15 @@ struct Checksums {
   std::vector<std::string> blocks;
 };
 
-/// Writes a new file from start to end.
+/// Writes a new file from start to end, past the page cache: filling that would cost more time than all else here.
 class CheckedWriter {
  public:
   explicit CheckedWriter(const fs::path& path);
 
   void append(std::string_view bytes);
+  /// For filling in place: the room after what was appended so far, and how much of it was used.
+  std::span<char> room() const;
+  void advance(int64_t bytes);
   /// Syncs the file.
   Checksums finish();
 
@@ -42,7 +44,7 @@ class CheckedWriter {
 
   File file_;
   Checksums sums_;
-  std::shared_ptr<XXH3_state_s> hash_;
+  std::unique_ptr<char, void (*)(void*)> block_;
 };
 
 struct CheckedFile {

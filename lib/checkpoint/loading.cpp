@@ -113,11 +113,7 @@ ParamSource gathering_source(const Store& store, std::span<const ParamSpec> para
       if (common.empty()) continue;
       std::vector<float> outgoing(ranks.leads() ? 0 : common.size());
       float* place = ranks.leads() ? out + (common.begin - elements.begin) : outgoing.data();
-      if (rank == ranks.rank()) {
-        staging.read(whole.narrowed(common), field, [&](Range slab, const float* values) {
-          std::copy_n(values, slab.size(), place + (slab.begin - common.begin));
-        });
-      }
+      if (rank == ranks.rank()) staging.read(whole.narrowed(common), field, place);
       const Message message{ranks.leads() ? Message::Way::in : Message::Way::out, ranks.leads() ? rank : 0, place,
                             common.size() * 4};
       if (rank > 0) ranks.exchange({&message, 1});

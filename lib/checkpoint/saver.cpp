@@ -16,15 +16,6 @@ bool are_finite(std::span<const float> values) {
   return carries >> 31 == 0;
 }
 
-void append_values(CheckedWriter& writer, std::span<const float> values, const ParamSpec& spec) {
-  constexpr size_t run = size_t{1} << 16;  // stays in the cache from the check to the write and the checksum
-  for (size_t first = 0; first < values.size(); first += run) {
-    const auto some = values.subspan(first, std::min(run, values.size() - first));
-    if (!are_finite(some)) throw Error("{} is no longer finite; lower optimizer.lr", spec.name());
-    writer.append({reinterpret_cast<const char*>(some.data()), some.size_bytes()});
-  }
-}
-
 std::string to_report(const Checksums& sums) {
   std::string report = std::to_string(sums.bytes);
   for (const std::string& block : sums.blocks) report += ' ' + block;
@@ -82,10 +73,18 @@ void Saver::write_part(std::vector<UnitShare> units) {
   writer.append(lay_out_safetensors(tensors).header);
   for (UnitShare& unit : units) {
     visit(unit, [&](Field field, const Slice& slice, const ParamSpec& spec) {
-      staging_.read(slice, field, [&](Range elements, const float* values) {
+      // The values go straight into the writer's block, in runs that stay in the cache for the check.
+      constexpr size_t run = size_t{1} << 17;
+      for (int64_t next = slice.elements.begin; next < slice.elements.end;) {
         if (abandoned_) throw Error("the run has ended");
-        append_values(writer, {values, static_cast<size_t>(elements.size())}, spec);
-      });
+        const size_t count =
+            std::min({run, writer.room().size() / sizeof(float), static_cast<size_t>(slice.elements.end - next)});
+        const std::span values(reinterpret_cast<float*>(writer.room().data()), count);
+        staging_.read(slice.narrowed({next, next + std::ssize(values)}), field, values.data());
+        if (!are_finite(values)) throw Error("{} is no longer finite; lower optimizer.lr", spec.name());
+        writer.advance(static_cast<int64_t>(values.size_bytes()));
+        next += std::ssize(values);
+      }
     });
     unit.read.set_value();
   }

@@ -25,11 +25,11 @@ Staging::Staging(Device& device, const Kernels& kernels)
       on_host_(device.allocate(bytes, Tier::pinned_host)),
       on_device_(device.kind() == DeviceKind::cpu ? nullptr : device.allocate(bytes, Tier::device)) {}
 
-void Staging::move(const Slice& slab_slice, Field field, Direction direction) {
+void Staging::move(const Slice& slab_slice, Field field, Direction direction, void* on_host) {
   Stream& stream = kernels_.stream();
   const Tensor values =
-      Tensor::dense((on_device_ ? on_device_ : on_host_).get(), DType::fp32, 1, slab_slice.elements.size());
-  if (on_device_ && direction == Direction::write) stream.copy(values.data, on_host_.get(), values.bytes());
+      Tensor::dense(on_device_ ? on_device_.get() : on_host, DType::fp32, 1, slab_slice.elements.size());
+  if (on_device_ && direction == Direction::write) stream.copy(values.data, on_host, values.bytes());
 
   const op::Master home = place_of(slab_slice, field);
   op::Master here = home;
@@ -47,14 +47,14 @@ void Staging::move(const Slice& slab_slice, Field field, Direction direction) {
       slab_slice.shelf->put(stream, *at_home, *stand_in);
   }
 
-  if (on_device_ && direction == Direction::read) stream.copy(on_host_.get(), values.data, values.bytes());
+  if (on_device_ && direction == Direction::read) stream.copy(on_host, values.data, values.bytes());
   stream.synchronize();
 }
 
 void Staging::write(const Slice& slice, Field field, const std::function<void(Range, float*)>& produce) {
   visit_slabs(slice, [&](const Slice& part) {
     produce(part.elements, reinterpret_cast<float*>(on_host_.get()));
-    move(part, field, Direction::write);
+    move(part, field, Direction::write, on_host_.get());
   });
 }
 
@@ -69,10 +69,9 @@ void Staging::write_bytes(const Slice& slice, const std::byte* from) {
   });
 }
 
-void Staging::read(const Slice& slice, Field field, const std::function<void(Range, const float*)>& consume) {
+void Staging::read(const Slice& slice, Field field, float* out) {
   visit_slabs(slice, [&](const Slice& part) {
-    move(part, field, Direction::read);
-    consume(part.elements, reinterpret_cast<const float*>(on_host_.get()));
+    move(part, field, Direction::read, out + (part.elements.begin - slice.elements.begin));
   });
 }
 

@@ -19,11 +19,11 @@ class Staging {
   void write(const Slice& slice, Field field, const std::function<void(Range, float*)>& produce);
   /// For a quantised slice: `from` holds all of its parameter's bytes.
   void write_bytes(const Slice& slice, const std::byte* from);
-  /// `consume(elements, values)` gets each slab.
-  void read(const Slice& slice, Field field, const std::function<void(Range, const float*)>& consume);
+  /// Into any host memory.
+  void read(const Slice& slice, Field field, float* out);
 
  private:
-  void move(const Slice& slab_slice, Field field, op::CopyMaster::Direction direction);
+  void move(const Slice& slab_slice, Field field, op::CopyMaster::Direction direction, void* on_host);
 
   Device& device_;
   Kernels kernels_;
