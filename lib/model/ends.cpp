@@ -55,9 +55,16 @@ void Head::score(const Pass& pass, const Tensor& normed, Goal goal, const Tensor
 
   // Rows begin on cache lines, which GEMM libraries need for their fastest kernels.
   const int64_t stride = round_up(ceil_div(vocabulary, pass.tensor_group.size()), 64);
-  const int64_t fitting = std::max<int64_t>(1, pass.step.logit_bytes / (stride * size_of(type)));
+  // Logits are fp32 in any precision. Pythia's lie near 1,000, where bf16 would round them to multiples of 8.
+  const bool narrows = goal == Goal::gradients && type != DType::fp32;
+  const int64_t each = size_of(DType::fp32) + (narrows ? size_of(type) : 0);
+  const int64_t fitting = std::max<int64_t>(1, pass.step.logit_bytes / (stride * each));
   const int64_t size = fitting < 128 ? fitting : fitting / 128 * 128;
-  const Tensor buffer = pass.scratch.take(type, std::min(count, size), stride).col_range({0, projection.width()});
+  const auto chunk = [&](DType of) {
+    return pass.scratch.take(of, std::min(count, size), stride).col_range({0, projection.width()});
+  };
+  const Tensor buffer = chunk(DType::fp32);
+  const Tensor d_buffer = narrows ? chunk(type) : buffer;
   const int64_t mark = pass.scratch.mark();
   for (int64_t begin = 0; begin < count; begin += size) {
     const Range rows{begin, std::min(begin + size, count)};
@@ -69,7 +76,9 @@ void Head::score(const Pass& pass, const Tensor& normed, Goal goal, const Tensor
     if (goal == Goal::gradients) {
       pass.kernels.run(
           op::CrossEntropyBackward{{}, logits, joined, pass.step.target_weight, &pass.step.state->loss_scale});
-      projection.backward(pass, hidden.row_range(rows), serials, logits.values, d_hidden.row_range(rows));
+      const Tensor d_logits = d_buffer.row_range({0, rows.size()});
+      pass.kernels.copy(d_logits, logits.values);
+      projection.backward(pass, hidden.row_range(rows), serials, d_logits, d_hidden.row_range(rows));
       pass.sink.add(bias, op::SumColumns{.d_out = logits.values});
       pass.sink.settle(pass.kernels, pass.views);
     }
@@ -84,7 +93,7 @@ void Head::forward(const Pass& pass, const Tensor& x, const Tensor& /*y*/) const
   pass.kernels.run(norm.forward(pass, pass.all_tokens(x), statistics, normed));
   if (pass.batch.decoding == nullptr) return score(pass, normed, Goal::loss, {});
 
-  const Tensor logits = pass.scratch.take(pass.step.type, 1, vocabulary);
+  const Tensor logits = pass.scratch.take(DType::fp32, 1, vocabulary);
   projection.forward(pass, normed.row_range({normed.rows - 1, normed.rows}), {}, logits);
   pass.kernels.run(op::Combine{.out = pass.batch.decoding->logits, .x = logits, .bias = pass.weight(bias)});
 }

@@ -23,7 +23,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
-CHECKS = ("fine-tune", "pretrained", "instructions")
+CHECKS = ("fine-tune", "states", "pretrained", "instructions")
 TOLERANCE = 1e-3
 LENGTH = 512
 NEW_TOKENS = 40
@@ -105,6 +105,17 @@ class Comparison:
         trainer("--config", config, ranks=2)
         self.on_text(Path(json.loads(config.read_text())["output"]) / "model", config, ranks=2)
 
+    def states(self, name: str) -> None:
+        """The same bf16 fine-tune with either type of optimizer state."""
+        config = self.config(name)
+        for state in ("fp32", "bf16"):
+            output = self.folder / f"state-{state}"
+            settings = [f"output={output}", f"optimizer.state={state}", "train.precision=bf16"]
+            trainer("--config", config, *(f"--set={s}" for s in [*settings, "train.steps=40", "train.batch_size=2"]))
+            *steps, evaluation = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
+            means = [round(sum(row["loss"] for row in steps[at : at + 10]) / 10, 4) for at in range(0, 40, 10)]
+            print(f"{state} state: mean losses {means}, validation loss {evaluation['eval_loss']:.4f}")
+
     def pretrained(self, name: str) -> None:
         self.on_text(name, self.config(name))
         self.greedy(name, load(name), PROMPT)
@@ -152,6 +163,8 @@ def main() -> int:
         comparison = Comparison(Path(folder), arguments.train, "".join(lines[: arguments.lines]))
         if "fine-tune" in arguments.checks:
             comparison.fine_tune("EleutherAI/pythia-70m")
+        if "states" in arguments.checks:
+            comparison.states("distilbert/distilgpt2")
         if "pretrained" in arguments.checks:
             comparison.pretrained("openai-community/gpt2")
             comparison.pretrained("HuggingFaceTB/SmolLM2-135M")

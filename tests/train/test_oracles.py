@@ -48,6 +48,19 @@ def test_gradients_in_16_bits(tmp_path, family, precision, tolerance):
     assert max(error for name, error in errors.items() if "k_proj.bias" not in name) < tolerance, errors
 
 
+def test_logits_far_from_zero_keep_their_precision_in_bf16(tmp_path):
+    """Like Pythia's, these lie near 1,000: one channel of the final norm is constant, and every token reads it alike."""
+    model = load_model(make_model(tmp_path / "base", "neox", dtype=torch.bfloat16))
+    with torch.no_grad():
+        model.gpt_neox.final_layer_norm.weight[0] = 0
+        model.gpt_neox.final_layer_norm.bias[0] = 32
+        model.get_output_embeddings().weight[:, 0] = 32
+    model.float().save_pretrained(tmp_path / "base")
+    blocks = make_blocks(tmp_path / "train.jsonl", 8 * LENGTH)
+    train(write_config(tmp_path, train={"precision": "bf16"}))
+    assert read_metrics(tmp_path / "run")[0]["loss"] == pytest.approx(mean_loss(model, blocks).item(), abs=0.01)
+
+
 @pytest.mark.parametrize(
     ("family", "dtype", "ranks", "parallel"),
     [
