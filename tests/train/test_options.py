@@ -67,6 +67,7 @@ CHANGES = {
     CHAT: {"data.messages_field": "other_messages"}
     | {f"data.{role}_template": '"<{content}>"' for role in ("system", "user", "assistant", "tool")},
     SGD: {"optimizer.momentum": 0.5},
+    "train.precision=bf16": {"optimizer.state": "bf16"},
     FROZEN: {"train.unfreeze": "[transformer.h.0.ln_1.bias]"},
     LORA: {"lora.rank": 3, "lora.alpha": 8, "lora.dropout": 0.1, "lora.targets": "[q_proj]", "lora.base": "nf4"},
 }
