@@ -161,6 +161,6 @@ def test_the_planned_peak_is_just_above_the_measured_one(tmp_path):
     config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text()) | {"model": model}))
     log = train(config).stderr
     measured = read_metrics(tmp_path / "run")[-1]["peak_memory_bytes"]
-    planned = plan(tmp_path / "run/config.yaml", 1, "cpu")["peak_memory_bytes"]
-    assert 0 <= planned - measured < 50 << 20
+    planned = plan(tmp_path / "run/config.yaml", 1, "cpu")
+    assert 0 <= planned["peak_memory_bytes"] - measured < planned["memory_bytes"]["runtime"] - (20 << 20)
     assert re.search(r"Peak memory: \d+ MiB measured, \d+ MiB planned", log)
