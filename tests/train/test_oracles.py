@@ -49,7 +49,7 @@ def test_gradients_in_16_bits(tmp_path, family, precision, tolerance):
 
 
 def test_logits_far_from_zero_keep_their_precision_in_bf16(tmp_path):
-    """Like Pythia's, these lie near 1,000: one channel of the final norm is constant, and every token reads it alike."""
+    """Like Pythia's, these lie near 1,000: every token reads one constant channel of the final norm alike."""
     model = load_model(make_model(tmp_path / "base", "neox", dtype=torch.bfloat16))
     with torch.no_grad():
         model.gpt_neox.final_layer_norm.weight[0] = 0

@@ -117,6 +117,6 @@ def test_fp16_skips_the_same_steps_when_only_one_stage_overflows(tmp_path):
 
 
 def test_a_collapsing_loss_scale_stops_with_advice(tmp_path):
-    edited_base(tmp_path, "lm_head.weight", lambda head, _: head.mul_(1e5))
+    edited_base(tmp_path, "lm_head.weight", lambda head, _: head.mul_(1e7))
     log = train(write_config(tmp_path, train={"precision": "fp16", "steps": 40}), status=1).stderr
     assert "after 16 skipped steps; use train.precision: bf16" in log
