@@ -33,7 +33,7 @@ void with_float_type(DType type, Function function) {
 }  // namespace
 
 std::string_view name_of(DType type) {
-  constexpr std::array names{"fp32", "bf16", "fp16", "fp64", "int32", "int16", "uint8"};
+  constexpr std::array names{"fp32", "bf16", "fp16", "fp64", "int32", "int16", "uint8", "e4m3", "e5m2"};
   return names.at(static_cast<size_t>(type));
 }
 

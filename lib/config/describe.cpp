@@ -62,9 +62,11 @@ std::vector<std::string> experiment_differences(const RunConfig& recorded, const
     const bool left_open = option.type.absence == Absence::automatic && now == option.default_text();
     if (before != now && !left_open) lines.push_back(std::format("{} was {} and is now {}", option.key, before, now));
   }
-  if (recorded.lora.has_value() != current.lora.has_value()) {
-    lines.emplace_back(current.lora ? "lora was absent and is now set" : "lora was set and is now absent");
-  }
+  const auto compare_presence = [&](const std::string& section, bool before, bool now) {
+    if (before != now) lines.push_back(section + (now ? " was absent and is now set" : " was set and is now absent"));
+  };
+  compare_presence("lora", recorded.lora.has_value(), current.lora.has_value());
+  compare_presence("privacy", recorded.privacy.has_value(), current.privacy.has_value());
   return lines;
 }
 

@@ -23,6 +23,7 @@ std::string shown(const Yaml& value) {
 RunConfig read_values(const Settings& settings) {
   RunConfig config;
   if (settings.contains("lora")) config.lora.emplace();
+  if (settings.contains("privacy")) config.privacy.emplace();
   for (const Option& option : all_options()) {
     const auto setting = settings.find(option.key);
     if (setting == settings.end() || option.type.read(setting->second.value, config)) continue;
@@ -77,6 +78,12 @@ void check_combinations(const RunConfig& config, const Settings& settings) {
       throw SettingError("parallel.sharding", "is {}, which needs parallel.shard_group; set it to the ranks on a host",
                          sharding->second.value.text);
     }
+  }
+  if (config.privacy && !config.privacy->epsilon && !config.privacy->noise_multiplier) {
+    throw SettingError("privacy", "needs epsilon, or noise_multiplier in its place");
+  }
+  if (config.privacy && config.privacy->delta == 0) {
+    throw SettingError("privacy.delta", "is 0, which Gaussian noise cannot give; use a value such as 1e-6");
   }
   if (config.lora && config.lora->targets.empty()) {
     throw SettingError("lora.targets", "is empty; name some modules, or use all-linear");

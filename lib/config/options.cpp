@@ -29,8 +29,12 @@ Option required(Option option) {
   return option;
 }
 
-Type<Precision> precision() {
-  return choice<Precision>({{"fp32", Precision::fp32}, {"bf16", Precision::bf16}, {"fp16", Precision::fp16}});
+/// Those up to `last`.
+Type<Precision> precision(Precision last) {
+  using enum Precision;
+  std::vector<std::pair<std::string, Precision>> all{{"fp32", fp32}, {"bf16", bf16}, {"fp16", fp16}, {"fp8", fp8}};
+  all.resize(static_cast<size_t>(last) + 1);
+  return choice(all);
 }
 
 // clang-format off
@@ -97,6 +101,9 @@ std::vector<Option> data_options() {
     row("data.assistant_template", FIELD(data.roles.assistant), or_null(text()), experiment,
         "The same for the assistant's. The content and what follows it are targets."),
     row("data.tool_template", FIELD(data.roles.tool), or_null(text()), experiment, "The same for a tool's results."),
+    row("data.split_text", FIELD(data.split_text),
+        choice<TextSplit>({{"none", TextSplit::none}, {"lines", TextSplit::lines}, {"paragraphs", TextSplit::paragraphs}}), experiment,
+        "Makes each line of a text file a document, or each run of lines between blank ones. With none, the file is one."),
     row("data.append_eos", FIELD(data.append_eos), boolean(), experiment, "Ends each document with the EOS token."),
     row("data.packing", FIELD(data.packing), choice<Packing>({{"concat", Packing::concat}, {"documents", Packing::documents}}), experiment,
         "concat joins the documents and cuts blocks. documents packs whole ones, with attention and positions kept apart."),
@@ -117,8 +124,8 @@ std::vector<Option> train_options() {
         "Sequences in an optimizer step, over all ranks. By default 8, or one a rank if that is more."),
     row("train.micro_batch_size", FIELD(train.micro_batch_size), or_auto(whole(1, millions)), run,
         "Sequences that a rank runs at once."),
-    row("train.precision", FIELD(train.precision), or_auto(precision()), experiment,
-        "auto is bf16 on a GPU that has it, fp16 on other GPUs and fp32 on the CPU."),
+    row("train.precision", FIELD(train.precision), or_auto(precision(Precision::fp8)), experiment,
+        "auto is bf16 on a GPU that has it, fp16 on other GPUs and fp32 on the CPU. fp8 is bf16 with the blocks' products in fp8."),
     row("train.clip_norm", FIELD(train.clip_norm), non_negative(), experiment, "The largest gradient norm; 0 turns clipping off."),
     row("train.seed", FIELD(train.seed), seed(), experiment, "Decides new weights, the order of the data and dropout."),
     row("train.freeze", FIELD(train.freeze), texts(), experiment,
@@ -166,7 +173,7 @@ std::vector<Option> parallel_options() {
     row("parallel.shard_group", FIELD(parallel.shard_group), or_auto(whole(1, millions), "null"), run,
         "Ranks that share one copy; by default all. Fewer is hybrid sharding.", sharded),
     row("parallel.unit", FIELD(parallel.unit), unit_size(), run, "What is gathered and reduced at once."),
-    row("parallel.reduce_dtype", FIELD(parallel.reduce_dtype), precision(), run, "The type in which gradients travel."),
+    row("parallel.reduce_dtype", FIELD(parallel.reduce_dtype), precision(Precision::fp16), run, "The type in which gradients travel."),
     row("parallel.tensor", FIELD(parallel.tensor), whole(1, thousands), run, "Ranks that split each layer."),
     row("parallel.pipeline", FIELD(parallel.pipeline), whole(1, thousands), run, "Stages that the layers are divided into."),
     row("parallel.schedule", FIELD(parallel.schedule),
@@ -212,17 +219,49 @@ std::vector<Option> lora_options() {
         "How the frozen weights are stored: nf4 takes four bits each.", present),
   };
 }
+
+std::vector<Option> privacy_options() {
+  const Condition present{"a privacy section", [](const RunConfig& c) { return c.privacy.has_value(); }};
+  return {
+    row("privacy.epsilon", FIELD(privacy->epsilon), or_null(positive()), experiment,
+        "The budget. The run never spends more.", present),
+    row("privacy.noise_multiplier", FIELD(privacy->noise_multiplier), or_auto(positive()), experiment,
+        "The noise's deviation over privacy.clip_norm. auto is the least that keeps to privacy.epsilon.", present),
+    row("privacy.delta", FIELD(privacy->delta), fraction(), experiment,
+        "The guarantee's delta. It must be below one over the number of records.", present),
+    row("privacy.clip_norm", FIELD(privacy->clip_norm), positive(), experiment,
+        "The largest norm of one record's whole gradient.", present),
+    row("privacy.method", FIELD(privacy->method), or_auto(choice<Clipping>({{"defer", Clipping::defer}, {"keep", Clipping::keep}})), run,
+        "How records' norms are found: defer holds a micro-batch's operands, keep one record's whole gradient.", present),
+  };
+}
+
+std::vector<Option> report_options() {
+  return {
+    row("report.prompts", FIELD(report.prompts), texts(), run, "Texts that the model completes at each evaluation."),
+    row("report.sample_tokens", FIELD(report.sample_tokens), whole(1, thousands), run, "The most tokens of a completion."),
+  };
+}
+
+std::vector<Option> cuda_options() {
+  return {
+    row("cuda.attention", FIELD(cuda.attention),
+        or_auto(choice<AttentionKernel>({{"flash", AttentionKernel::flash}, {"cudnn", AttentionKernel::cudnn}})), run,
+        "auto takes cuDNN where it agrees with flash attention and is faster."),
+    row("cuda.graphs", FIELD(cuda.graphs), boolean(), run, "Replays blocks as CUDA graphs where their shapes repeat."),
+  };
+}
 // clang-format on
 
 }  // namespace
 
-std::string Option::default_text() const { return type.write(RunConfig{.lora = LoraConfig{}}); }
+std::string Option::default_text() const { return type.write(RunConfig{.lora = LoraConfig{}, .privacy = PrivacyConfig{}}); }
 
 const std::vector<Option>& all_options() {
   static const std::vector<Option> options = [] {
     std::vector<Option> all;
     for (const auto part : {top_options, model_options, data_options, train_options, optimizer_options,
-                            parallel_options, storage_options, lora_options}) {
+                            parallel_options, storage_options, report_options, cuda_options, lora_options, privacy_options}) {
       std::ranges::move(part(), std::back_inserter(all));
     }
     return all;

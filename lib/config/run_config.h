@@ -15,7 +15,10 @@ struct RunConfig {
   ParallelConfig parallel;
   MemoryConfig memory;
   CheckpointConfig checkpoint;
+  ReportConfig report;
+  CudaConfig cuda;
   std::optional<LoraConfig> lora;
+  std::optional<PrivacyConfig> privacy;
 };
 
 }  // namespace trainer

@@ -11,7 +11,7 @@
 namespace trainer {
 
 enum class DeviceKind { cpu, cuda };
-enum class Precision { fp32, bf16, fp16 };
+enum class Precision { fp32, bf16, fp16, fp8 };
 enum class Init { pretrained, random };
 enum class Packing { concat, documents };
 enum class ChatPreset { chatml, llama3 };
@@ -23,6 +23,9 @@ enum class Offload { none, optimizer, all };
 enum class StateType { fp32, bf16 };
 enum class PipelineSchedule { one_forward_one_backward, zero_bubble };
 enum class BaseStorage { native, nf4 };
+enum class TextSplit { none, lines, paragraphs };
+enum class Clipping { defer, keep };
+enum class AttentionKernel { flash, cudnn };
 
 /// A model made from its shape rather than read from a folder.
 struct NewModelConfig {
@@ -67,6 +70,7 @@ struct DataConfig {
   std::optional<ChatPreset> chat;
   RoleTemplates roles;
   std::string messages_field = "messages";
+  TextSplit split_text = TextSplit::none;
   bool append_eos = true;
   Packing packing = Packing::concat;
   bool shuffle = true;
@@ -141,6 +145,24 @@ struct LoraConfig {
   double dropout = 0;
   std::vector<std::string> targets{"all-linear"};
   BaseStorage base = BaseStorage::native;
+};
+
+struct PrivacyConfig {
+  std::optional<double> epsilon;  ///< at least one of the two is set
+  std::optional<double> noise_multiplier;
+  double delta = 1e-6;
+  double clip_norm = 1;
+  std::optional<Clipping> method;
+};
+
+struct ReportConfig {
+  std::vector<std::string> prompts;
+  int64_t sample_tokens = 64;
+};
+
+struct CudaConfig {
+  std::optional<AttentionKernel> attention;
+  bool graphs = true;
 };
 
 }  // namespace trainer

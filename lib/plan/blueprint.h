@@ -14,7 +14,8 @@ struct Recipe {
   double clip_norm = 1;
   uint64_t seed = 0;
   int64_t sequence_length = 0;
-  int64_t batch_size = 1;
+  int64_t batch_size = 1;  ///< with privacy, the expected size
+  std::optional<PrivacyConfig> privacy;
 };
 
 /// All that decides how. It changes speed and memory, and the result only by rounding.

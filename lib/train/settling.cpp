@@ -9,7 +9,7 @@ namespace trainer {
 namespace {
 
 DType type_of(Precision precision) {
-  return precision == Precision::fp32 ? DType::fp32 : precision == Precision::bf16 ? DType::bf16 : DType::fp16;
+  return precision == Precision::fp32 ? DType::fp32 : precision == Precision::fp16 ? DType::fp16 : DType::bf16;
 }
 
 /// The divisors of `whole`, for a message.
@@ -100,7 +100,8 @@ Recipe settle_recipe(RunConfig& config, const Architecture& architecture, const 
           .clip_norm = train.clip_norm,
           .seed = train.seed,
           .sequence_length = *config.data.sequence_length,
-          .batch_size = *train.batch_size};
+          .batch_size = *train.batch_size,
+          .privacy = trains ? config.privacy : std::nullopt};
 }
 
 Layout settle_layout(RunConfig& config, const Recipe& recipe, const Hardware& hardware) {
