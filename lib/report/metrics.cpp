@@ -18,6 +18,11 @@ MetricsFile::MetricsFile(const fs::path& path, int64_t step) : file_(path, File:
 }
 
 void MetricsFile::add_step(const StepMetrics& metrics) {
+  if (metrics.epsilon) {
+    return append(
+        nlohmann::ordered_json{{"step", metrics.step}, {"lr", metrics.lr}, {"epsilon", *metrics.epsilon}}.dump() +
+        '\n');
+  }
   nlohmann::ordered_json row{{"step", metrics.step},
                              {"loss", metrics.loss},
                              {"grad_norm", metrics.grad_norm},

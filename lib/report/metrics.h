@@ -16,6 +16,7 @@ struct StepMetrics {
   int64_t peak_memory = 0;
   std::optional<double> loss_scale;  ///< with fp16
   bool skipped = false;
+  std::optional<double> epsilon;  ///< in a private run, which tells nothing else but `step` and `lr`
 };
 
 /// metrics.jsonl: one JSON object a line, each written whole as soon as it is known.

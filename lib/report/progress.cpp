@@ -9,6 +9,11 @@ namespace trainer {
 
 std::optional<std::string> Progress::add(const StepMetrics& metrics) {
   constexpr double seconds_between_lines = 3;
+  if (metrics.epsilon) {
+    if (std::exchange(has_spoken_, true) && metrics.step < last_step_ && metrics.step % ceil_div(last_step_, 100) != 0)
+      return {};
+    return std::format("step {}/{}  lr {:.3g}  epsilon {:.4g}", metrics.step, last_step_, metrics.lr, *metrics.epsilon);
+  }
   ++sums_.steps;
   sums_.skipped += metrics.skipped ? 1 : 0;
   sums_.tokens += metrics.tokens;

@@ -8,7 +8,7 @@
 #include "checkpoint/history.h"
 #include "checkpoint/saver.h"
 #include "data/sampler.h"
-#include "report/progress.h"
+#include "train/narrator.h"
 
 namespace trainer {
 namespace {
@@ -30,7 +30,7 @@ class Loop {
         sampler_(session.data.train->size(), session.recipe.batch_size, config_.data.shuffle, config_.train.seed),
         now_(course.checkpoint ? course.checkpoint->info() : CheckpointInfo{}),
         began_(began),
-        progress_(course.steps),
+        narrator_(session, folder, course),
         saver_({folder.checkpoints(), config_.checkpoint.keep, engine_.blueprint().decoder.parameters,
                 moments_of(config_.optimizer), [this] { before_commit(); }},
                engine_.store(), engine_.device(), engine_.kernels(), session.ranks) {
@@ -38,17 +38,16 @@ class Loop {
     now_.notes = course.record.notes;
     session.ranks.together([&] {
       if (!session.ranks.leads()) return;
-      metrics_.emplace(folder.metrics(), now_.step);
       const auto history = read_history(folder.checkpoints());
       if (const ListedCheckpoint* best = best_of(history)) best_loss_ = *best->info.validation_loss;
     });
   }
 
   /// Step k + 1 is queued before step k's result is read, so the device never waits for the host.
-  int64_t run() {
+  CheckpointInfo run() {
     if (now_.step == 0 && config_.train.eval_every) measure_validation_loss();
     if (now_.step == course_.steps && !now_.validation_loss) evaluate();
-    last_end_ = last_save_ = Clock::now();
+    last_save_ = Clock::now();
     for (int64_t step = now_.step + 1; step <= course_.steps; ++step) {
       queue(step);
       finish_steps(1);
@@ -61,10 +60,11 @@ class Loop {
     }
     finish_steps(0);
     saver_.finish();
+    narrator_.end();
     if (now_.skipped_steps > 0) {
       log::info("{} of {} steps overflowed fp16 and were skipped.", now_.skipped_steps, now_.step);
     }
-    return now_.step;
+    return now_;
   }
 
  private:
@@ -82,56 +82,45 @@ class Loop {
   }
 
   void finish_steps(int64_t leave_unfinished) {
-    while (engine_.unfinished() > leave_unfinished) report(engine_.finish());
+    while (engine_.unfinished() > leave_unfinished) count(engine_.finish());
   }
 
-  void report(const StepResult& result) {
+  void count(const StepResult& result) {
     ++now_.step;
     now_.state = result.state;
     now_.validation_loss.reset();
-    const Clock::time_point end = Clock::now();
-    StepMetrics row{.step = now_.step,
-                    .loss = result.loss(),
-                    .grad_norm = result.state.gradient_norm,
-                    .lr = rate(now_.step),
-                    .tokens = result.tokens,
-                    .seconds = std::chrono::duration<double>(end - std::exchange(last_end_, end)).count(),
-                    .peak_memory = session_.ranks.largest({session_.device->peak_memory()}).front(),
-                    .skipped = result.state.skipped != 0};
-    if (session_.recipe.type == DType::fp16) row.loss_scale = result.state.loss_scale;
-    folder_.check_lock();
-    if (metrics_) metrics_->add_step(row);
-    if (const auto line = progress_.add(row)) log::info("{}", *line);
-    if (row.skipped) note_skipped(row);
+    narrator_.step(now_.step, rate(now_.step), result);
+    if (result.state.skipped != 0) note_skipped(result);
   }
 
   /// The device has already kept a step that is not finite from the weights. In fp16 that is how the loss scale is
   /// found.
-  void note_skipped(const StepMetrics& row) {
+  void note_skipped(const StepResult& result) {
     ++now_.skipped_steps;
-    if (row.loss_scale > 1) return;
-    if (row.loss_scale) {
+    if (session_.recipe.type == DType::fp16) {
+      if (result.state.loss_scale > 1) return;
       give_up(
           std::format("step {} overflowed fp16 with the loss scale down to 1, after {} skipped steps; use "
                       "train.precision: bf16, or a lower optimizer.lr",
-                      row.step, now_.skipped_steps));
+                      now_.step, now_.skipped_steps));
     }
     give_up(std::format("step {} has loss {} and gradient norm {}; lower optimizer.lr, or add optimizer.warmup",
-                        row.step, row.loss, row.grad_norm));
+                        now_.step, result.loss(), double{result.state.gradient_norm}));
   }
 
   /// Every rank comes here at the same step, so a checkpoint that is on its way can still be finished.
   [[noreturn]] void give_up(const std::string& reason) {
     saver_.finish();
+    narrator_.end();
     throw Error("{}", reason);
   }
 
   std::optional<double> measure_validation_loss() {
-    if (!session_.data.validation) return {};
+    if (!session_.data.validation && config_.report.prompts.empty()) return {};
     finish_steps(0);
-    const double loss = session_.evaluate(*session_.data.validation).loss;
-    log::info("step {}  validation loss {:.4f}  perplexity {:.2f}", now_.step, loss, std::exp(loss));
-    last_end_ = Clock::now();
+    std::optional<double> loss;
+    if (session_.data.validation) loss = session_.evaluate(*session_.data.validation).loss;
+    narrator_.evaluation(now_.step, loss);
     return loss;
   }
 
@@ -144,8 +133,7 @@ class Loop {
           std::format("step {} has validation loss {}; lower optimizer.lr, or add optimizer.warmup", now_.step, *loss));
     }
     now_.validation_loss = loss;
-    if (!metrics_) return false;
-    metrics_->add_evaluation(now_.step, *loss);
+    if (!session_.ranks.leads()) return false;
     return *loss < std::exchange(best_loss_, std::min(best_loss_, *loss));
   }
 
@@ -170,7 +158,7 @@ class Loop {
   /// No checkpoint may outlast the metrics of its steps.
   void before_commit() const {
     folder_.check_lock();
-    metrics_->sync();
+    narrator_.sync();
   }
 
   Session& session_;
@@ -181,15 +169,14 @@ class Loop {
   Sampler sampler_;
   CheckpointInfo now_;  ///< after the last finished step
   double best_loss_ = INFINITY;
-  Clock::time_point began_, last_end_, last_save_;
-  std::optional<MetricsFile> metrics_;  ///< on the leader
-  Progress progress_;
+  Clock::time_point began_, last_save_;
+  Narrator narrator_;
   Saver saver_;
 };
 
 }  // namespace
 
-int64_t run_steps(Session& session, const RunFolder& folder, const Course& course, Clock::time_point began) {
+CheckpointInfo run_steps(Session& session, const RunFolder& folder, const Course& course, Clock::time_point began) {
   return Loop(session, folder, course, began).run();
 }
 

@@ -7,9 +7,9 @@
 namespace trainer {
 
 /// Takes the course's remaining steps, with their evaluations, metrics and checkpoints, on a started session. Returns
-/// the step reached, which is not the last if a stop signal came or train.time_limit has passed since `began`.
+/// the point reached, which is not the last step if a stop signal came or train.time_limit has passed since `began`.
 /// Collective.
-int64_t run_steps(Session& session, const RunFolder& folder, const Course& course,
-                  std::chrono::steady_clock::time_point began);
+CheckpointInfo run_steps(Session& session, const RunFolder& folder, const Course& course,
+                         std::chrono::steady_clock::time_point began);
 
 }  // namespace trainer

@@ -35,7 +35,7 @@ AdapterContents contents_of(const ExportedModel& exported) {
 
 void write_model(const fs::path& folder, const ExportedModel& exported, DType type) {
   constexpr int64_t file_bytes = 5'000'000'000;
-  const auto& [model, config, parameters, weights] = exported;
+  const auto& [model, config, parameters, weights, origin] = exported;
   ModelDescription description = model.description;
   Architecture& architecture = description.architecture;
   // An adapter on a tied head must not reach the embedding.
@@ -75,7 +75,8 @@ void write_adapter(const fs::path& folder, const ExportedModel& exported, DType 
   });
 }
 
-void export_result(Session& session, const fs::path& folder, const ParamSource& initial) {
+void export_result(Session& session, const fs::path& folder, const ParamSource& initial,
+                   const CheckpointInfo& reached) {
   Engine& engine = *session.engine;
   engine.drain();
   Staging staging(engine.device(), engine.kernels());
@@ -85,7 +86,7 @@ void export_result(Session& session, const fs::path& folder, const ParamSource& 
     if (spec.trained) return trained(spec, elements, out);
     if (session.ranks.leads()) initial(spec, elements, out);
   };
-  const ExportedModel exported{session.model, session.config, session.parameters(), weights};
+  const ExportedModel exported{session.model, session.config, session.parameters(), weights, &reached};
   if (!session.config.lora) {
     if (session.ranks.leads()) return write_model(folder, exported, session.recipe.type);
     return feed_tensors(session.parameters(), weights);

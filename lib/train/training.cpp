@@ -7,6 +7,7 @@
 #include "train/agreement.h"
 #include "train/disk_space.h"
 #include "train/loop.h"
+#include "train/narrator.h"
 #include "train/plan_text.h"
 #include "train/results.h"
 
@@ -87,16 +88,17 @@ Outcome train(Session& session, Rerun rerun) {
   stop_signals::defer();
   folder.begin(course.record);
 
-  if (const int64_t reached = run_steps(session, folder, course, began); reached < course.steps) {
-    log::info("Stopped at step {} of {}, with a checkpoint in {}. Run the same command again to go on.", reached,
+  const CheckpointInfo reached = run_steps(session, folder, course, began);
+  if (reached.step < course.steps) {
+    log::info("Stopped at step {} of {}, with a checkpoint in {}. Run the same command again to go on.", reached.step,
               course.steps, folder.checkpoints().string());
     return Outcome::stopped_early;
   }
   folder.keep_last_checkpoint();
   folder.expect_result(course.record, course.steps);
-  export_result(session, result, initial);
-  log_memory(session);
-  log::info("The {} is in {}.", result_name(session.config), result.string());
+  export_result(session, result, initial, reached);
+  if (!session.config.privacy) log_memory(session);
+  announce_result(session, result);
   return Outcome::finished;
 }
 

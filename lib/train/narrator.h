@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+
+#include "train/resuming.h"
+
+namespace trainer {
+
+/// Tells what a run does: in the log, and in the output folder's metrics and reports. Every rank has one and makes the
+/// same calls; only the leader's speaks.
+///
+/// If the config has a privacy section, all that is told of training is each step's number, learning rate and epsilon,
+/// at times that depend on the step's number alone.
+class Narrator {
+ public:
+  /// For a started session. What the folder says of steps after the course's checkpoint is dropped.
+  Narrator(Session& session, const RunFolder& folder, const Course& course);
+  ~Narrator();
+
+  /// A step has finished. Its time runs from the call before, whichever that was.
+  void step(int64_t step, double lr, const StepResult& result);
+  /// The same in a private run, where `epsilon` is what has been spent up to and with this step.
+  void private_step(int64_t step, double lr, double epsilon);
+
+  /// After `step` steps: tells the validation loss, if there is one, and the model's completions of report.prompts.
+  /// The engine has no unfinished step.
+  void evaluation(int64_t step, std::optional<double> loss);
+
+  /// Makes the metrics so far durable. On the leader only, from any thread.
+  void sync() const;
+
+  /// No more steps follow, whether the run is whole, was stopped or has failed.
+  void end();
+
+ private:
+  struct Outlets;
+
+  Session& session_;
+  const RunFolder& folder_;
+  std::unique_ptr<Outlets> outlets_;  ///< on the leader
+};
+
+/// The last lines of a finished run: where its result is, and how to use it.
+void announce_result(const Session& session, const fs::path& result);
+
+}  // namespace trainer
