@@ -20,9 +20,10 @@ find_installer() {
 
 # environment LIST... prints the folder of an environment with the packages of scripts/packages/LIST.txt, making it
 # first if need be. The folder is named after the lists' content, so checkouts share it until a list changes.
+# A line `pip:NAME` is for what conda-forge lacks. pip installs no dependencies, so the list names them too.
 environment() (
   set -euo pipefail
-  local list packages=() prefix installer
+  local list packages=() from_conda from_pip prefix installer
   for list; do
     mapfile -t -O "${#packages[@]}" packages < <(grep -v '^#' "$trainer_root/scripts/packages/$list.txt")
   done
@@ -33,11 +34,15 @@ environment() (
   if [[ ! -e $prefix/.complete ]]; then
     echo "Installing the $list packages into $prefix" >&2
     installer=$(find_installer) || exit
+    mapfile -t from_conda < <(printf '%s\n' "${packages[@]}" | grep -v '^pip:')
+    mapfile -t from_pip < <(printf '%s\n' "${packages[@]}" | sed -n 's/^pip://p')
     rm -rf "$prefix"
     # The override lets a login node with no NVIDIA driver install the CUDA packages.
     [[ $list != cuda ]] || export CONDA_OVERRIDE_CUDA=13.0
     MAMBA_ROOT_PREFIX=$trainer_cache/conda "$installer" create --yes --quiet --prefix "$prefix" \
-      --override-channels --channel conda-forge "${packages[@]}" >&2 || exit
+      --override-channels --channel conda-forge "${from_conda[@]}" >&2 || exit
+    ((${#from_pip[@]} == 0)) ||
+      "$prefix/bin/python" -m pip install --quiet --no-deps --root-user-action ignore "${from_pip[@]}" >&2 || exit
     touch "$prefix/.complete"
   fi
   echo "$prefix"

@@ -17,23 +17,6 @@ tools=$(environment tools)
 PATH=$tools/bin:$PATH
 cd "$trainer_root"
 
-# Prints the folder of clang's own headers (stddef.h, immintrin.h), which clang-tools needs and does not bring.
-clang_resources() (
-  local major prefix=$tools
-  major=$(clang-tidy --version | sed -En 's/.*version ([0-9]+).*/\1/p')
-  if [[ ! -d $prefix/lib/clang/$major/include ]]; then
-    prefix=$trainer_cache/envs/clang-$major
-    exec 9> "$prefix.lock" && flock 9
-    if [[ ! -e $prefix/.complete ]]; then
-      rm -rf "$prefix"
-      MAMBA_ROOT_PREFIX=$trainer_cache/conda "$(find_installer)" create --yes --quiet --no-deps --prefix "$prefix" \
-        --override-channels --channel conda-forge "clang-$major" >&2 && touch "$prefix/.complete" || exit
-    fi
-  fi
-  echo "$prefix/lib/clang/$major"
-)
-resources=$(clang_resources)
-
 cpp=() python=() typed=() shell=()
 while IFS= read -r -d '' file; do
   [[ -f $file ]] || continue
@@ -64,7 +47,7 @@ check python ruff check --quiet
 check python ruff format --quiet --check
 check shell shellcheck --external-sources
 check typed mypy --strict --no-error-summary --cache-dir "$trainer_cache/mypy"
-check cpp python scripts/tidy.py --cache "$trainer_cache/tidy" --resources "$resources" \
+check cpp python scripts/tidy.py --cache "$trainer_cache/tidy" --resources "$tools"/lib/clang/* \
   --build "${TRAINER_BUILD:-build}" --build build-cuda
 
 if ((${#failed[@]} > 0)); then
