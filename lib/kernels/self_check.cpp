@@ -120,6 +120,12 @@ void norms(Bench& b) {
     b.kernels.run(op::SumColumns{{}, wide(), in, b.floats(1, b.cols), heads == 1});
   }
   b.kernels.run(op::SumColumns{{}, b.matrix(), {}, b.floats(1, b.cols)});
+  for (const bool first_half : {true, false}) {
+    const op::NormInput in{b.matrix(), first_half ? b.floats(b.rows, 2) : Tensor{}, 1, b.cols};
+    const Tensor weight = first_half ? Tensor{} : b.vector();
+    b.kernels.run(op::Normalize{{}, in, weight, {}, b.matrix(), 1e-5F});
+    b.kernels.run(op::NormalizeBackward{{}, in, weight, b.matrix(), b.matrix(), b.matrix()});
+  }
 }
 
 void cross_entropy(Bench& b) {

@@ -27,6 +27,12 @@ class Packer {
     return boundaries;
   }
 
+  /// The boundaries of `starts` within `rows`, a sorted selection of all rows.
+  Boundaries put_boundaries(Words starts, const Words& rows) {
+    for (int32_t& start : starts) start = static_cast<int32_t>(std::ranges::lower_bound(rows, start) - rows.begin());
+    return put_boundaries(starts);
+  }
+
   op::Grouping put_grouped(const Words& indices) {
     Words order(indices.size());
     std::iota(order.begin(), order.end(), 0);
@@ -43,13 +49,24 @@ class Packer {
   BatchMemory next_;
 };
 
+Words own_rows(TokenShare share, int64_t tokens) {
+  Words rows;
+  for (int piece = 0; piece < share.pieces; ++piece) {
+    const int64_t count = share.own_piece(tokens, piece).size();
+    const int64_t first = share.whole_piece(tokens, piece).begin + share.rank * count;
+    for (int64_t row = first; row < first + count; ++row) rows.push_back(static_cast<int32_t>(row));
+  }
+  return rows;
+}
+
 }  // namespace
 
-int64_t batch_words(int64_t tokens) { return 13 * (tokens + 1); }
+int64_t batch_words(int64_t tokens) { return 17 * (tokens + 1); }
 
-Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int64_t serial_step, int tensor_degree,
+Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int64_t serial_step, TokenShare share,
                  BatchMemory memory, const Decoding* decoding) {
   Words ids, positions, serials, starts, scored, targets, scored_serials, score_of_row;
+  Words records{0};
   const auto past = static_cast<int32_t>(decoding != nullptr ? decoding->past : 0);
   const auto append = [&](int32_t id, int32_t target, int64_t serial, bool starts_afresh) {
     const auto row = static_cast<int32_t>(ids.size());
@@ -68,13 +85,14 @@ Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int6
       append(sequence.tokens[i], sequence.targets[i], first_serial + i, std::ranges::binary_search(sequence.starts, i));
     }
     first_serial += serial_step;
+    records.push_back(static_cast<int32_t>(ids.size()));
   }
   // Tensor ranks take equal shares of the tokens. A filler sees only itself and has no target, so it has no effect.
-  while (ids.size() % tensor_degree != 0) append(0, -1, 0, true);
+  while (ids.size() % share.ranks != 0) append(0, -1, 0, true);
   starts.push_back(static_cast<int32_t>(ids.size()));
 
   Packer packer(memory);
-  Batch batch{.tokens = std::ssize(ids), .decoding = decoding};
+  Batch batch{.tokens = std::ssize(ids), .share = share, .decoding = decoding};
   batch.by_id = packer.put_grouped(ids);
   batch.by_position = packer.put_grouped(positions);
   batch.ids = batch.by_id.indices;
@@ -87,6 +105,12 @@ Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int6
   batch.targets = packer.put(targets);
   batch.scored_serials = packer.put(scored_serials);
   batch.score_of_row = packer.put(score_of_row);
+  Words own = own_rows(share, batch.tokens);
+  batch.records = packer.put_boundaries(records);
+  batch.own_records = packer.put_boundaries(records, own);
+  batch.scored_records = packer.put_boundaries(records, scored);
+  for (int32_t& row : own) row = serials[row];
+  batch.own_serials = packer.put(own);
   return batch;
 }
 

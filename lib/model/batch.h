@@ -14,6 +14,22 @@ struct Decoding {
   Tensor logits;                     ///< receives the last token's, as fp32 [1, vocabulary]
 };
 
+/// How tensor ranks share a micro-batch's tokens between layers. The tokens are cut into pieces, each of which is
+/// gathered or summed while another is multiplied, and every rank owns an equal run of each piece.
+struct TokenShare {
+  int rank = 0;
+  int ranks = 1;
+  int pieces = 1;
+
+  /// Rows among this rank's own, of `tokens` in all.
+  Range own_piece(int64_t tokens, int piece) const { return even_part(tokens / ranks, pieces, piece); }
+  /// Rows among all.
+  Range whole_piece(int64_t tokens, int piece) const {
+    const Range own = own_piece(tokens, piece);
+    return {own.begin * ranks, own.end * ranks};
+  }
+};
+
 /// A micro-batch: sequences laid end to end with no padding between them. Index tensors are int32 [1, n].
 struct Batch {
   int64_t tokens = 0;  ///< a multiple of the tensor degree; may be zero
@@ -27,6 +43,11 @@ struct Batch {
   Tensor scored_serials;
   Tensor score_of_row;  ///< each row's place in `scored`, or -1
 
+  TokenShare share;
+  Tensor own_serials;
+  /// Where each `Sequence` lies: among all rows, this tensor rank's own, and those that are scored.
+  Boundaries records, own_records, scored_records;
+
   const Decoding* decoding = nullptr;
 };
 
@@ -39,7 +60,7 @@ struct BatchMemory {
 };
 
 /// Writes the batch into host memory. The tokens of `sequences[i]` are numbered from `first_serial + i * serial_step`.
-Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int64_t serial_step, int tensor_degree,
+Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int64_t serial_step, TokenShare share,
                  BatchMemory memory, const Decoding* decoding = nullptr);
 
 }  // namespace trainer

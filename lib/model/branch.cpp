@@ -1,19 +1,24 @@
 #include "model/branch.h"
 
+#include <algorithm>
+#include <utility>
+
 namespace trainer {
 namespace {
 
-Tensor first_plane(const Pass& pass, const Tensor& planes) { return planes.row_range({0, pass.own_tokens().size()}); }
+Tensor first_plane(const Pass& pass, const Tensor& planes) { return planes.row_range({0, pass.own_tokens()}); }
 
 Tensor last_plane(const Pass& pass, const Tensor& planes) {
-  return planes.row_range({planes.rows - pass.own_tokens().size(), planes.rows});
+  return planes.row_range({planes.rows - pass.own_tokens(), planes.rows});
 }
 
 }  // namespace
 
-/// Each has a row for every token of the batch. Those that are not kept lie in scratch.
+/// Those that are not kept lie in scratch.
 struct Branch::Activations {
-  std::array<Tensor, 2> statistics, normed;
+  std::array<Tensor, 2> statistics, own_normed;  ///< of this rank's own tokens; the others have a row for every token
+  Tensor gathered;
+  std::array<Tensor, 2> normed;
   Tensor projected, qkv, mlp_input;  ///< the whole, and its two parts
   SelfAttention::Saved attention;
   Tensor attended;
@@ -26,11 +31,13 @@ Branch::Activations Branch::carve(const Pass& pass) const {
     return (kept ? pass.saved : pass.scratch).take(pass.step.type, pass.batch.tokens, cols);
   };
   Activations a;
-  for (size_t i = 0; i < entries.size(); ++i) {
-    const Normalizer& norm = entries[i].norm;
-    a.statistics[i] = norm.take_statistics(pass.saved, pass.batch.tokens, norm.width);
-    // Never kept: it costs next to nothing to compute again, and would not shrink with the tensor degree.
-    a.normed[i] = take(false, norm.width);
+  const int64_t width = entries[0].norm.width;
+  // Never kept: they cost next to nothing to compute again, and would not shrink with the tensor degree.
+  for (size_t i = 0; i < entries.size(); ++i) a.normed[i] = take(false, width);
+  a.gathered = shares_norm(pass) ? take(false, width) : a.normed[0];
+  for (size_t i = 0; i < own_norms(pass).size(); ++i) {
+    a.statistics[i] = entries[i].norm.take_statistics(pass.saved, pass.own_tokens(), width);
+    a.own_normed[i] = pass.room_for_own(a.normed[i]);
   }
   a.projected = take(true, attention.input_width() + mlp.input_width());
   a.qkv = a.projected.col_range({0, attention.input_width()});
@@ -47,6 +54,34 @@ Range Branch::columns_of(size_t entry) const {
   return Range{0, entries[entry].projection.width()}.shifted(entry == 0 ? 0 : entries[0].projection.width());
 }
 
+std::vector<Normalizer> Branch::own_norms(const Pass& pass) const {
+  if (shares_norm(pass)) return {entries[0].norm.without_parameters()};
+  if (entries.size() == 1) return {entries[0].norm};
+  return {entries[0].norm, entries[1].norm};
+}
+
+/// The first norm also starts `sum`, if that has an output.
+Pass::Arrivals Branch::start_norms(const Pass& pass, const Activations& a, const Tensor& input,
+                                   const op::Combine& sum) const {
+  for (size_t i = 0; const Normalizer& own : own_norms(pass)) {
+    op::Normalize norm = own.forward(pass, input, a.statistics[i], a.own_normed[i]);
+    if (i++ == 0) {
+      norm.sum = sum.out;
+      norm.residual = sum.residual;
+      norm.sum_bias = sum.bias;
+      norm.second_sum_bias = sum.second_bias;
+    }
+    pass.kernels.run(norm);
+  }
+  return pass.start_gather(a.gathered, a.own_normed[0]);
+}
+
+Tensor Branch::finish_norm(const Pass& pass, const Activations& a, size_t entry, Range rows) const {
+  const Tensor normed = a.normed[entry].row_range(rows);
+  if (shares_norm(pass)) pass.kernels.run(entries[entry].norm.forward(pass, a.gathered.row_range(rows), {}, normed));
+  return normed;
+}
+
 void Branch::fill_mixed(const Pass& pass, const Activations& a) const {
   pass.kernels.copy(a.mixed.col_range({0, a.attended.cols}), a.attended);
   mlp.forward(pass, a.mlp_input, a.mixed.col_range({a.attended.cols, a.mixed.cols}));
@@ -54,55 +89,45 @@ void Branch::fill_mixed(const Pass& pass, const Activations& a) const {
 
 void Branch::forward(const Pass& pass, const Tensor& x, const Tensor& y) const {
   const Activations a = carve(pass);
-  const Tensor input = pass.all_tokens(first_plane(pass, x));
-  const op::Combine finish{.out = last_plane(pass, y),
-                           .bias = pass.weight(exit_biases[0]),
-                           .second_bias = pass.weight(exit_biases[1]),
-                           .residual = last_plane(pass, x),
-                           .dropout = pass.dropout(dropout, dropout_site, pass.own_tokens())};
+  op::Combine finish{.out = last_plane(pass, y),
+                     .bias = pass.weight(exit_biases[0]),
+                     .second_bias = pass.weight(exit_biases[1]),
+                     .residual = last_plane(pass, x),
+                     .dropout = pass.dropout(dropout, dropout_site)};
   // With nothing to do after the last product, the norm starts the residual sum and the product accumulates onto it.
   const bool direct = !pass.splits_tokens() && finish.dropout.rate == 0;
 
-  for (size_t i = 0; i < entries.size(); ++i) {
-    op::Normalize norm = entries[i].norm.forward(pass, input, a.statistics[i], a.normed[i]);
-    if (direct && i == 0) {
-      norm.sum = finish.out;
-      norm.residual = finish.residual;
-      norm.sum_bias = finish.bias;
-      norm.second_sum_bias = finish.second_bias;
+  pass.on_arrival(start_norms(pass, a, first_plane(pass, x), direct ? finish : op::Combine{}), [&](Range rows) {
+    for (size_t i = 0; i < entries.size(); ++i) {
+      entries[i].projection.forward(pass, finish_norm(pass, a, i, rows), pass.batch.serials.col_range(rows),
+                                    a.projected.row_range(rows).col_range(columns_of(i)));
     }
-    pass.kernels.run(norm);
-    entries[i].projection.forward(pass, a.normed[i], pass.batch.serials, a.projected.col_range(columns_of(i)));
-  }
+  });
   if (attention.heads > 0) attention.forward(pass, a.attention, a.qkv, a.attended);
   if (y || a.mixed_is_kept) fill_mixed(pass, a);
   if (!y) return;
 
   if (output_planes == 2) pass.kernels.copy(first_plane(pass, y), x);
-  if (direct) return exit.forward(pass, a.mixed, pass.batch.serials, finish.out, true);
-  const Tensor term = pass.term_for(finish.out);
-  exit.forward(pass, a.mixed, pass.batch.serials, term);
-  pass.await(pass.start_sum(finish.out, term));
-  op::Combine in_place = finish;
-  in_place.x = finish.out;
-  pass.kernels.run(in_place);
+  const Tensor term = pass.room_for_all(finish.out);
+  pass.sum_terms(finish.out, term, [&](Range rows) {
+    exit.forward(pass, a.mixed.row_range(rows), pass.batch.serials.col_range(rows), term.row_range(rows), direct);
+  });
+  finish.x = finish.out;
+  if (!direct) pass.kernels.run(finish);
 }
 
 Tensor Branch::backward_to_update(const Pass& pass, const Tensor& d_result) const {
   Tensor d_update = d_result;
-  if (const op::Dropout mask = pass.dropout(dropout, dropout_site, pass.own_tokens()); mask.rate > 0) {
+  if (const op::Dropout mask = pass.dropout(dropout, dropout_site); mask.rate > 0) {
     d_update = pass.scratch.take(d_result.type, d_result.rows, d_result.cols);
     pass.kernels.run(op::Combine{.out = d_update, .x = d_result, .dropout = mask});
   }
+  pass.sink.cover(pass.batch.own_records);
   for (const int bias : exit_biases) pass.sink.add(bias, op::SumColumns{.d_out = d_update});
-  return pass.all_tokens(d_update);
+  return d_update;
 }
 
-Tensor Branch::backward_to_projected(const Pass& pass, const Activations& a, const Tensor& d_update) const {
-  if (!a.mixed_is_kept && exit.reads_input(pass.sink)) fill_mixed(pass, a);
-  const Tensor d_mixed = pass.temporary(a.mixed.cols);
-  exit.backward(pass, a.mixed, pass.batch.serials, d_update, d_mixed);
-
+Tensor Branch::backward_to_projected(const Pass& pass, const Activations& a, const Tensor& d_mixed) const {
   const Tensor d_projected = pass.temporary(a.projected.cols);
   if (attention.heads > 0) {
     attention.backward(pass, a.attention, a.qkv, a.attended, d_mixed.col_range({0, a.attended.cols}),
@@ -113,38 +138,58 @@ Tensor Branch::backward_to_projected(const Pass& pass, const Activations& a, con
   return d_projected;
 }
 
+std::array<Tensor, 2> Branch::backward_to_normed(const Pass& pass, const Activations& a, const Tensor& d_projected,
+                                                 bool needed) const {
+  std::array<Tensor, 2> d_normed;
+  for (size_t i = 0; needed && i < entries.size(); ++i) d_normed[i] = pass.temporary(a.gathered.cols);
+  const Tensor term = needed && shares_norm(pass) ? pass.temporary(a.gathered.cols) : d_normed[0];
+  const Tensor d_own = pass.room_for_own(term);
+  pass.sum_terms(d_own, term, [&](Range rows) {
+    for (size_t i = 0; i < entries.size(); ++i) {
+      const auto& [norm, projection] = entries[i];
+      const Tensor normed = projection.reads_input(pass.sink) ? finish_norm(pass, a, i, rows) : Tensor{};
+      projection.backward(pass, normed, pass.batch.serials.col_range(rows),
+                          d_projected.row_range(rows).col_range(columns_of(i)), d_normed[i].row_range(rows));
+      if (!shares_norm(pass)) continue;
+      const Tensor sum = term.row_range(rows);
+      norm.backward(pass, a.gathered.row_range(rows), {}, d_normed[i].row_range(rows), i > 0 ? sum : Tensor{}, sum);
+    }
+  });
+  return {d_own, d_normed[1]};
+}
+
 void Branch::backward(const Pass& pass, const Tensor& x, const Tensor& d_y, const Tensor& d_x) const {
   const Activations a = carve(pass);
+  const Tensor input = first_plane(pass, x);
   const Tensor d_result = last_plane(pass, d_y);
-  const Tensor d_update = backward_to_update(pass, d_result);
-  const auto [input, arrival] = pass.start_gather(first_plane(pass, x));
-  const Tensor d_projected = backward_to_projected(pass, a, d_update);
-  pass.await(arrival);
+  const bool norms_train = std::ranges::any_of(entries, [&](const Entry& e) { return e.norm.is_trained(pass.sink); });
+  const bool reads_normed = (norms_train && shares_norm(pass)) || std::ranges::any_of(entries, [&](const Entry& e) {
+                              return e.projection.reads_input(pass.sink);
+                            });
 
-  // A norm's backward pass is linear, so each tensor rank takes its own term through it, and they are summed once.
+  const Tensor d_own_update = backward_to_update(pass, d_result);
+  const Tensor d_update = pass.room_for_all(d_own_update);
+  const Pass::Arrivals arrivals = pass.start_gather(d_update, d_own_update);
+  const Event normed = reads_normed ? start_norms(pass, a, input, {}).back() : Event{};
+  if (!a.mixed_is_kept && exit.reads_input(pass.sink)) fill_mixed(pass, a);
+  const Tensor d_mixed = pass.temporary(a.mixed.cols);
+  pass.on_arrival(arrivals, [&](Range rows) {
+    exit.backward(pass, a.mixed.row_range(rows), pass.batch.serials.col_range(rows), d_update.row_range(rows),
+                  d_mixed.row_range(rows));
+  });
+  const Tensor d_projected = backward_to_projected(pass, a, d_mixed);
+  pass.await(normed);
+  const std::array<Tensor, 2> d_normed = backward_to_normed(pass, a, d_projected, d_x || norms_train);
+
   const Tensor d_input = first_plane(pass, d_x);
-  const Tensor term = pass.term_for(d_input);
-  const bool direct = !pass.splits_tokens() && input_planes == 1;
-  for (size_t i = 0; i < entries.size(); ++i) {
-    const auto& [norm, projection] = entries[i];
-    if (projection.reads_input(pass.sink)) {
-      pass.kernels.run(norm.forward(pass, input, a.statistics[i], a.normed[i]));
-    }
-    const Tensor d_normed = d_x || norm.is_trained(pass.sink) ? pass.temporary(norm.width) : Tensor{};
-    projection.backward(pass, a.normed[i], pass.batch.serials, d_projected.col_range(columns_of(i)), d_normed);
-    norm.backward(pass, input, a.statistics[i], d_normed, i > 0 ? term : direct ? d_result : Tensor{}, term);
+  Tensor d_residual = input_planes == 1 ? d_result : Tensor{};
+  pass.sink.cover(pass.batch.own_records);
+  for (size_t i = 0; const Normalizer& norm : own_norms(pass)) {
+    norm.backward(pass, input, a.statistics[i], d_normed[i], std::exchange(d_residual, d_input), d_input);
+    ++i;
   }
-  if (!d_x) return;
-
-  const Tensor own_term = term.row_range(pass.own_tokens());
-  if (input_planes == 2) {
-    pass.kernels.copy(last_plane(pass, d_x), d_result);
-  } else if (!direct) {
-    pass.kernels.add(own_term, d_result);
-  }
-  if (output_planes == 2) pass.kernels.add(own_term, first_plane(pass, d_y));
-  // The sum travels while the sink computes the weights' gradients.
-  pass.d_x_ready = pass.start_sum(d_input, term);
+  if (d_x && input_planes == 2) pass.kernels.copy(last_plane(pass, d_x), d_result);
+  if (d_x && output_planes == 2) pass.kernels.add(d_input, first_plane(pass, d_y));
 }
 
 }  // namespace trainer

@@ -9,6 +9,9 @@ namespace trainer {
 /// branches, and a parallel-residual block one. Where that one is cut in two so that less is gathered at once, the
 /// first half passes on two planes, its input and its result, and the second adds to the result what it makes of the
 /// input.
+///
+/// Under tensor parallelism a rank normalizes its own tokens, and the result is gathered. Two norms of one input share
+/// that work and that gather, and each applies its parameters afterwards.
 class Branch : public Layer {
  public:
   /// A norm with the projection that reads it.
@@ -33,9 +36,17 @@ class Branch : public Layer {
   struct Activations;
   Activations carve(const Pass& pass) const;
   Range columns_of(size_t entry) const;
+  bool shares_norm(const Pass& pass) const { return entries.size() == 2 && pass.splits_tokens(); }
+  /// Those that run on this rank's own tokens.
+  std::vector<Normalizer> own_norms(const Pass& pass) const;
+  Pass::Arrivals start_norms(const Pass& pass, const Activations& a, const Tensor& input, const op::Combine& sum) const;
+  Tensor finish_norm(const Pass& pass, const Activations& a, size_t entry, Range rows) const;
   void fill_mixed(const Pass& pass, const Activations& a) const;
   Tensor backward_to_update(const Pass& pass, const Tensor& d_result) const;
-  Tensor backward_to_projected(const Pass& pass, const Activations& a, const Tensor& d_update) const;
+  Tensor backward_to_projected(const Pass& pass, const Activations& a, const Tensor& d_mixed) const;
+  /// The gradients of the results of `own_norms`, where `needed`.
+  std::array<Tensor, 2> backward_to_normed(const Pass& pass, const Activations& a, const Tensor& d_projected,
+                                           bool needed) const;
 };
 
 }  // namespace trainer

@@ -70,8 +70,9 @@ int Catalogue::table(const std::string& module, int64_t rows, bool per_token) {
 Normalizer Catalogue::norm(const std::string& module, int64_t width) {
   ParamSpec weight = replicated(module + ".weight", {width});
   weight.fill = Fill::ones;
-  return {add(weight), architecture_.norm == Norm::layer ? add(replicated(module + ".bias", {width})) : -1, width,
-          static_cast<float>(architecture_.norm_eps)};
+  const bool centred = architecture_.norm == Norm::layer;
+  return {add(weight), centred ? add(replicated(module + ".bias", {width})) : -1, width,
+          static_cast<float>(architecture_.norm_eps), centred};
 }
 
 int Catalogue::attach(Linear& linear, const Projection& projection) {

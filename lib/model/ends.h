@@ -35,8 +35,9 @@ class Head : public Layer {
   int64_t first = 0;  ///< this tensor rank's first token id
 
  private:
-  enum class Goal { loss, gradients };
-  void score(const Pass& pass, const Tensor& normed, Goal goal, const Tensor& d_normed) const;
+  enum class Goal { loss, own_gradients, all_gradients };
+  Tensor normalize(const Pass& pass, const Tensor& x, const Tensor& statistics) const;
+  Tensor score(const Pass& pass, const Tensor& normed, Goal goal) const;
   Tensor join(const Pass& pass, const op::Logits& logits) const;
 };
 

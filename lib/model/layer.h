@@ -35,30 +35,39 @@ struct Pass {
   ParamViews& views;
   GradientSink& sink;
   Keep keep;
-  Lease& saved;      ///< the same from forward to backward, and rewound before each
-  Lease& scratch;    ///< lives until the sink has settled
-  Event& d_x_ready;  ///< set by a backward pass whose last sum is still on its way
+  Lease& saved;    ///< the same from forward to backward, and rewound before each
+  Lease& scratch;  ///< lives until the sink has settled
 
   /// Absent for -1.
   Tensor weight(int param) const { return param < 0 ? Tensor{} : views.weights[param]; }
   /// Scratch with a row for each of the batch's tokens.
   Tensor temporary(int64_t cols) const { return scratch.take(step.type, batch.tokens, cols); }
 
-  // Between layers each tensor rank holds an equal share of the tokens; within a layer, all of them.
+  // Between layers each tensor rank holds its own share of the tokens, and within a layer's products all of them.
   bool splits_tokens() const { return tensor_group.size() > 1; }
-  Range own_tokens() const { return even_part(batch.tokens, tensor_group.size(), tensor_group.rank()); }
+  int64_t own_tokens() const { return batch.own_serials.cols; }
+  /// A place for all tokens' rows of `own`, or for the own rows of `all`: the same tensor, where tokens are not split.
+  Tensor room_for_all(const Tensor& own) const { return own && splits_tokens() ? temporary(own.cols) : own; }
+  Tensor room_for_own(const Tensor& all) const {
+    return all && splits_tokens() ? scratch.take(all.type, own_tokens(), all.cols) : all;
+  }
+
   /// Starts a collective of the tensor group after the work queued so far. `await` its event before using the result.
   Event start(const std::function<void(Stream&)>& collective) const;
   void await(const Event& event) const { kernels.stream().wait(event); }
 
-  std::pair<Tensor, Event> start_gather(const Tensor& own) const;
+  /// Work on one piece of all the rows; see TokenShare. The sink knows the rows meanwhile.
+  using PieceWork = std::function<void(Range rows)>;
+  using Arrivals = std::vector<Event>;
+  Arrivals start_gather(const Tensor& all, const Tensor& own) const;
+  /// Works on each piece as soon as it has arrived.
+  void on_arrival(const Arrivals& arrivals, const PieceWork& work) const;
   Tensor all_tokens(const Tensor& own) const;
-  /// Where to put this rank's term, for all tokens, of a sum whose own tokens belong in `own`.
-  Tensor term_for(const Tensor& own) const { return own && splits_tokens() ? temporary(own.cols) : own; }
-  Event start_sum(const Tensor& own, const Tensor& term) const;
+  /// `work` writes this rank's `term` of a sum. Each piece is summed into `own`, if present, while the next is written.
+  void sum_terms(const Tensor& own, const Tensor& term, const PieceWork& work) const;
 
-  /// The mask of `site`, a number that is the same on every layout, for a range of the tokens.
-  op::Dropout dropout(float rate, uint64_t site, Range tokens) const;
+  /// The mask of `site`, a number that is the same on every layout, for this rank's own tokens.
+  op::Dropout dropout(float rate, uint64_t site) const;
 };
 
 /// A step of the model with its backward pass. `x` and `y` are [own tokens, hidden], or two such planes stacked.

@@ -45,7 +45,7 @@ struct Bottleneck {
 
   Bottleneck(const Linear& linear, const Linear::Adapter& adapter, const Pass& pass, const Tensor& x,
              const Tensor& serials)
-      : dropout(pass.dropout(adapter.dropout, adapter.dropout_site, {})),
+      : dropout(pass.dropout(adapter.dropout, adapter.dropout_site)),
         a{pass.weight(adapter.a), linear.way == Linear::Way::widens},
         input(x.col_range(adapter.span)),
         values(pass.scratch.take(x.type, x.rows, a.cols())) {

@@ -4,22 +4,25 @@
 
 namespace trainer {
 
-/// A norm's parameters and passes. It has a bias exactly if it is a layer norm.
+/// A norm's parameters and passes. Given no statistics, they apply only the parameters.
 struct Normalizer {
   int weight = -1;
   int bias = -1;
   int64_t width = 0;  ///< an input that is wider has several heads
   float eps = 0;
+  bool centred = false;
 
   explicit operator bool() const { return weight >= 0; }
   bool is_trained(const GradientSink& sink) const { return sink.wants(weight) || sink.wants(bias); }
+
+  Normalizer without_parameters() const { return {-1, -1, width, eps, centred}; }
 
   Tensor take_statistics(Lease& from, int64_t tokens, int64_t cols) const {
     return from.take(DType::fp32, tokens * (cols / width), 2);
   }
 
   op::NormInput input(const Tensor& x, const Tensor& statistics) const {
-    return {x, statistics, static_cast<int>(x.cols / width), width, bias >= 0};
+    return {x, statistics, static_cast<int>(x.cols / width), width, centred};
   }
 
   /// The kernel, for the caller to run.

@@ -1,31 +1,58 @@
 #include "model/sink.h"
 
+#include <utility>
+
 namespace trainer {
 namespace {
 
+using Outer = GradientSink::Outer;
+
 /// Extends `product` by `next` if they are neighbouring row blocks of one larger product.
 bool merge(Product& product, const Product& next) {
-  Tensor& left = product.left.matrix;
   if (!product.out || product.out.address(product.out.rows) != next.out.data || product.out.cols != next.out.cols ||
-      left.address(0, left.cols) != next.left.matrix.data || left.stride != next.left.matrix.stride ||
       product.right.matrix.data != next.right.matrix.data || product.accumulate != next.accumulate ||
-      product.scale != next.scale) {
+      product.scale != next.scale || !append_columns(product.left.matrix, next.left.matrix)) {
     return false;
   }
   product.out.rows += next.out.rows;
-  left.cols += next.left.matrix.cols;
+  return true;
+}
+
+/// Extends `outer` by `next`, if that has the next rows of the same operands.
+bool append_rows(Outer& outer, const Outer& next) {
+  const auto follows = [](const Tensor& a, const Tensor& b) { return a.address(a.rows) == b.data; };
+  if (!follows(outer.left, next.left) || !follows(outer.right, next.right)) return false;
+  outer.left.rows += next.left.rows;
+  outer.right.rows += next.right.rows;
   return true;
 }
 
 }  // namespace
 
+bool append_columns(Tensor& tensor, const Tensor& next) {
+  if (tensor.address(0, tensor.cols) != next.data || tensor.stride != next.stride || tensor.rows != next.rows)
+    return false;
+  tensor.cols += next.cols;
+  return true;
+}
+
 void GradientSink::add(int param, const Contribution& contribution) {
-  if (wants(param)) pending_.emplace_back(param, contribution);
+  if (!wants(param)) return;
+  const auto* next = std::get_if<Outer>(&contribution);
+  for (Entry& earlier : pending_) {
+    auto* outer = std::get_if<Outer>(&earlier.what);
+    if (earlier.param == param && outer != nullptr && next != nullptr && append_rows(*outer, *next)) return;
+  }
+  pending_.push_back({param, contribution, records_, first_row_});
 }
 
 void GradientSink::settle(const Kernels& kernels, ParamViews& views) {
+  accumulate(std::exchange(pending_, {}), kernels, views);
+}
+
+void accumulate(std::vector<GradientSink::Entry> entries, const Kernels& kernels, ParamViews& views) {
   std::vector<Product> products;
-  for (auto& [param, contribution] : pending_) {
+  for (auto& [param, contribution, records, first_row] : entries) {
     const Tensor gradient = views.gradients[param];
     const bool accumulate = views.written[param];
     if (const auto* outer = std::get_if<Outer>(&contribution)) {
@@ -50,7 +77,6 @@ void GradientSink::settle(const Kernels& kernels, ParamViews& views) {
     views.written[param] = true;
   }
   for (const Product& product : products) kernels.multiply(product);
-  pending_.clear();
 }
 
 }  // namespace trainer

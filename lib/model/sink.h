@@ -28,16 +28,42 @@ class GradientSink {
   /// The sink fills in the kernels' destinations.
   using Contribution = std::variant<Outer, op::SumColumns, op::Scatter>;
 
+  struct Entry {
+    int param;
+    Contribution what;
+    const Boundaries* records;  ///< among the rows of which the operands hold a run
+    int64_t first_row;
+  };
+
   explicit GradientSink(std::span<const ParamSpec> parameters) : parameters_(parameters) {}
+  virtual ~GradientSink() = default;
 
   /// `param` may be -1, for a parameter that the family lacks.
   bool wants(int param) const { return param >= 0 && parameters_[param].trained; }
+  /// Whether the parameter's operands must outlive `settle`.
+  virtual bool holds(int /*param*/) const { return false; }
+
+  /// Says which of a batch's rows the operands that follow have.
+  void cover(const Boundaries& records, int64_t first_row = 0) {
+    records_ = &records;
+    first_row_ = first_row;
+  }
   void add(int param, const Contribution& contribution);
-  void settle(const Kernels& kernels, ParamViews& views);
+  virtual void settle(const Kernels& kernels, ParamViews& views);
+
+ protected:
+  std::vector<Entry> pending_;
 
  private:
   std::span<const ParamSpec> parameters_;
-  std::vector<std::pair<int, Contribution>> pending_;
+  const Boundaries* records_ = nullptr;
+  int64_t first_row_ = 0;
 };
+
+/// Computes the entries into their parameters' gradients.
+void accumulate(std::vector<GradientSink::Entry> entries, const Kernels& kernels, ParamViews& views);
+
+/// Extends `tensor` by `next`, if that is the next columns of the same rows.
+bool append_columns(Tensor& tensor, const Tensor& next);
 
 }  // namespace trainer

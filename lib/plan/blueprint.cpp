@@ -1,5 +1,7 @@
 #include "plan/blueprint.h"
 
+#include <algorithm>
+
 namespace trainer {
 
 Blueprint::Blueprint(Recipe given_recipe, const Layout& given_layout, int given_rank)
@@ -10,6 +12,9 @@ Blueprint::Blueprint(Recipe given_recipe, const Layout& given_layout, int given_
           static_cast<int>(ceil_div(ceil_div(recipe.batch_size, layout.mesh.data()), layout.micro_batch_size))),
       micro_batch_tokens(round_up(layout.micro_batch_size * recipe.sequence_length, layout.mesh.tensor)) {
   const Axes place = layout.mesh.place_of(rank);
+  const int64_t most_pieces = layout.mesh.tensor > 1 ? 4 : 1;
+  token_share = {place.tensor, layout.mesh.tensor,
+                 static_cast<int>(std::clamp<int64_t>(micro_batch_tokens / layout.piece_tokens, 1, most_pieces))};
   const Architecture& model = recipe.architecture;
   decoder = build_decoder(model, recipe.tuning,
                           {place.tensor, layout.mesh.tensor, layout.unit.kind == UnitSize::Kind::sublayer});

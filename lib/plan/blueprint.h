@@ -29,6 +29,7 @@ struct Layout {
   int wave = 1;
   PipelineSchedule schedule = PipelineSchedule::zero_bubble;
   int64_t logit_bytes = int64_t{128} << 20;
+  int64_t piece_tokens = 512;  ///< the fewest that are worth a product of their own; see TokenShare
 };
 
 /// What one rank will do, worked out without a device.
@@ -46,7 +47,8 @@ struct Blueprint {
   /// The same in every step and on every rank: one that runs out of data runs empty micro-batches.
   int micro_batches;
   int64_t micro_batch_tokens;  ///< at most
-  Program training;            ///< empty if nothing is trained
+  TokenShare token_share;
+  Program training;  ///< empty if nothing is trained
   Program evaluation, draining;
 
   const Program& program(Rhythm::Goal goal) const;

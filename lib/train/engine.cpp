@@ -61,7 +61,7 @@ void Engine::queue(Work work, std::span<const Sequence> sequences, const Decodin
     const BatchMemory memory{reinterpret_cast<int32_t*>(slot.words.get()) + offset,
                              reinterpret_cast<int32_t*>(device_words_.get()) + offset};
     batches.push_back(pack_batch(sequences.subspan(own.begin, own.size()), own.begin * length, length,
-                                 mesh_.shape.tensor, memory, decoding));
+                                 blueprint_.token_share, memory, decoding));
   }
   work.batches = batches;
   work.targets = slot.result.targets;

@@ -143,8 +143,7 @@ Pass Executor::begin_pass(int layer, int micro_batch) {
           *own.sink,
           keep,
           own.saved,
-          own.scratch,
-          own.summed};
+          own.scratch};
 }
 
 void Executor::forward(int layer, int micro_batch) {
@@ -175,14 +174,12 @@ void Executor::backward(int layer, int micro_batch) {
   if (blueprint_.recompute(layer) == Recompute::full) code.forward(begin_pass(layer, micro_batch), x, {});
   const Tensor d_x = has_backward(layer - 1) ? make(own.input_gradient, layer, micro_batch) : Tensor{};
   code.backward(begin_pass(layer, micro_batch), x, await(frame(layer + 1, micro_batch).input_gradient), d_x);
-  own.input_gradient.arrival = own.summed;
 }
 
 void Executor::weight_gradient(int layer, int micro_batch) {
   open_gradients(layer);
   Frame& own = frame(layer, micro_batch);
   own.sink->settle(kernels_, store_.views());
-  device_.compute().wait(own.summed);
   own.saved.close();
   own.scratch.close();
   own.input = {};

@@ -50,7 +50,6 @@ class Executor {
   struct Frame {
     Carried input, input_gradient;
     Lease saved, scratch;
-    Event summed;  ///< the last use of `scratch` on the exchange stream
     std::optional<GradientSink> sink;
   };
 

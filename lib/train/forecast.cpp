@@ -6,14 +6,32 @@
 namespace trainer {
 namespace {
 
-/// Every buffer grows with the tokens and the targets, so this batch needs the most of each.
-Batch largest_batch(const Blueprint& blueprint) {
-  const int64_t tokens = blueprint.micro_batch_tokens;
-  const Tensor words = Tensor::dense(dry_address(0), DType::int32, 1, tokens);
-  const Boundaries sequences{.longest = blueprint.recipe.sequence_length};
-  const op::Grouping groups{words, words, words};
-  return {tokens, words, words, words, sequences, sequences, groups, groups, words, words, words, words};
-}
+/// Every buffer grows with the tokens, the targets and the records, so this batch needs the most of each.
+class LargestBatch {
+ public:
+  explicit LargestBatch(const Blueprint& blueprint) {
+    const auto words = [](int64_t count) { return Tensor::dense(dry_address(0), DType::int32, 1, count); };
+    const int64_t length = blueprint.recipe.sequence_length;
+    const int64_t records = blueprint.layout.micro_batch_size;
+    const int ranks = blueprint.token_share.ranks;
+    for (int64_t i = 0; i <= records; ++i) {
+      starts_.push_back(static_cast<int32_t>(i * length));
+      own_starts_.push_back(starts_.back() / ranks);
+    }
+    const Tensor all = words(blueprint.micro_batch_tokens);
+    const Boundaries sequences{words(records + 1), starts_.data(), length};
+    const op::Grouping groups{all, all, all};
+    batch = {all.cols, all, all, all, sequences, sequences, groups, groups, all, all, all, all, blueprint.token_share};
+    batch.own_serials = words(all.cols / ranks);
+    batch.records = batch.scored_records = sequences;
+    batch.own_records = {sequences.on_device, own_starts_.data(), length};
+  }
+
+  Batch batch;
+
+ private:
+  std::vector<int32_t> starts_, own_starts_;
+};
 
 /// The host memory in which an export rearranges its largest tensor.
 int64_t export_bytes(const Blueprint& blueprint) {
@@ -76,7 +94,8 @@ int64_t batch_bytes(const Blueprint& blueprint) {
 Footprint rehearse(const Blueprint& blueprint, DeviceKind kind, const Mesh& dry_mesh, const Speeds& speeds) {
   DryDevice device(kind, speeds);
   Executor executor(blueprint, device, dry_mesh, Kernels(device));
-  const std::vector<Batch> batches(blueprint.micro_batches, largest_batch(blueprint));
+  const LargestBatch largest(blueprint);
+  const std::vector<Batch> batches(blueprint.micro_batches, largest.batch);
   Footprint footprint{.store = executor.store().sizes(), .shelved = executor.shelved_bytes()};
   const double start = device.seconds();
   for (const Rhythm::Goal goal : {Rhythm::Goal::train, Rhythm::Goal::evaluate, Rhythm::Goal::drain}) {

@@ -70,7 +70,8 @@ Layout layout_of(const RunConfig& config, const Recipe& recipe, const Hardware& 
           .micro_batch_size = micro_batch_size,
           .wave = static_cast<int>(std::min(*memory.wave, ceil_div(recipe.batch_size, data * micro_batch_size))),
           .schedule = *parallel.schedule,
-          .logit_bytes = int64_t{hardware.kind == DeviceKind::cuda ? 512 : 80} << 20};
+          .logit_bytes = int64_t{hardware.kind == DeviceKind::cuda ? 512 : 80} << 20,
+          .piece_tokens = hardware.kind == DeviceKind::cuda ? 1024 : 512};
 }
 
 Recipe settle_recipe(RunConfig& config, const Architecture& architecture, const Hardware& hardware, bool trains) {

@@ -107,7 +107,8 @@ TEST_CASE("every collective and send has its partners, and nothing deadlocks") {
         .unit = {dice.pick({UnitSize::Kind::sublayer, UnitSize::Kind::block})},
         .recompute = dice.pick({Recompute::none, Recompute::full}),
         .wave = 1 + dice.below(2),
-        .schedule = dice.pick({PipelineSchedule::zero_bubble, PipelineSchedule::one_forward_one_backward})};
+        .schedule = dice.pick({PipelineSchedule::zero_bubble, PipelineSchedule::one_forward_one_backward}),
+        .piece_tokens = dice.pick({4, 512})};
     std::vector<std::vector<Meeting>> meetings(mesh.ranks());
     for (int rank = 0; rank < mesh.ranks(); ++rank) meetings[rank] = meetings_of(recipe, layout, rank);
     CAPTURE(seed);

@@ -98,8 +98,8 @@ std::vector<Layout> data_parallel_layouts() {
 std::vector<Layout> model_parallel_layouts() {
   constexpr auto alternating = PipelineSchedule::one_forward_one_backward;
   return {
-      {.mesh = {1, 1, 1, 2}, .micro_batch_size = 3},
-      {.mesh = {1, 1, 1, 4}, .unit = sublayer, .recompute = Recompute::light, .logit_bytes = 1024},
+      {.mesh = {1, 1, 1, 2}, .micro_batch_size = 3, .piece_tokens = 8},
+      {.mesh = {1, 1, 1, 4}, .unit = sublayer, .recompute = Recompute::light, .logit_bytes = 1024, .piece_tokens = 5},
       {.mesh = {1, 1, 3, 2}, .placement = zero3, .recompute = Recompute::full, .wave = 2},
       {.mesh = {2}},
       {.mesh = {2, 2}, .recompute = Recompute::light, .schedule = alternating},
@@ -107,7 +107,7 @@ std::vector<Layout> model_parallel_layouts() {
       {.mesh = {4}, .recompute = Recompute::full, .micro_batch_size = 2},
       {.mesh = {4, 1, 2}, .placement = zero3, .unit = two_blocks, .schedule = alternating},
       {.mesh = {2, 1, 2, 2}, .placement = zero1},
-      {.mesh = {2, 1, 2, 2}, .placement = zero3, .recompute = Recompute::full},
+      {.mesh = {2, 1, 2, 2}, .placement = zero3, .recompute = Recompute::full, .piece_tokens = 6},
   };
 }
 

@@ -4,7 +4,8 @@
 
 namespace trainer::op {
 
-/// The input of a layer norm or an RMS norm, over whole rows or over each head of them.
+/// The input of a layer norm or an RMS norm, over whole rows or over each head of them. A norm may run as two halves:
+/// one with no weight, and one with no statistics, whose `x` is normalized already.
 struct NormInput {
   Tensor x;           ///< [tokens, heads * width]
   Tensor statistics;  ///< fp32 [tokens * heads, 2]: the mean (zero for RMS), and one over the deviation
@@ -16,9 +17,15 @@ struct NormInput {
   TRAINER_HD Line of(const Tensor& tensor, int64_t row) const { return head_line(tensor, row, heads, width); }
   template <class Cursor>
   TRAINER_HD auto normalized(int64_t row, const Cursor& at) const {
-    return (at.load(of(x, row)) - statistics.at<float>(row, 0)) * statistics.at<float>(row, 1);
+    const auto value = at.load(of(x, row));
+    return statistics ? (value - statistics.at<float>(row, 0)) * statistics.at<float>(row, 1) : value;
   }
 };
+
+template <class Cursor, class Value>
+TRAINER_HD Value weighted(const Cursor& at, Value value, const Tensor& weight) {
+  return weight ? value * at.load(line(weight)) : value;
+}
 
 /// out = normalized(x) * weight + bias. While the row is at hand it also starts the residual sum,
 /// sum = residual + sum_bias + second_sum_bias, onto which the layer's last product accumulates.
@@ -33,18 +40,22 @@ struct Normalize : PerRow {
   TRAINER_HD void apply(int64_t row, const Across& across) const {
     const Line x = in.of(in.x, row);
     const float share = 1.0F / static_cast<float>(in.width);
-    const float mean = in.centred ? share * across.sum([&](const auto& at) { return at.load(x); }) : 0.0F;
-    const float variance = share * across.sum([&](const auto& at) {
-      const auto deviation = at.load(x) - mean;
-      return deviation * deviation;
-    });
-    const float scale = 1.0F / sqrtf(variance + eps);
-    if (across.leads()) {
-      in.statistics.at<float>(row, 0) = mean;
-      in.statistics.at<float>(row, 1) = scale;
+    float mean = 0;
+    float scale = 1;
+    if (in.statistics) {
+      if (in.centred) mean = share * across.sum([&](const auto& at) { return at.load(x); });
+      const float variance = share * across.sum([&](const auto& at) {
+        const auto deviation = at.load(x) - mean;
+        return deviation * deviation;
+      });
+      scale = 1.0F / sqrtf(variance + eps);
+      if (across.leads()) {
+        in.statistics.at<float>(row, 0) = mean;
+        in.statistics.at<float>(row, 1) = scale;
+      }
     }
     across.each([&](const auto& at) {
-      at.store(in.of(out, row), (at.load(x) - mean) * scale * at.load(line(weight)) + load_or_zero(at, bias));
+      at.store(in.of(out, row), weighted(at, (at.load(x) - mean) * scale, weight) + load_or_zero(at, bias));
       if (!sum) return;
       const auto biases = load_or_zero(at, sum_bias) + load_or_zero(at, second_sum_bias);
       at.store(line(sum, row), at.load(line(residual, row)) + biases);
@@ -62,7 +73,11 @@ struct NormalizeBackward : PerRow {
   TRAINER_HD void apply(int64_t row, const Across& across) const {
     const float share = 1.0F / static_cast<float>(in.width);
     const Line incoming = in.of(d_out, row);
-    const auto gradient = [&](const auto& at) { return at.load(incoming) * at.load(line(weight)); };
+    const auto gradient = [&](const auto& at) { return weighted(at, at.load(incoming), weight); };
+    if (!in.statistics) {
+      return across.each(
+          [&](const auto& at) { at.store(in.of(d_x, row), gradient(at) + load_or_zero(at, d_residual, row)); });
+    }
     const float mean = in.centred ? share * across.sum(gradient) : 0.0F;
     const float along = share * across.sum([&](const auto& at) { return gradient(at) * in.normalized(row, at); });
     const float scale = in.statistics.at<float>(row, 1);
