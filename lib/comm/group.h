@@ -32,6 +32,11 @@ class Group {
   int size_;
 };
 
+/// How a group describes a call on `tensor` to a stream.
+inline WorkItem collective(const char* name, const Tensor& tensor) {
+  return {WorkItem::Kind::collective, [name] { return std::string(name); }, {.link_bytes = tensor.bytes()}};
+}
+
 /// Collective over `ranks`: NCCL for GPUs, MPI for the CPU.
 std::unique_ptr<Group> open_group(const Ranks& ranks, DeviceKind kind);
 

@@ -37,13 +37,13 @@ class MpiGroup : public Group {
   explicit MpiGroup(Ranks ranks) : Group(ranks.rank(), ranks.size()), ranks_(std::move(ranks)) {}
 
   void all_gather(Stream& stream, const Tensor& whole, const Tensor& part) override {
-    stream.submit([=, this] { gather(whole.flat(), part.flat()); });
+    stream.launch(collective("all_gather", whole), [=, this] { gather(whole.flat(), part.flat()); });
   }
   void reduce_scatter(Stream& stream, const Tensor& part, const Tensor& whole) override {
-    stream.submit([=, this] { reduce(part.flat(), whole.flat()); });
+    stream.launch(collective("reduce_scatter", whole), [=, this] { reduce(part.flat(), whole.flat()); });
   }
   void all_reduce(Stream& stream, const Tensor& tensor) override {
-    stream.submit([whole = tensor.flat(), this] {
+    stream.launch(collective("all_reduce", tensor), [whole = tensor.flat(), this] {
       reduce(part_of(whole, rank()), whole);
       gather(whole, part_of(whole, rank()));
     });
@@ -59,7 +59,8 @@ class MpiGroup : public Group {
   }
 
   void move(Stream& stream, Message::Way way, const Tensor& tensor, int peer) {
-    stream.submit(
+    stream.launch(
+        collective(way == Message::Way::out ? "send" : "receive", tensor),
         [message = Message{way, peer, tensor.data, tensor.bytes()}, this] { ranks_.exchange({&message, 1}); });
   }
 

@@ -31,6 +31,15 @@ std::unique_ptr<Device> open_gpu([[maybe_unused]] int local_rank) {
 
 }  // namespace
 
+Stream& Device::stream(Lane lane) {
+  const auto index = static_cast<size_t>(lane);
+  return fronts_[index].empty() ? *streams_[index] : *fronts_[index].back();
+}
+
+void Device::interpose(Lane lane, std::unique_ptr<Stream> front) {
+  fronts_[static_cast<size_t>(lane)].push_back(std::move(front));
+}
+
 void Device::drain() noexcept {
   for (const auto& stream : streams_) {
     try {

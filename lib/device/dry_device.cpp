@@ -6,6 +6,9 @@ namespace {
 struct Moment : Event::Marker {
   explicit Moment(double at) : seconds(at) {}
   void synchronize() override {}
+  double seconds_since(const Marker& earlier) const override {
+    return seconds - static_cast<const Moment&>(earlier).seconds;
+  }
 
   double seconds;
 };
@@ -21,7 +24,8 @@ class DryDevice::Timeline : public Stream {
     const auto over = [](int64_t amount, double speed) { return static_cast<double>(amount) / speed; };
     const double slowdown =
         1 + speeds.half_speed_edge / static_cast<double>(std::max<int64_t>(effort.shortest_edge, 1));
-    const double seconds = speeds.latency + effort.product_flops * slowdown / speeds.products +
+    const double products = speeds.products * (effort.in_fp8 ? speeds.fp8_gain : 1);
+    const double seconds = speeds.latency + effort.product_flops * slowdown / products +
                            effort.attention_flops / speeds.attention + over(effort.memory_bytes, speeds.memory) +
                            over(effort.link_bytes, speeds.link) + over(effort.network_bytes, speeds.network) +
                            over(effort.shelf_bytes, speeds.shelf);

@@ -13,7 +13,8 @@ struct Speeds {
   double link = 1;     ///< to the ranks of the same host
   double network = 1;  ///< to those of others
   double shelf = 1;
-  double latency = 0;  ///< seconds for each kernel
+  double latency = 0;   ///< seconds for each kernel
+  double fp8_gain = 1;  ///< how many times faster products are in fp8
 };
 
 /// A device that runs nothing and hands out addresses without memory, but keeps count, and keeps each stream's time.

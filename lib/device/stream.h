@@ -2,6 +2,8 @@
 
 #include <functional>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "device/tensor.h"
 
@@ -13,6 +15,8 @@ class Event {
   struct Marker {
     virtual ~Marker() = default;
     virtual void synchronize() = 0;
+    /// For two that `Stream::stamp` made on one device, and that have passed.
+    virtual double seconds_since(const Marker& earlier) const = 0;
   };
 
   Event() = default;
@@ -38,6 +42,20 @@ struct Effort {
   int64_t network_bytes = 0;  ///< sent to other hosts
   int64_t shelf_bytes = 0;
   int64_t temporary_bytes = 0;  ///< that a library allocates meanwhile; on the CPU, for each thread
+  bool in_fp8 = false;
+};
+
+/// Text that is made only if someone asks for it, during the call that takes it.
+using LazyText = std::function<std::string()>;
+
+/// What a piece of work is.
+struct WorkItem {
+  enum class Kind { product, attention, fused, copy, collective, wait, other };
+  Kind kind = Kind::other;
+  LazyText name;
+  Effort effort;
+  /// Bytes that are equal only for work that does the same. Absent for work that must not be replayed.
+  LazyText operands;
 };
 
 /// A queue of work that runs in order, beside the host. Memory that the work names must live until it has run.
@@ -48,6 +66,24 @@ class Stream {
   /// On the CPU, `work` runs later on the stream's thread. On CUDA it runs at once with this stream current, and
   /// launches kernels. A dry stream drops it.
   virtual void submit(std::function<void()> work) = 0;
+
+  /// Rehearses or submits work that is known.
+  virtual void launch(const WorkItem& item, std::function<void()> work) {
+    if (!rehearse(item.effort)) submit(std::move(work));
+  }
+
+  /// Runs `body`, which queues one instruction of a program on any of the device's streams. For the compute stream.
+  virtual void perform(const LazyText& /*name*/, const std::function<void()>& body) { body(); }
+  /// Runs `body` within a range that NVIDIA's profilers show.
+  virtual void annotate(const std::string& /*name*/, const std::function<void()>& body) { body(); }
+
+  /// Returns work that does all of `works`, as often as it is submitted: on CUDA, a graph. Nothing runs yet, and the
+  /// stream stays usable if this throws. Each of the works has been submitted before, so libraries have set it up.
+  virtual std::function<void()> capture(const std::vector<std::function<void()>>& works) {
+    return [works] {
+      for (const auto& work : works) work();
+    };
+  }
 
   /// Runs `work` on the host when the stream gets there. It makes no CUDA calls.
   virtual void call(std::function<void()> work) = 0;
@@ -60,6 +96,8 @@ class Stream {
   virtual void fill(void* to, uint8_t byte, int64_t bytes) = 0;
 
   virtual Event record() = 0;
+  /// An event that notes when it passes.
+  virtual Event stamp() { return record(); }
   /// Later work of this stream waits for `event`. The host does not.
   virtual void wait(const Event& event) = 0;
 

@@ -1,16 +1,90 @@
 #include "kernels/kernels.h"
 
+#include <cxxabi.h>
+
+#include <cstdlib>
+#include <utility>
+
 #include "base/error.h"
 #include "kernels/cpu/backend.h"
 #include "kernels/cuda/backend.h"
+#include "kernels/traffic.h"
 
 namespace trainer {
 namespace {
 
-Effort effort_of(const Attention& a, int products, const Backend& backend) {
-  const int64_t seen = std::min(a.keys.longest / 2 + 64, a.window > 0 ? a.window + 128 : INT64_MAX);
-  return {.attention_flops = 2.0 * products * static_cast<double>(a.q.size()) * static_cast<double>(seen),
-          .temporary_bytes = backend.attention_bytes(a)};
+/// The gaps between members hold whatever was there before. Left in, they only make equal work look different.
+template <class T>
+std::string bytes_of(T value) {
+  static_assert(std::is_trivially_copyable_v<T>);
+#if __has_builtin(__builtin_clear_padding)
+  __builtin_clear_padding(&value);
+#endif
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+std::string fused_name(const Op& op) {
+  const char* mangled = std::visit([](const auto& kernel) { return typeid(kernel).name(); }, op);
+  const std::unique_ptr<char, void (*)(void*)> whole(abi::__cxa_demangle(mangled, nullptr, nullptr, nullptr),
+                                                     std::free);
+  const std::string name = whole.get();
+  return name.substr(name.rfind(':') + 1);
+}
+
+/// As BLAS has it: M x N x K, and for each factor whether it is transposed.
+std::string product_name(const Product& p) {
+  return std::format("product {}x{}x{} {}{} {}{}", p.out.rows, p.out.cols, p.left.cols(), p.left.transposed ? 'T' : 'N',
+                     p.right.transposed ? 'T' : 'N', name_of(p.left.matrix.type), p.accumulate ? " +=" : "");
+}
+
+Attention& forward_of(Attention& work) { return work; }
+Attention& forward_of(AttentionBackward& work) { return work.forward; }
+
+/// The pairs of a query and a key that it sees. A rehearsal knows only the longest sequence, and counts whole tiles.
+double pairs_of(const Attention& a) {
+  if (a.queries.on_host == nullptr) {
+    return static_cast<double>(a.q.rows * std::min(a.keys.longest / 2 + 64, a.window > 0 ? a.window + 128 : INT64_MAX));
+  }
+  const auto among_first = [&](int64_t keys) {
+    const int64_t seen = a.window > 0 ? std::min(keys, a.window) : keys;
+    return seen * (seen + 1) / 2 + (keys - seen) * seen;
+  };
+  int64_t pairs = 0;
+  for (int64_t i = 0; i < a.queries.count(); ++i)
+    pairs += among_first(a.keys[i].size()) - among_first(a.keys[i].size() - a.queries[i].size());
+  return static_cast<double>(pairs);
+}
+
+bool is_even(const Attention& a, int64_t length) {
+  return a.queries.longest == length && a.q.rows == a.queries.count() * length && a.k.rows == a.q.rows &&
+         (a.window == 0 || a.window >= length);
+}
+
+/// The work takes its own copy of the host's boundaries: it is their values that decide what it does.
+template <class Work>
+void launch_attention(Stream& stream, const Backend& backend, Work work, void (*run)(const Work&)) {
+  constexpr bool is_forward = std::is_same_v<Work, Attention>;
+  Attention& a = forward_of(work);
+  const Effort effort{.attention_flops = (is_forward ? 4 : 10) * static_cast<double>(a.q.cols) * pairs_of(a),
+                      .temporary_bytes = backend.attention_bytes(a)};
+  std::vector<int32_t> starts;
+  for (Boundaries* boundaries : {&a.queries, &a.keys}) {
+    if (const int32_t* first = std::exchange(boundaries->on_host, nullptr))
+      starts.insert(starts.end(), first, first + boundaries->count() + 1);
+  }
+  const auto name = [&] {
+    return std::format("attention{} {}x{}x{}", is_forward ? "" : " backward", a.q.rows, a.heads(), a.head_size);
+  };
+  const auto operands = [&] {
+    return (bytes_of(run) + bytes_of(work)).append(reinterpret_cast<const char*>(starts.data()), 4 * starts.size());
+  };
+  stream.launch({WorkItem::Kind::attention, name, effort, operands}, [work, run, starts] {
+    Work whole = work;
+    Attention& own = forward_of(whole);
+    own.queries.on_host = starts.data();
+    own.keys.on_host = starts.data() + own.queries.count() + 1;
+    run(whole);
+  });
 }
 
 /// LibTorch's results, and their sums in fp32. Its memory-efficient kernel also copies the operands.
@@ -24,7 +98,9 @@ Backend backend_of(DeviceKind kind) {
             cpu::attention_bytes};
   }
 #ifdef TRAINER_CUDA
-  return {cuda::run, cuda::multiply, cuda::attend, cuda::attend_backward, gpu_attention_bytes};
+  return {cuda::run,           cuda::multiply,
+          cuda::attend,        cuda::attend_backward,
+          gpu_attention_bytes, {cuda::attend_by_cudnn, cuda::attend_backward_by_cudnn}};
 #else
   return {.attention_bytes = gpu_attention_bytes};  // enough for a dry device
 #endif
@@ -33,11 +109,12 @@ Backend backend_of(DeviceKind kind) {
 void Kernels::run(const Op& op) const {
   const op::Extent extent = std::visit([](const auto& kernel) { return kernel.extent(); }, op);
   if (extent.rows <= 0 || extent.cols <= 0) return;
-  // A kernel moves about this much for each element, and the optimizer's that much.
-  if (stream_->rehearse(
-          {.memory_bytes = extent.rows * extent.cols * (std::holds_alternative<op::Update>(op) ? 28 : 7)}))
-    return;
-  stream_->submit([op, fused = backend_.fused, handle = stream_->handle()] { fused(op, handle); });
+  const auto operands = [&] {
+    return bytes_of(backend_.fused) + bytes_of(op.index()) +
+           std::visit([](const auto& kernel) { return bytes_of(kernel); }, op);
+  };
+  stream_->launch({WorkItem::Kind::fused, [&] { return fused_name(op); }, {.memory_bytes = traffic_of(op)}, operands},
+                  [op, fused = backend_.fused, handle = stream_->handle()] { fused(op, handle); });
 }
 
 void Kernels::multiply(const Product& product) const {
@@ -47,23 +124,28 @@ void Kernels::multiply(const Product& product) const {
   ensure(left.matrix.type == right.matrix.type, "a product's factors have one type");
   if (out.size() == 0) return;
   const Effort effort{.product_flops = 2 * static_cast<double>(out.size()) * static_cast<double>(left.cols()),
-                      .shortest_edge = std::min({out.rows, out.cols, left.cols()})};
-  if (stream_->rehearse(effort)) return;
+                      .shortest_edge = std::min({out.rows, out.cols, left.cols()}),
+                      .in_fp8 = left.matrix.type == DType::e4m3};
   if (left.cols() > 0) {
-    stream_->submit([product, run = backend_.product] { run(product); });
+    const auto operands = [&] { return bytes_of(backend_.product) + bytes_of(product); };
+    stream_->launch({WorkItem::Kind::product, [&] { return product_name(product); }, effort, operands},
+                    [product, run = backend_.product] { run(product); });
   } else if (!accumulate) {
     zero(out);
   }
 }
 
 void Kernels::attend(const Attention& attention) const {
-  if (attention.q.rows == 0 || stream_->rehearse(effort_of(attention, 2, backend_))) return;
-  stream_->submit([attention, run = backend_.attention] { run(attention); });
+  if (attention.q.rows == 0) return;
+  const bool even = is_even(attention, backend_.even.length);
+  launch_attention(*stream_, backend_, attention, even ? backend_.even.attention : backend_.attention);
 }
 
 void Kernels::attend_backward(const AttentionBackward& attention) const {
-  if (attention.d_q.rows == 0 || stream_->rehearse(effort_of(attention.forward, 5, backend_))) return;
-  stream_->submit([attention, run = backend_.attention_backward] { run(attention); });
+  if (attention.d_q.rows == 0) return;
+  const bool even = is_even(attention.forward, backend_.even.length);
+  launch_attention(*stream_, backend_, attention,
+                   even ? backend_.even.attention_backward : backend_.attention_backward);
 }
 
 void Kernels::copy(const Tensor& to, const Tensor& from) const {

@@ -13,6 +13,14 @@ struct Backend {
   void (*attention_backward)(const AttentionBackward& attention);
   /// The memory that attention takes outside the arena, called at any time.
   int64_t (*attention_bytes)(const Attention& attention) = [](const Attention&) { return int64_t{0}; };
+
+  /// A second kind of attention, which takes over where every sequence has `length` tokens and sees all before them.
+  struct Even {
+    void (*attention)(const Attention& attention) = nullptr;
+    void (*attention_backward)(const AttentionBackward& attention) = nullptr;
+    int64_t length = 0;  ///< 0: never
+  };
+  Even even;
 };
 
 Backend backend_of(DeviceKind kind);

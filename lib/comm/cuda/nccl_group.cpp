@@ -35,17 +35,17 @@ class NcclGroup : public Group {
   ~NcclGroup() override { ncclCommDestroy(communicator_); }
 
   void all_gather(Stream& stream, const Tensor& whole, const Tensor& part) override {
-    queue(stream, part, "gather", [&](cudaStream_t on) {
+    queue(stream, whole, "all_gather", [&](cudaStream_t on) {
       return ncclAllGather(part.data, whole.data, part.bytes(), ncclUint8, communicator_, on);
     });
   }
   void reduce_scatter(Stream& stream, const Tensor& part, const Tensor& whole) override {
-    queue(stream, part, "reduce", [&](cudaStream_t on) {
+    queue(stream, whole, "reduce_scatter", [&](cudaStream_t on) {
       return ncclReduceScatter(whole.data, part.data, part.size(), type_of(part), ncclSum, communicator_, on);
     });
   }
   void all_reduce(Stream& stream, const Tensor& tensor) override {
-    queue(stream, tensor, "reduce", [&](cudaStream_t on) {
+    queue(stream, tensor, "all_reduce", [&](cudaStream_t on) {
       return ncclAllReduce(tensor.data, tensor.data, tensor.size(), type_of(tensor), ncclSum, communicator_, on);
     });
   }
@@ -64,7 +64,10 @@ class NcclGroup : public Group {
   void queue(Stream& stream, const Tensor& tensor, const char* action, Function call) {
     if (tensor.size() == 0) return;
     // The first call of each kind blocks while the members connect.
-    ranks_.await([&] { stream.submit([&] { check(call(static_cast<cudaStream_t>(stream.handle())), action); }); });
+    ranks_.await([&] {
+      stream.launch(collective(action, tensor),
+                    [&] { check(call(static_cast<cudaStream_t>(stream.handle())), action); });
+    });
   }
 
   Ranks ranks_;

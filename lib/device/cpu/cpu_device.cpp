@@ -2,6 +2,8 @@
 #include <pmmintrin.h>
 #include <sys/mman.h>
 
+#include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstring>
 #include <deque>
@@ -87,9 +89,13 @@ class Queue {
 struct Ticket : Event::Marker {
   Ticket(std::shared_ptr<Queue> of, int64_t number) : queue(std::move(of)), count(number) {}
   void synchronize() override { queue->finish(count); }
+  double seconds_since(const Marker& earlier) const override {
+    return std::chrono::duration<double>(*passed - *static_cast<const Ticket&>(earlier).passed).count();
+  }
 
   std::shared_ptr<Queue> queue;
   int64_t count;
+  std::shared_ptr<std::chrono::steady_clock::time_point> passed;  ///< of a stamp
 };
 
 /// Denormal numbers, which softmax produces in bulk, are a hundred times slower on some CPUs.
@@ -121,6 +127,13 @@ class CpuStream : public Stream {
     if (bytes > 0) submit([=] { std::memset(to, byte, bytes); });
   }
   Event record() override { return Event(std::make_shared<Ticket>(queue_, queue_->pushed())); }
+  Event stamp() override {
+    const auto passed = std::make_shared<std::chrono::steady_clock::time_point>();
+    submit([passed] { *passed = std::chrono::steady_clock::now(); });
+    const auto ticket = std::make_shared<Ticket>(queue_, queue_->pushed());
+    ticket->passed = passed;
+    return Event(ticket);
+  }
   void wait(const Event& event) override {
     if (event.marker() != nullptr) submit([event] { event.synchronize(); });
   }
@@ -144,6 +157,7 @@ class CpuDevice : public Device {
   std::string name() const override { return std::format("CPU, {} thread{}", threads_, threads_ == 1 ? "" : "s"); }
   int threads() const override { return threads_; }
   bool poisons_released_memory() const override { return pacing_ != Pacing::threads; }
+  int64_t allocations() const override { return allocations_; }
   int64_t available_memory() const override { return machine::available_memory(); }
   int64_t peak_memory() const override { return machine::peak_resident_memory(); }
 
@@ -151,6 +165,7 @@ class CpuDevice : public Device {
     const size_t length = std::max<int64_t>(bytes, 1);
     void* memory = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) throw Error("cannot allocate {} of host memory", format_bytes(bytes));
+    ++allocations_;
     madvise(memory, length, MADV_HUGEPAGE);
     if (poisons_released_memory()) std::memset(memory, 0xFF, length);
     return {static_cast<std::byte*>(memory), [length](std::byte* data) { munmap(data, length); }};
@@ -159,6 +174,7 @@ class CpuDevice : public Device {
  private:
   int threads_;
   Pacing pacing_;
+  std::atomic<int64_t> allocations_ = 0;
 };
 
 }  // namespace

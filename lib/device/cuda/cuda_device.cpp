@@ -1,16 +1,33 @@
 #include "device/cuda/cuda_device.h"
 
 #include <ATen/Context.h>
+#include <ATen/cuda/CUDAGraph.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 #include <cuda_runtime_api.h>
+#include <torch/csrc/profiler/stubs/base.h>
 
+#include <atomic>
 #include <mutex>
 
 #include "base/error.h"
 
 namespace trainer {
 namespace {
+
+namespace cache = c10::cuda::CUDACachingAllocator;
+
+/// Of the current GPU.
+int64_t free_memory() {
+  size_t free = 0;
+  size_t total = 0;
+  check_cuda(cudaMemGetInfo(&free, &total), "query the GPU's memory");
+  return static_cast<int64_t>(free);
+}
+
+/// LibTorch's other allocator, which PYTORCH_CUDA_ALLOC_CONF can choose, has no pools like this one's.
+bool has_native_cache() { return cache::name() == "native"; }
 
 /// What a function that a stream ran on the host threw. Whoever next waits for any stream gets it.
 struct HostFailure {
@@ -34,8 +51,9 @@ struct HostCall {
 };
 
 struct CudaMarker : Event::Marker {
-  CudaMarker(cudaStream_t stream, std::shared_ptr<HostFailure> of_device) : failure(std::move(of_device)) {
-    check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync), "create an event");
+  CudaMarker(cudaStream_t stream, unsigned flags, std::shared_ptr<HostFailure> of_device)
+      : failure(std::move(of_device)) {
+    check_cuda(cudaEventCreateWithFlags(&event, flags | cudaEventBlockingSync), "create an event");
     check_cuda(cudaEventRecord(event, stream), "record an event");
   }
   CudaMarker(const CudaMarker&) = delete;
@@ -46,6 +64,11 @@ struct CudaMarker : Event::Marker {
     check_cuda(cudaEventSynchronize(event), "finish queued work");
     const std::lock_guard lock(failure->mutex);
     if (failure->thrown) std::rethrow_exception(failure->thrown);
+  }
+  double seconds_since(const Marker& earlier) const override {
+    float milliseconds = 0;
+    check_cuda(cudaEventElapsedTime(&milliseconds, static_cast<const CudaMarker&>(earlier).event, event), "time work");
+    return milliseconds / 1e3;
   }
 
   std::shared_ptr<HostFailure> failure;
@@ -74,10 +97,8 @@ class CudaStream : public Stream {
   void fill(void* to, uint8_t byte, int64_t bytes) override {
     if (bytes > 0) submit([&] { check_cuda(cudaMemsetAsync(to, byte, bytes, stream_), "fill memory"); });
   }
-  Event record() override {
-    const c10::cuda::CUDAStreamGuard guard(stream_);
-    return Event(std::make_shared<CudaMarker>(stream_, failure_));
-  }
+  Event record() override { return mark(cudaEventDisableTiming); }
+  Event stamp() override { return mark(cudaEventDefault); }
   void wait(const Event& event) override {
     if (const auto* marker = dynamic_cast<CudaMarker*>(event.marker())) {
       submit([&] { check_cuda(cudaStreamWaitEvent(stream_, marker->event, 0), "wait for an event"); });
@@ -85,9 +106,59 @@ class CudaStream : public Stream {
   }
   void* handle() const override { return stream_.stream(); }
 
+  void annotate(const std::string& name, const std::function<void()>& body) override {
+    const auto* nvtx = torch::profiler::impl::cudaStubs();
+    if (!nvtx->enabled()) return body();
+    nvtx->rangePush(name.c_str());
+    body();
+    nvtx->rangePop();
+  }
+
+  // LibTorch's own graph class adds what its random numbers need, and our work draws none from it.
+  std::function<void()> capture(const std::vector<std::function<void()>>& works) override {
+    if (!has_native_cache()) throw Error("PYTORCH_CUDA_ALLOC_CONF names the allocator {}", cache::name());
+    if (captured_bytes_ >= capture_bytes) throw Error("they have filled their {}", format_bytes(capture_bytes));
+    const c10::cuda::CUDAStreamGuard guard(stream_);
+    const int64_t free_before = free_memory();
+    cudaGraphExec_t instance = nullptr;
+    check_cuda(cudaGraphInstantiateWithFlags(&instance, graph_of(works).get(), 0), "instantiate a graph");
+    const std::shared_ptr<CUgraphExec_st> owned(instance, cudaGraphExecDestroy);
+    check_cuda(cudaGraphUpload(instance, stream_), "upload a graph");
+    captured_bytes_ += std::max<int64_t>(free_before - free_memory(), 0);
+    return [owned, stream = stream_.stream()] { check_cuda(cudaGraphLaunch(owned.get(), stream), "launch a graph"); };
+  }
+
  private:
+  Event mark(unsigned flags) {
+    const c10::cuda::CUDAStreamGuard guard(stream_);
+    const std::lock_guard lock(capturing_);
+    return Event(std::make_shared<CudaMarker>(stream_, flags, failure_));
+  }
+
+  std::shared_ptr<CUgraph_st> graph_of(const std::vector<std::function<void()>>& works) {
+    const std::lock_guard lock(capturing_);
+    // In this mode other threads may go on waiting for events.
+    check_cuda(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal), "begin a capture");
+    std::exception_ptr thrown;
+    try {
+      for (const auto& work : works) work();
+    } catch (...) {
+      thrown = std::current_exception();
+    }
+    cudaGraph_t graph = nullptr;
+    const cudaError_t status = cudaStreamEndCapture(stream_, &graph);
+    std::shared_ptr<CUgraph_st> owned;
+    if (graph != nullptr) owned.reset(graph, cudaGraphDestroy);
+    cudaGetLastError();  // or the next launch would be blamed
+    if (thrown) std::rethrow_exception(thrown);
+    check_cuda(status, "end a capture");
+    return owned;
+  }
+
   c10::cuda::CUDAStream stream_;
   std::shared_ptr<HostFailure> failure_;
+  std::mutex capturing_;  ///< keeps the watchdog's events out of a graph
+  int64_t captured_bytes_ = 0;
 };
 
 class CudaDevice : public Device {
@@ -97,13 +168,29 @@ class CudaDevice : public Device {
     check_cuda(cudaGetDeviceProperties(&properties_, gpu), "query the GPU");
     // LibTorch starts its allocator with the first tensor that it owns, but cuBLAS's workspace is needed before that.
     at::globalContext().lazyInitDevice(at::kCUDA);
-    for (size_t i = 0; i < streams_.size(); ++i)
-      streams_[i] = std::make_unique<CudaStream>(gpu, i == 1 || i == 5, failure_);
+    for (size_t i = 0; i < streams_.size(); ++i) {
+      const auto lane = static_cast<Lane>(i);
+      streams_[i] = std::make_unique<CudaStream>(gpu, lane == Lane::transfer || lane == Lane::exchange, failure_);
+    }
+    // A graph holds the addresses of its temporaries, and LibTorch never gives a private pool back while it is in use.
+    // Graphs and plain launches can share one, since no temporary outlives its kernel and one stream runs them all.
+    if (has_native_cache()) {
+      cache::beginAllocateToPool(gpu, pool_, [own = compute().handle()](cudaStream_t stream) { return stream == own; });
+    }
+  }
+  CudaDevice(const CudaDevice&) = delete;
+  CudaDevice& operator=(const CudaDevice&) = delete;
+  ~CudaDevice() override {
+    drain();
+    if (!has_native_cache()) return;
+    cache::endAllocateToPool(gpu_, pool_);
+    cache::releasePool(gpu_, pool_);
   }
 
   DeviceKind kind() const override { return DeviceKind::cuda; }
   std::string name() const override { return properties_.name; }
   bool has_bf16() const override { return properties_.major >= 8; }
+  bool has_fp8() const override { return properties_.major * 10 + properties_.minor >= 89; }
 
   Buffer allocate(int64_t bytes, Tier tier) override {
     const c10::cuda::CUDAGuard guard(gpu_);
@@ -114,16 +201,27 @@ class CudaDevice : public Device {
       const char* reason = cudaGetErrorString(cudaGetLastError());
       throw Error("cannot allocate {} of {} memory: {}", format_bytes(bytes), pinned ? "pinned" : "GPU", reason);
     }
+    ++allocations_;
     return {static_cast<std::byte*>(memory),
             [pinned](std::byte* data) { pinned ? cudaFreeHost(data) : cudaFree(data); }};
   }
 
+  /// LibTorch keeps what is freed, and cuts later tensors from it: those above a mebibyte from large blocks, and the
+  /// others from small ones. cuBLAS's workspaces come from there too.
+  void reserve_temporaries(int64_t bytes) override {
+    constexpr int64_t mebibyte = 1 << 20;
+    compute().submit([&] {
+      std::array<c10::DataPtr, 16> small;
+      for (c10::DataPtr& block : small) block = cache::get()->allocate(mebibyte);
+      cache::get()->allocate(bytes + 96 * mebibyte).clear();
+    });
+  }
+
+  int64_t allocations() const override { return allocations_ + cache::getDeviceStats(gpu_).num_device_alloc; }
+
   int64_t available_memory() const override {
     const c10::cuda::CUDAGuard guard(gpu_);
-    size_t free = 0;
-    size_t total = 0;
-    check_cuda(cudaMemGetInfo(&free, &total), "query the GPU's memory");
-    return static_cast<int64_t>(free);
+    return free_memory();
   }
 
   /// Nothing is freed during a run, by us or by LibTorch's cache, so what the card holds now is its peak.
@@ -132,6 +230,8 @@ class CudaDevice : public Device {
  private:
   c10::DeviceIndex gpu_;
   cudaDeviceProp properties_{};
+  c10::MempoolId_t pool_ = at::cuda::graph_pool_handle();
+  std::atomic<int64_t> allocations_ = 0;
   std::shared_ptr<HostFailure> failure_ = std::make_shared<HostFailure>();
 };
 
@@ -148,6 +248,7 @@ std::string why_no_gpu(cudaError_t status) {
 
 void check_cuda(int status, const char* action) {
   if (status != cudaSuccess) {
+    cudaGetLastError();  // a caller may carry on
     throw Error("CUDA failed to {}: {}", action, cudaGetErrorString(static_cast<cudaError_t>(status)));
   }
 }

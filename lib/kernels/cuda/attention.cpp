@@ -1,7 +1,11 @@
 // LibTorch's flash attention takes all sequences in one call. Its memory-efficient kernel, called per sequence, serves
-// what flash cannot: fp32, cards before Ampere, and odd head sizes. Both return new tensors, which are copied out.
+// what flash cannot: fp32, cards before Ampere, and odd head sizes. cuDNN takes sequences of one length. All three
+// return new tensors, which are copied out.
 
 #include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/native/transformers/cuda/sdp_utils.h>
+#include <ATen/ops/_cudnn_attention_backward.h>
+#include <ATen/ops/_cudnn_attention_forward.h>
 #include <ATen/ops/_efficient_attention_backward.h>
 #include <ATen/ops/_efficient_attention_forward.h>
 #include <ATen/ops/_flash_attention_backward.h>
@@ -10,7 +14,9 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAStream.h>
 
+#include "base/error.h"
 #include "kernels/aten_view.h"
 #include "kernels/cuda/backend.h"
 
@@ -33,11 +39,42 @@ bool flash_serves(const Attention& a) {
          at::cuda::getCurrentDeviceProperties()->major >= 8;
 }
 
-/// Flash reads its operands in place, 16 bytes at a time. A projection of odd width leaves them unaligned.
-at::Tensor flash_operand(const Tensor& tensor, const Attention& a) {
-  const bool aligned = reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0 && tensor.stride % head_alignment == 0;
-  return aligned ? heads_of(tensor, a) : heads_of(tensor, a).clone(at::MemoryFormat::Contiguous);
+/// LibTorch's copy moves one element at a time between tensors with gaps, where ours moves 16 bytes.
+void copy(const Tensor& to, const Tensor& from) {
+  run(op::Combine{.out = to, .x = from}, c10::cuda::getCurrentCUDAStream().stream());
 }
+
+/// `result` is [tokens, heads, head size], with or without a dimension for sequences in front.
+void store(const Tensor& tensor, const at::Tensor& result, Range rows) {
+  const at::Tensor dense = result.contiguous();
+  copy(tensor.row_range(rows), Tensor::dense(dense.data_ptr(), tensor.type, tensor.rows, tensor.cols).row_range(rows));
+}
+
+at::Tensor dense_copy(const Tensor& tensor, const Attention& a) {
+  at::Tensor dense = at::empty({tensor.rows, tensor.cols / a.head_size, a.head_size}, view(tensor).options());
+  copy(Tensor::dense(dense.data_ptr(), tensor.type, tensor.rows, tensor.cols), tensor);
+  return dense;
+}
+
+/// Flash and cuDNN read Q, K and V in place, 16 bytes at a time. A projection of odd width leaves them unaligned.
+at::Tensor aligned(const Tensor& tensor, const Attention& a) {
+  const bool is_aligned = reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0 && tensor.stride % head_alignment == 0;
+  return is_aligned ? heads_of(tensor, a) : dense_copy(tensor, a);
+}
+
+/// The output and its gradient must have no gaps. Flash would copy them itself; and LibTorch files cuDNN's plans under
+/// the strides of Q, K and V alone, so it would reuse a plan for other strides of these two.
+at::Tensor gapless(const Tensor& tensor, const Attention& a) {
+  return tensor.stride == tensor.cols ? aligned(tensor, a) : dense_copy(tensor, a);
+}
+
+/// [tokens, heads, head size] as [sequences, heads, length, head size]
+at::Tensor batched(const at::Tensor& heads, const Attention& a) {
+  return heads.unflatten(0, {a.queries.count(), a.queries.longest}).transpose(1, 2);
+}
+
+/// [sequences, heads, length, 1]
+at::Tensor batched_log_sums(const Attention& a) { return batched(view(a.log_sums).t().unsqueeze(2), a); }
 
 std::optional<int64_t> keys_before(const Attention& a) {
   return a.window > 0 ? std::optional(a.window - 1) : std::nullopt;
@@ -69,14 +106,64 @@ void store_efficient(const Tensor& tensor, Range rows, const at::Tensor& result,
   own.copy_(grouped(result, own, a).sum(2));
 }
 
+/// Flash's scratch has 128 spare rows for each sequence, so it gets only as many at once as double that scratch.
+void flash_backward(const AttentionBackward& backward) {
+  const Attention& a = backward.forward;
+  // The generator's state is read only with dropout.
+  const at::Tensor no_state = at::empty({2}, view(a.q).options().dtype(at::kUInt64));
+  const std::array in{gapless(backward.d_out, a), aligned(a.q, a), aligned(a.k, a), aligned(a.v, a), gapless(a.out, a)};
+  const int64_t most = ceil_div(a.q.rows, 128);
+  for (int64_t first = 0; first < a.queries.count(); first += most) {
+    const int64_t count = std::min(most, a.queries.count() - first);
+    const at::Tensor starts = starts_of(a.queries).narrow(0, first, count + 1);
+    const auto [d_q, d_k, d_v] = at::_flash_attention_backward(
+        in[0], in[1], in[2], in[3], in[4], view(a.log_sums), starts, starts, a.queries.longest, a.queries.longest, 0.0,
+        true, no_state, no_state, a.scale(), keys_before(a), keys_after(a));
+    const Range rows{a.queries[first].begin, a.queries[first + count - 1].end};
+    store(backward.d_q, d_q, rows);
+    store(backward.d_k, d_k, rows);
+    store(backward.d_v, d_v, rows);
+  }
+}
+
 }  // namespace
+
+void attend_by_cudnn(const Attention& a) {
+  const sdp::sdp_params call{
+      batched(aligned(a.q, a), a), batched(aligned(a.k, a), a), batched(aligned(a.v, a), a), std::nullopt, 0.0, true,
+      a.heads() != a.kv_heads()};
+  // LibTorch knows which versions of cuDNN have faults on which cards.
+  if (!sdp::can_use_cudnn_attention(call, false)) {
+    throw Error("LibTorch does not offer it on this GPU for heads of {} in {}", a.head_size, name_of(a.q.type));
+  }
+  const auto result =
+      at::_cudnn_attention_forward(call.query, call.key, call.value, std::nullopt, std::nullopt, std::nullopt,
+                                   a.queries.longest, a.queries.longest, true, 0.0, true, false, a.scale());
+  store(a.out, std::get<0>(result).transpose(1, 2), {0, a.q.rows});
+  const at::Tensor log_sums = batched_log_sums(a);
+  log_sums.copy_(std::get<1>(result).reshape(log_sums.sizes()));
+}
+
+void attend_backward_by_cudnn(const AttentionBackward& backward) {
+  const Attention& a = backward.forward;
+  const at::Tensor own = batched_log_sums(a);
+  const at::Tensor log_sums = at::empty(own.sizes(), own.options()).copy_(own);
+  const at::Tensor no_state = at::empty({}, own.options().dtype(at::kLong));
+  const auto [d_q, d_k, d_v] = at::_cudnn_attention_backward(
+      batched(gapless(backward.d_out, a), a), batched(aligned(a.q, a), a), batched(aligned(a.k, a), a),
+      batched(aligned(a.v, a), a), batched(gapless(a.out, a), a), log_sums, no_state, no_state, {}, {}, {},
+      a.queries.longest, a.queries.longest, 0.0, true, a.scale());
+  store(backward.d_q, d_q.transpose(1, 2), {0, a.q.rows});
+  store(backward.d_k, d_k.transpose(1, 2), {0, a.q.rows});
+  store(backward.d_v, d_v.transpose(1, 2), {0, a.q.rows});
+}
 
 void attend(const Attention& a) {
   if (flash_serves(a)) {
     const auto result = at::_flash_attention_forward(
-        flash_operand(a.q, a), flash_operand(a.k, a), flash_operand(a.v, a), starts_of(a.queries), starts_of(a.keys),
-        a.queries.longest, a.keys.longest, 0.0, true, false, a.scale(), keys_before(a), keys_after(a));
-    heads_of(a.out, a).copy_(std::get<0>(result));
+        aligned(a.q, a), aligned(a.k, a), aligned(a.v, a), starts_of(a.queries), starts_of(a.keys), a.queries.longest,
+        a.keys.longest, 0.0, true, false, a.scale(), keys_before(a), keys_after(a));
+    store(a.out, std::get<0>(result), {0, a.q.rows});
     view(a.log_sums).copy_(std::get<1>(result).reshape({a.heads(), a.q.rows}));
     return;
   }
@@ -93,18 +180,7 @@ void attend(const Attention& a) {
 
 void attend_backward(const AttentionBackward& backward) {
   const Attention& a = backward.forward;
-  if (flash_serves(a)) {
-    // The generator's state is read only with dropout.
-    const at::Tensor no_state = at::empty({2}, view(a.q).options().dtype(at::kUInt64));
-    const auto [d_q, d_k, d_v] = at::_flash_attention_backward(
-        flash_operand(backward.d_out, a), flash_operand(a.q, a), flash_operand(a.k, a), flash_operand(a.v, a),
-        flash_operand(a.out, a), view(a.log_sums), starts_of(a.queries), starts_of(a.keys), a.queries.longest,
-        a.keys.longest, 0.0, true, no_state, no_state, a.scale(), keys_before(a), keys_after(a));
-    heads_of(backward.d_q, a).copy_(d_q);
-    heads_of(backward.d_k, a).copy_(d_k);
-    heads_of(backward.d_v, a).copy_(d_v);
-    return;
-  }
+  if (flash_serves(a)) return flash_backward(backward);
   const at::Tensor no_state = at::empty({}, at::kLong);
   for (int64_t sequence = 0; sequence < a.queries.count(); ++sequence) {
     const Range rows = a.queries[sequence];

@@ -1,0 +1,44 @@
+#include "kernels/traffic.h"
+
+namespace trainer {
+namespace {
+
+/// A tensor that is read and written is named twice.
+int64_t total(std::initializer_list<Tensor> tensors) {
+  int64_t sum = 0;
+  for (const Tensor& tensor : tensors) sum += tensor ? tensor.bytes() : 0;
+  return sum;
+}
+
+int64_t elements(op::Extent extent) { return extent.rows * extent.cols; }
+
+int64_t bytes(const op::Combine& k) { return total({k.out, k.x, k.residual}); }
+int64_t bytes(const op::Activate& k) { return total({k.in.x, k.in.up, k.out}); }
+int64_t bytes(const op::ActivateBackward& k) { return total({k.in.x, k.in.up, k.d_out, k.d_x, k.d_up}); }
+int64_t bytes(const op::Rotate& k) { return 4 * elements(k.extent()) * size_of(k.x.type); }
+int64_t bytes(const op::Gather& k) { return k.out.bytes() * (k.accumulate ? 3 : 2); }
+int64_t bytes(const op::Scatter& k) { return k.x.bytes() + 2 * elements(k.extent()) * size_of(k.table.type); }
+int64_t bytes(const op::Normalize& k) {
+  return total({k.in.x, k.out, k.sum, k.sum && k.residual.data != k.in.x.data ? k.residual : Tensor{}});
+}
+int64_t bytes(const op::NormalizeBackward& k) { return total({k.in.x, k.d_out, k.d_residual, k.d_x}); }
+int64_t bytes(const op::SumColumns& k) { return total({k.d_out, k.norm.x, k.out}); }
+int64_t bytes(const op::SummarizeLogits& k) { return total({k.logits.values}); }
+int64_t bytes(const op::CrossEntropyBackward& k) { return 2 * total({k.logits.values}); }
+int64_t bytes(const op::Sum& k) { return total({k.x}); }
+int64_t bytes(const op::CopyMaster& k) { return total({k.master.weight, k.master.rest, k.values}); }
+int64_t bytes(const op::Update& k) {
+  return total({k.gradient}) + 2 * total({k.master.weight, k.master.rest, k.first_moment, k.second_moment});
+}
+int64_t bytes(const op::WidenNf4& k) { return total({k.codes, k.scales, k.out}); }
+
+/// Any other kernel counts as reading and writing one fp32 number for each element.
+int64_t bytes(const auto& k) { return 8 * elements(k.extent()); }
+
+}  // namespace
+
+int64_t traffic_of(const Op& op) {
+  return std::visit([](const auto& kernel) { return bytes(kernel); }, op);
+}
+
+}  // namespace trainer
