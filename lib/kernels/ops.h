@@ -2,9 +2,11 @@
 
 #include <variant>
 
+#include "kernels/formulas/clipping.h"
 #include "kernels/formulas/elementwise.h"
 #include "kernels/formulas/loss.h"
 #include "kernels/formulas/nf4.h"
+#include "kernels/formulas/noise.h"
 #include "kernels/formulas/norm.h"
 #include "kernels/formulas/optimizer.h"
 
@@ -13,7 +15,9 @@ namespace trainer {
 /// Every fused kernel. A back end visits this list, so a new formula needs no code in any of them.
 using Op = std::variant<op::Combine, op::Activate, op::ActivateBackward, op::Rotate, op::Gather, op::Scatter,
                         op::Normalize, op::NormalizeBackward, op::SumColumns, op::SummarizeLogits, op::JoinSummaries,
-                        op::CrossEntropyBackward, op::Sum, op::Decide, op::CopyMaster, op::Update, op::WidenNf4>;
+                        op::CrossEntropyBackward, op::Sum, op::Decide, op::CopyMaster, op::Update, op::WidenNf4,
+                        op::SumPairs, op::PickColumns, op::SumCrossTerms, op::SumRecords, op::ChooseFactors,
+                        op::ScaleRecords, op::AddClipped, op::AddNoise>;
 
 /// A factor of a matrix product.
 struct Factor {

@@ -172,6 +172,30 @@ void nf4(Bench& b) {
   b.kernels.run(op::WidenNf4{{}, codes, b.floats(2, edge), b.random(b.type, edge, edge)});
 }
 
+void clipping(Bench& b) {
+  const auto rows = static_cast<int32_t>(b.rows);
+  const Tensor starts = b.upload(std::vector<int32_t>{0, 1, 1, rows / 2, rows}, DType::int32);
+  const Tensor ids = b.indices(5);
+  const Tensor by_row = b.floats(1, b.rows, 1);
+  const auto tile = [&] { return b.floats(b.rows - 1, b.rows - 1, 0); };
+  b.kernels.run(op::SumPairs{{}, tile(), tile(), {}, {}, starts, 1, 1, by_row});
+  b.kernels.run(op::SumPairs{{}, {}, tile(), ids, {1, 4}, starts, 1, 1, by_row});
+  b.kernels.run(op::SumCrossTerms{{}, b.random(b.type, b.rows, b.cols, 0), b.floats(b.rows, b.cols, 0), by_row});
+  b.kernels.run(op::PickColumns{{}, b.random(b.type, 3, b.rows), b.random(b.type, 3, 3), ids, 1});
+  const Tensor squares = b.upload(std::vector<double>{NAN, 0, 0, 0}, DType::fp64);
+  const Tensor factors = b.floats(1, 4);
+  b.kernels.run(op::SumRecords{{}, squares, by_row, starts});
+  b.kernels.run(op::ChooseFactors{{}, factors, squares, starts, 1, 50});
+  b.kernels.run(op::ScaleRecords{{}, b.matrix(), b.matrix(), factors, starts});
+  b.kernels.run(op::ScaleRecords{{}, b.matrix(), {}, factors, starts});
+  b.kernels.run(op::AddClipped{{}, b.floats(1, b.cols), b.floats(4, b.cols), factors, true});
+}
+
+void noise(Bench& b) {
+  b.kernels.run(
+      op::AddNoise{{}, b.floats(b.rows, op::AddNoise::tile_size), 3, 2, {{1, 2, 3, 4, 5, 6, 7, 8}, {9, 10, 11}}});
+}
+
 void products(Bench& b) {
   constexpr int64_t width = 24;
   b.kernels.multiply({b.random(b.type, b.rows, width), {b.matrix()}, transposed(b.random(b.type, width, b.cols))});
@@ -226,7 +250,9 @@ std::vector<KernelCheck> check_kernels(Device& device, Backend backend, KernelSe
                           {"cross-entropy", cross_entropy},
                           {"optimizers", optimizers},
                           {"stochastic rounding", stochastic_rounding},
-                          {"NF4", nf4}};
+                          {"NF4", nf4},
+                          {"clipping", clipping},
+                          {"noise", noise}};
   if (set == KernelSet::all) cases.insert(cases.end(), {{"products", products}, {"attention", attention}});
 
   const auto host = open_cpu(1);

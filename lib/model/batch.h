@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "data/dataset.h"
@@ -7,11 +8,14 @@
 
 namespace trainer {
 
-/// What generation adds to a batch of one sequence.
+/// What generation adds to a batch: a cache for one sequence on one rank, or else `watch`, on any layout.
 struct Decoding {
   std::vector<Tensor> keys, values;  ///< per block, [context, key heads * head size]
   int64_t past = 0;                  ///< tokens that are already there
   Tensor logits;                     ///< receives the last token's, as fp32 [1, vocabulary]
+  /// Gets this tensor rank's logits of the tokens that have a target, a chunk at a time, with those tokens' serials.
+  /// It may queue reads of them on the compute stream.
+  std::function<void(const op::Logits&, const Tensor& serials)> watch;
 };
 
 /// How tensor ranks share a micro-batch's tokens between layers. The tokens are cut into pieces, each of which is

@@ -78,6 +78,7 @@ Tensor Head::score(const Pass& pass, const Tensor& normed, Goal goal) const {
     const auto chunk = [&](const Tensor& of) { return of.row_range(of.rows == count ? rows : Range{0, rows.size()}); };
     const op::Logits logits{chunk(buffer), pass.weight(bias), batch.targets.col_range(rows), first};
     projection.forward(pass, hidden.row_range(rows), serials, logits.values);
+    if (batch.decoding != nullptr) batch.decoding->watch(logits, serials);
     const Tensor joined = join(pass, logits);
     if (goal != Goal::loss) {
       pass.kernels.run(
@@ -102,7 +103,7 @@ Tensor Head::normalize(const Pass& pass, const Tensor& x, const Tensor& statisti
 
 void Head::forward(const Pass& pass, const Tensor& x, const Tensor& /*y*/) const {
   const Tensor normed = normalize(pass, x, norm.take_statistics(pass.scratch, x.rows, x.cols));
-  if (pass.batch.decoding == nullptr) {
+  if (pass.batch.decoding == nullptr || pass.batch.decoding->watch) {
     score(pass, normed, Goal::loss);
     return;
   }

@@ -50,7 +50,7 @@ void SelfAttention::forward(const Pass& pass, const Saved& saved, const Tensor& 
   rotate(pass, saved.qk, 1);
 
   Attention attention = describe(pass, saved, qkv, out);
-  if (const Decoding* decoding = pass.batch.decoding) {
+  if (const Decoding* decoding = pass.batch.decoding; decoding != nullptr && !decoding->watch) {
     const auto remember = [&](const Tensor& cache, const Tensor& fresh) {
       pass.kernels.copy(cache.row_range(Range{0, fresh.rows}.shifted(decoding->past)), fresh);
       return cache.row_range({0, decoding->past + fresh.rows});

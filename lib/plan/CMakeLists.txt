@@ -1,1 +1,1 @@
-trainer_library(plan PUBLIC trainer_state)
+trainer_library(plan PUBLIC trainer_state PRIVATE trainer_config)

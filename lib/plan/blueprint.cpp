@@ -22,25 +22,37 @@ Blueprint::Blueprint(Recipe given_recipe, const Layout& given_layout, int given_
   const std::vector<Range> stages = balance_stages(decoder, layout.mesh.pipeline, attention_flops);
   units = form_units(decoder, layout.unit, stages);
   place_units(units, layout.placement, stages);
+  for (Unit& unit : units) unit.gradient_outlasts_program = unit.offload != Offload::none || recipe.privacy;
   outline = outline_of(decoder, units, stages);
   for (int layer = 0; layer < outline.head(); ++layer) {
     outline.offloads_input[layer] = layout.placement.offload == Offload::all && recompute(layer) == Recompute::full;
   }
   layers = stages[place.pipeline];
   if (recipe.tuning.trains) training = make_program(outline, rhythm(Rhythm::Goal::train), place.pipeline);
+  if (recipe.privacy) accumulating = make_program(outline, rhythm(Rhythm::Goal::accumulate), place.pipeline);
   evaluation = make_program(outline, rhythm(Rhythm::Goal::evaluate), place.pipeline);
   draining = make_program(outline, rhythm(Rhythm::Goal::drain), place.pipeline);
 }
 
 const Program& Blueprint::program(Rhythm::Goal goal) const {
-  return goal == Rhythm::Goal::train ? training : goal == Rhythm::Goal::evaluate ? evaluation : draining;
+  return *std::array{&training, &evaluation, &draining, &accumulating}.at(static_cast<size_t>(goal));
 }
 
 Rhythm Blueprint::rhythm(Rhythm::Goal goal) const {
+  if (recipe.privacy && Rhythm::trains(goal)) {
+    const int round = std::min(layout.wave, micro_batches);
+    return {goal, round, layout.mesh.pipeline > 1 ? 1 : round, layout.schedule, true};
+  }
   // Evaluation keeps next to nothing of a micro-batch, so sharded weights can serve several at a time.
   constexpr int evaluation_wave = 4;
   const bool widens = goal == Rhythm::Goal::evaluate && units.front().gathers_weights && layout.mesh.pipeline == 1;
-  return {goal, micro_batches, widens ? std::max(layout.wave, evaluation_wave) : layout.wave, layout.schedule};
+  const int wave = recipe.privacy && layout.mesh.pipeline > 1 ? 1 : layout.wave;
+  return {goal, micro_batches, widens ? std::max(wave, evaluation_wave) : wave, layout.schedule};
+}
+
+int64_t Blueprint::rounds(int64_t sequences) const {
+  const int64_t each = layout.mesh.data() * layout.micro_batch_size * rhythm(Rhythm::Goal::train).micro_batches;
+  return std::max<int64_t>(1, ceil_div(sequences, each));
 }
 
 Recompute Blueprint::recompute(int layer) const {

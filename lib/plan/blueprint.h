@@ -30,6 +30,8 @@ struct Layout {
   PipelineSchedule schedule = PipelineSchedule::zero_bubble;
   int64_t logit_bytes = int64_t{128} << 20;
   int64_t piece_tokens = 512;  ///< the fewest that are worth a product of their own; see TokenShare
+  Clipping clipping = Clipping::defer;
+  int64_t clipping_tile = 128;  ///< the rows whose inner products are taken at once
 };
 
 /// What one rank will do, worked out without a device.
@@ -44,15 +46,18 @@ struct Blueprint {
   Outline outline;
   Range layers;  ///< of this rank's stage
 
-  /// The same in every step and on every rank: one that runs out of data runs empty micro-batches.
+  /// For a whole batch. The same on every rank: one that runs out of data runs empty micro-batches.
   int micro_batches;
   int64_t micro_batch_tokens;  ///< at most
   TokenShare token_share;
   Program training;  ///< empty if nothing is trained
   Program evaluation, draining;
+  Program accumulating;  ///< empty without privacy
 
   const Program& program(Rhythm::Goal goal) const;
   Rhythm rhythm(Rhythm::Goal goal) const;
+  /// The programs that a step of so many sequences takes. With privacy their number varies, and each runs one wave.
+  int64_t rounds(int64_t sequences) const;
   Recompute recompute(int layer) const;
 };
 

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/machine.h"
+#include "config/spelling.h"
 
 namespace trainer {
 namespace {
@@ -28,12 +29,24 @@ constexpr std::array gpus{
 constexpr double disk_speed = 2.5e9;    // one NVMe drive, shared by a host's ranks
 constexpr double network_speed = 50e9;  // 400 Gbit/s a host
 
-std::string lower_case(std::string text) {
-  std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  return text;
+const Gpu* find_gpu(const Hardware& hardware) {
+  const std::string name = lower_case(hardware.name);
+  const auto newest_first = std::find_if(gpus.rbegin(), gpus.rend(), [&](const Gpu& gpu) {
+    return name.find(gpu.in_driver_name) != std::string::npos &&
+           (gpu.name != "a100-40gb" || name.find("80gb") == std::string::npos);
+  });
+  return hardware.kind == DeviceKind::cpu || newest_first == gpus.rend() ? nullptr : &*newest_first;
 }
 
 }  // namespace
+
+std::optional<double> peak_flops(const Hardware& hardware, DType type) {
+  const Gpu* gpu = find_gpu(hardware);
+  // The table's H100 and H200 are the SXM boards.
+  const bool is_slower_board = hardware.name.find("H100 PCIe") != std::string::npos || hardware.name.ends_with("NVL");
+  if (gpu == nullptr || is_slower_board) return {};
+  return 1e12 * (type == DType::fp32 ? gpu->full_flops : gpu->half_flops);
+}
 
 Hardware named_hardware(const std::string& name, int ranks) {
   const std::string wanted = lower_case(name);
@@ -65,12 +78,8 @@ Speeds speeds_of(const Hardware& hardware, DType type, bool offloads_to_disk) {
     const double memory = std::min(12e9 * hardware.threads, 100e9 / hardware.ranks_per_host);
     return {products, 0.7 * products, 16, memory, 3e9, std::min(network, 1e9), offloads_to_disk ? disk : memory, 2e-6};
   }
-  const std::string name = lower_case(hardware.name);
-  const auto newest_first = std::find_if(gpus.rbegin(), gpus.rend(), [&](const Gpu& gpu) {
-    return name.find(gpu.in_driver_name) != std::string::npos &&
-           (gpu.name != "a100-40gb" || name.find("80gb") == std::string::npos);
-  });
-  const Gpu& gpu = newest_first == gpus.rend() ? gpus.front() : *newest_first;
+  const Gpu* known = find_gpu(hardware);
+  const Gpu& gpu = known != nullptr ? *known : gpus.front();
   const double products = 0.8e12 * (type == DType::fp32 ? gpu.full_flops : gpu.half_flops);
   return {products,
           0.45 * products,

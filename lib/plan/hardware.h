@@ -22,6 +22,9 @@ struct Hardware {
 /// `ranks` ranks on "cpu", which is this machine's, or on GPUs such as "a100-40gb", up to eight a host.
 Hardware named_hardware(const std::string& name, int ranks);
 
+/// The maker's FLOP/s for one rank's GPU. Absent for a CPU, and for a GPU that we don't know.
+std::optional<double> peak_flops(const Hardware& hardware, DType type);
+
 /// Typical sustained figures, for the estimate of speed. A GPU that we don't know counts as an A100.
 Speeds speeds_of(const Hardware& hardware, DType type, bool offloads_to_disk);
 

@@ -57,13 +57,16 @@ bool is_tied(const Outline& outline, int unit) {
 /// A gradient is reduced after its last contribution, and retired when the next reductions are due, which leaves it the
 /// time of one unit's backward pass. Returns the retirements that are left for the end.
 Program add_reductions(const Outline& outline, const Rhythm& rhythm, const Program& passes, Insertions& insertions) {
+  const bool ends_step = rhythm.goal == Rhythm::Goal::train;
+  const int wave = rhythm.clips_records ? rhythm.micro_batches : rhythm.wave;
   std::map<std::pair<int, int>, size_t> last_of_wave;
   std::map<int, size_t> last_of_step;
   for (size_t index = 0; index < passes.size(); ++index) {
     if (passes[index].action != Action::weight_gradient) continue;
     for (const int unit : outline.units_of[passes[index].subject]) {
-      if (!outline.units[unit].trains) continue;
-      last_of_wave[{unit, outline.units[unit].reduces_each_wave ? passes[index].micro_batch / rhythm.wave : 0}] = index;
+      const Outline::UnitTraits& traits = outline.units[unit];
+      if (!traits.trains || (!ends_step && !traits.reduces_each_wave)) continue;
+      last_of_wave[{unit, traits.reduces_each_wave ? passes[index].micro_batch / wave : 0}] = index;
       last_of_step[unit] = index;
     }
   }
@@ -76,7 +79,7 @@ Program add_reductions(const Outline& outline, const Rhythm& rhythm, const Progr
     here.insert(here.end(), retirements.begin(), retirements.end());
     retirements.clear();
     for (const int unit : units) {
-      const bool last = last_of_step[unit] == index;
+      const bool last = ends_step && last_of_step[unit] == index;
       here.push_back({last ? Action::reduce_last : Action::reduce, unit});
       if (!last || !is_tied(outline, unit)) retirements.push_back({Action::retire, unit});
     }
@@ -235,16 +238,16 @@ Program make_program(const Outline& outline, const Rhythm& rhythm, int stage) {
     program.push_back({Action::sum_loss});
     return program;
   }
-  add_updates(outline, stage, program);
+  if (rhythm.goal == Rhythm::Goal::train) add_updates(outline, stage, program);
   return with_late_updates(outline, program);
 }
 
 std::string to_text(const Program& program) {
   constexpr std::array names{
-      "forward",          "backward",   "weight_gradient", "send_value",    "receive_value", "send_gradient",
-      "receive_gradient", "stow_input", "drop_input",      "restore_input", "finish_send",   "fetch",
-      "release",          "reduce",     "reduce_last",     "tie",           "retire",        "load",
-      "update",           "unload",     "sum_loss",        "clip"};
+      "forward",       "backward",         "weight_gradient", "measure",     "send_value",    "receive_value",
+      "send_gradient", "receive_gradient", "stow_input",      "drop_input",  "restore_input", "finish_send",
+      "fetch",         "release",          "reduce",          "reduce_last", "tie",           "retire",
+      "load",          "update",           "unload",          "sum_loss",    "clip",          "clip_records"};
   std::string text;
   for (const auto& [action, subject, micro_batch] : program) {
     text += names.at(static_cast<size_t>(action));

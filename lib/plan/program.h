@@ -12,6 +12,7 @@ enum class Action {
   forward,
   backward,         ///< the input's gradient; the head's also computes the loss
   weight_gradient,  ///< settles what `backward` gave to the sink
+  measure,          ///< with privacy, before that: the layer's part of each record's norm
   send_value,       ///< the layer's input, to the next stage
   receive_value,
   send_gradient,  ///< the gradient of the layer's input, to the stage before
@@ -35,6 +36,7 @@ enum class Action {
   // On the whole step.
   sum_loss,
   clip,
+  clip_records,  ///< joins what all stages have measured
 };
 
 struct Instruction {
@@ -74,13 +76,18 @@ struct Rhythm {
   enum class Goal {
     train,
     evaluate,
-    drain,  ///< the late updates alone
+    drain,       ///< the late updates alone
+    accumulate,  ///< a round of a private step that is not its last: no update
   };
   Goal goal = Goal::train;
   int micro_batches = 1;
   /// Micro-batches that pass a layer before the next layer is fetched. A sharded unit moves once a wave.
   int wave = 1;
   PipelineSchedule schedule = PipelineSchedule::zero_bubble;
+  /// With privacy, no weight gradient is settled until all micro-batches have been measured.
+  bool clips_records = false;
+
+  static bool trains(Goal goal) { return goal == Goal::train || goal == Goal::accumulate; }
 };
 
 /// A pure function, so every rank can know every other's program.

@@ -40,16 +40,16 @@ struct Timetable {
 /// by s waves, so that they fill the time in which it would wait at the end.
 std::vector<Task> order_tasks(const Outline& outline, const Rhythm& rhythm, int stage) {
   const int waves = static_cast<int>(ceil_div(rhythm.micro_batches, rhythm.wave));
-  const bool trains = rhythm.goal == Rhythm::Goal::train && outline.first_trained < outline.stages[stage].end;
+  const bool trains = Rhythm::trains(rhythm.goal) && outline.first_trained < outline.stages[stage].end;
   const int lead = static_cast<int>(outline.stages.size()) - 1 - stage;
-  const bool defers = rhythm.schedule == PipelineSchedule::zero_bubble && stage > 0;
+  const bool defers = rhythm.schedule == PipelineSchedule::zero_bubble && stage > 0 && !rhythm.clips_records;
   std::vector<Task> tasks;
   const auto add = [&](Task::Kind kind, int wave) {
     if (wave >= 0 && wave < waves) tasks.push_back({kind, wave});
   };
   for (int beat = 0; beat < waves + lead + stage; ++beat) {
     add(Task::forward, beat);
-    if (trains) add(defers ? Task::backward : Task::backward_with_weights, beat - lead);
+    if (trains) add(defers || rhythm.clips_records ? Task::backward : Task::backward_with_weights, beat - lead);
     if (trains && defers) add(Task::weights, beat - lead - stage);
   }
   return tasks;
@@ -109,7 +109,9 @@ class Emitter {
       for (int64_t layer = layers.end - 1; layer >= std::max<int64_t>(layers.begin, outline_.first_trained); --layer) {
         // The head has done nearly all of its weight gradients by now, and its scratch is large.
         const bool at_once = task.kind == Task::backward_with_weights || layer == outline_.head();
-        if (task.kind == Task::weights) {
+        if (rhythm_.clips_records) {
+          add(task.wave, layer, {Action::backward, Action::measure});
+        } else if (task.kind == Task::weights) {
           if (!at_once) add(task.wave, layer, {Action::weight_gradient});
         } else if (at_once) {
           add(task.wave, layer, {Action::backward, Action::weight_gradient});
@@ -131,6 +133,13 @@ class Emitter {
 
   Program finish() {
     finish_sends();
+    if (!rhythm_.clips_records) return std::move(program_);
+    program_.push_back({Action::clip_records});
+    const Range layers = outline_.stages[stage_];
+    for (int64_t layer = layers.end - 1; layer >= std::max<int64_t>(layers.begin, outline_.first_trained); --layer) {
+      for (int wave = 0; wave * rhythm_.wave < rhythm_.micro_batches; ++wave)
+        add(wave, layer, {Action::weight_gradient});
+    }
     return std::move(program_);
   }
 
@@ -177,7 +186,10 @@ double idle_share(const Outline& outline, const Rhythm& rhythm) {
     for (const Task& task : tasks) busy += task.end() - task.start;
     end = std::max(end, tasks.back().end());
   }
-  return 1 - busy / (end * static_cast<double>(outline.stages.size()));
+  const auto stages = static_cast<double>(outline.stages.size());
+  const double clipped_weights =
+      rhythm.clips_records ? static_cast<double>(ceil_div(rhythm.micro_batches, rhythm.wave)) : 0;
+  return 1 - (busy / stages + clipped_weights) / (end + clipped_weights);
 }
 
 }  // namespace trainer

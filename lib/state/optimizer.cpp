@@ -20,11 +20,11 @@ double learning_rate(const OptimizerConfig& config, int64_t step, int64_t steps)
   return config.min_lr + (config.lr - config.min_lr) * left;
 }
 
-Optimizer::Optimizer(const OptimizerConfig& config, double clip_norm, DType type, Device& device,
+Optimizer::Optimizer(const OptimizerConfig& config, double clip_norm, LossScale scale, Device& device,
                      const Kernels& kernels)
     : config_(config),
       clip_norm_(clip_norm),
-      dynamic_scale_(type == DType::fp16),
+      dynamic_scale_(scale == LossScale::dynamic),
       kernels_(kernels),
       memory_(device.allocate(sizeof(op::StepState), Tier::device)) {
   set_state({.loss_scale = dynamic_scale_ ? 65536.0F : 1.0F});

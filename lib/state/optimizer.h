@@ -10,10 +10,12 @@ int moments_of(const OptimizerConfig& config);
 /// The rate for step `step` of `steps`, counted from 0, as Transformers' schedules give it.
 double learning_rate(const OptimizerConfig& config, int64_t step, int64_t steps);
 
+enum class LossScale { none, dynamic };
+
 /// Clips and applies the gradients in a store's shards. All its work goes to the compute stream.
 class Optimizer {
  public:
-  Optimizer(const OptimizerConfig& config, double clip_norm, DType type, Device& device, const Kernels& kernels);
+  Optimizer(const OptimizerConfig& config, double clip_norm, LossScale scale, Device& device, const Kernels& kernels);
 
   /// On the device.
   op::StepState* state() const { return reinterpret_cast<op::StepState*>(memory_.get()); }

@@ -61,7 +61,6 @@ void Store::release(int unit) {
 }
 
 /// A gradient takes memory only from its first contribution to its update, so it can follow the activations in theirs.
-/// One that is updated late outlasts the step, and has a home instead.
 Tensor Store::borrow_for_step(State& state, int shards) {
   state.step_lease = arena_.open(Use::gradients);
   return state.step_lease.take(DType::fp32, 1, state.gradient.home.cols * shards);
@@ -73,7 +72,7 @@ void Store::open_gradient(int unit) {
   if (setup_.units[unit].scatters_gradient) {
     state.gradient_lease = arena_.open(Use::buffers);
     state.gradient.whole = state.gradient_lease.take(DType::fp32, 1, state.gradient.home.cols * mesh_.shard->size());
-  } else if (setup_.units[unit].offload == Offload::none) {
+  } else if (!setup_.units[unit].gradient_outlasts_program) {
     state.gradient.whole = borrow_for_step(state, mesh_.shard->size());
     state.gradient.here = state.gradient.whole.col_range(shard_range(setup_.units[unit].parts[Part::trained]));
   }
@@ -107,12 +106,15 @@ void Store::reduce(int index, bool last) {
     whole = borrow(setup_.placement.reduce_type, whole.cols);
     compute_.copy(whole, gradient.whole);
   }
-  if (unit.offload == Offload::none && !state.step_lease) gradient.here = borrow_for_step(state, 1);
+  if (!unit.gradient_outlasts_program && !state.step_lease) gradient.here = borrow_for_step(state, 1);
   device_.transfer().follow(device_.compute());
   if (gradient.is_shelved) gradient.here = gradient.whole.col_range(own);
   Tensor earlier = std::exchange(state.shard_has_gradient, !last) ? gradient.here : Tensor{};
-  if (earlier && gradient.is_shelved) {
-    earlier = borrow(DType::fp32, own.size());
+  // A round of a private step borrows alike whether or not it is the first.
+  const Tensor room =
+      gradient.is_shelved && (earlier || setup_.has_rounds) ? borrow(DType::fp32, own.size()) : Tensor{};
+  if (earlier && room) {
+    earlier = room;
     bring(state, earlier, gradient);
     device_.transfer().follow(device_.inbound());
   }
@@ -146,7 +148,8 @@ void Store::tie(int unit) {
 
 void Store::finish_gradient(int unit) {
   for (const Slice& slice : own_share(unit, list_slices(unit, Part::trained, &Array::here))) {
-    transfer_.run(op::Sum{.x = slice.gradient, .squares = true, .out = setup_.gradient_squares});
+    if (setup_.gradient_squares != nullptr)
+      transfer_.run(op::Sum{.x = slice.gradient, .squares = true, .out = setup_.gradient_squares});
   }
   rest_gradient(states_[unit]);
 }

@@ -71,7 +71,7 @@ void Store::carve(std::byte* memory, std::byte* shelf) {
       return hold(sizes_.optimizer, type, shard, rest(true, Offload::optimizer));
     };
     const bool narrow = setup_.state_type == StateType::bf16;
-    state.gradient = unit.offload == Offload::none
+    state.gradient = !unit.gradient_outlasts_program
                          ? Array{Tensor::dense(nullptr, DType::fp32, 1, shard.size())}
                          : hold(sizes_.gradients, DType::fp32, shard, rest(unit.scatters_gradient));
     if (setup_.type != DType::fp32 && !narrow)

@@ -31,6 +31,7 @@ struct Unit {
   bool gathers_weights = false;    ///< whole weights exist only while they are in use
   bool scatters_gradient = false;  ///< and so does the whole gradient
   Offload offload = Offload::none;
+  bool gradient_outlasts_program = false;  ///< so it has a home, and is not borrowed from the arena
 
   bool trains() const { return !parts[Part::trained].members.empty(); }
 };

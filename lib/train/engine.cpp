@@ -8,29 +8,39 @@
 
 namespace trainer {
 
-Engine::Engine(Blueprint blueprint, Device& device, Mesh mesh, const Kernels& kernels)
+Engine::Engine(Blueprint blueprint, Device& device, Mesh mesh, const Kernels& kernels,
+               const std::optional<SecretKey>& secret)
     : blueprint_(std::move(blueprint)),
       device_(device),
       mesh_(std::move(mesh)),
       kernels_(kernels),
       footprint_(rehearse(blueprint_, device.kind(), open_dry_mesh(blueprint_.rank, mesh_.shape))),
-      executor_(blueprint_, device, mesh_, kernels),
+      executor_(
+          blueprint_, device, mesh_, kernels,
+          blueprint_.recipe.privacy && !secret ? agree_on_secret(device, *mesh_.all) : secret.value_or(SecretKey{})),
       device_words_(device.allocate(batch_bytes(blueprint_), Tier::device)) {
   executor_.arena().reserve(footprint_.arena());
-  for (Slot& slot : slots_) {
-    slot.words = device.allocate(batch_bytes(blueprint_), Tier::pinned_host);
-    slot.state = device.allocate(sizeof(op::StepState), Tier::pinned_host);
-  }
+  for (Slot& slot : slots_) slot.state = device.allocate(sizeof(op::StepState), Tier::pinned_host);
+  for (Words& words : words_) words.memory = device.allocate(batch_bytes(blueprint_), Tier::pinned_host);
 }
 
 void Engine::train(std::span<const Sequence> sequences, int64_t step, double lr) {
-  queue({.goal = Rhythm::Goal::train, .step = step, .lr = lr, .late = late_}, sequences, nullptr);
+  const StepResult counted = count(sequences);
+  const int64_t rounds = blueprint_.recipe.privacy ? blueprint_.rounds(std::ssize(sequences)) : 1;
+  for (int64_t round = 0; round < rounds; ++round) {
+    const auto goal = round + 1 < rounds ? Rhythm::Goal::accumulate : Rhythm::Goal::train;
+    queue({.goal = goal, .step = step, .targets = counted.targets, .lr = lr, .late = std::exchange(late_, {})},
+          sequences, even_part(std::ssize(sequences), rounds, round));
+  }
   if (!blueprint_.draining.empty()) late_ = {step, lr};
+  end_step(counted);
 }
 
 void Engine::evaluate(std::span<const Sequence> sequences, const Decoding* decoding) {
+  const StepResult counted = count(sequences);
   if (late_) drain();
-  queue({.goal = Rhythm::Goal::evaluate}, sequences, decoding);
+  queue({.goal = Rhythm::Goal::evaluate, .targets = counted.targets}, sequences, {0, std::ssize(sequences)}, decoding);
+  end_step(counted);
 }
 
 void Engine::drain() {
@@ -41,37 +51,49 @@ void Engine::drain() {
   for (Stream* stream : {&device_.compute(), &device_.transfer(), &device_.outbound()}) stream->synchronize();
 }
 
-void Engine::queue(Work work, std::span<const Sequence> sequences, const Decoding* decoding) {
+StepResult Engine::count(std::span<const Sequence> sequences) const {
   ensure(unfinished() < std::ssize(slots_), "at most two steps are unfinished");
-  ensure(std::ssize(sequences) <= blueprint_.recipe.batch_size, "a step is no larger than the batch size");
-  Slot& slot = slots_[queued_++ % slots_.size()];
-  slot.result = {};
+  StepResult counted;
   for (const Sequence& sequence : sequences) {
     ensure(std::ssize(sequence.tokens) <= blueprint_.recipe.sequence_length, "a sequence fits the sequence length");
-    slot.result.tokens += std::ssize(sequence.tokens);
-    slot.result.targets += std::ranges::count_if(sequence.targets, [](int32_t target) { return target >= 0; });
+    counted.tokens += std::ssize(sequence.tokens);
+    counted.targets += std::ranges::count_if(sequence.targets, [](int32_t target) { return target >= 0; });
   }
+  return counted;
+}
 
-  const Range mine = even_part(std::ssize(sequences), mesh_.shape.data(), mesh_.data_rank());
+void Engine::queue(Work work, std::span<const Sequence> sequences, Range part, const Decoding* decoding) {
+  const int micro_batches = blueprint_.rhythm(work.goal).micro_batches;
+  ensure(part.size() <= mesh_.shape.data() * blueprint_.layout.micro_batch_size * micro_batches,
+         "a program has room for its sequences");
+  std::swap(words_[0], words_[1]);
+  Words& words = words_[1];
+  words.read.synchronize();
+
+  const Range mine = even_part(part.size(), mesh_.shape.data(), mesh_.data_rank()).shifted(part.begin);
   const int64_t length = blueprint_.recipe.sequence_length;
+  const int64_t each = batch_words(blueprint_.micro_batch_tokens);
   std::vector<Batch> batches;
-  for (int64_t i = 0; i < blueprint_.micro_batches; ++i) {
-    const Range own = even_part(mine.size(), blueprint_.micro_batches, i).shifted(mine.begin);
-    const int64_t offset = i * batch_words(blueprint_.micro_batch_tokens);
-    const BatchMemory memory{reinterpret_cast<int32_t*>(slot.words.get()) + offset,
-                             reinterpret_cast<int32_t*>(device_words_.get()) + offset};
+  for (int64_t i = 0; i < micro_batches; ++i) {
+    const Range own = even_part(mine.size(), micro_batches, i).shifted(mine.begin);
+    const BatchMemory memory{reinterpret_cast<int32_t*>(words.memory.get()) + i * each,
+                             reinterpret_cast<int32_t*>(device_words_.get()) + i * each};
     batches.push_back(pack_batch(sequences.subspan(own.begin, own.size()), own.begin * length, length,
                                  blueprint_.token_share, memory, decoding));
   }
   work.batches = batches;
-  work.targets = slot.result.targets;
 
-  Stream& stream = device_.compute();
-  stream.copy(device_words_.get(), slot.words.get(), batch_bytes(blueprint_));
+  device_.compute().copy(device_words_.get(), words.memory.get(), micro_batches * each * size_of(DType::int32));
   executor_.arena().replay(footprint_.plan(work.goal));
   executor_.run(work);
-  stream.copy(slot.state.get(), optimizer().state(), sizeof(op::StepState));
-  slot.done = stream.record();
+  words.read = device_.compute().record();
+}
+
+void Engine::end_step(const StepResult& counted) {
+  Slot& slot = slots_[queued_++ % slots_.size()];
+  slot.result = counted;
+  device_.compute().copy(slot.state.get(), optimizer().state(), sizeof(op::StepState));
+  slot.done = device_.compute().record();
 }
 
 StepResult Engine::finish() {

@@ -16,8 +16,10 @@ struct StepResult {
 /// A step is only queued, so the host can prepare the next meanwhile; at most two may be waiting for `finish`.
 class Engine {
  public:
-  /// Allocates all the memory that it will ever use. The weights are not initialised.
-  Engine(Blueprint blueprint, Device& device, Mesh mesh, const Kernels& kernels);
+  /// Allocates all the memory that it will ever use. The weights are not initialised. A private run takes its
+  /// key from the operating system, unless a test gives one.
+  Engine(Blueprint blueprint, Device& device, Mesh mesh, const Kernels& kernels,
+         const std::optional<SecretKey>& secret = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine() { device_.drain(); }
@@ -29,9 +31,10 @@ class Engine {
   Store& store() { return executor_.store(); }
   Optimizer& optimizer() { return executor_.optimizer(); }
 
-  /// Up to the recipe's batch size of sequences. `step` counts from 0.
+  /// Up to the recipe's batch size of sequences; with privacy any number, each a record, and the result then has no
+  /// loss and no norm. `step` counts from 0.
   void train(std::span<const Sequence> sequences, int64_t step, double lr);
-  /// `decoding` is for one sequence on one rank, and lives until the step has finished.
+  /// `decoding` lives until the step has finished.
   void evaluate(std::span<const Sequence> sequences, const Decoding* decoding = nullptr);
 
   /// Makes the updates that offloading has put off until the next step, and waits for all streams. Call it before
@@ -43,14 +46,23 @@ class Engine {
   StepResult finish();
 
  private:
-  /// Pinned memory for a step's batches on their way in, and its scalars on their way out.
+  /// Pinned memory for a step's scalars on their way out.
   struct Slot {
-    Buffer words, state;
+    Buffer state;
     StepResult result;
     Event done;
   };
 
-  void queue(Work work, std::span<const Sequence> sequences, const Decoding* decoding);
+  /// Pinned memory for a program's batches on their way in.
+  struct Words {
+    Buffer memory;
+    Event read;
+  };
+
+  StepResult count(std::span<const Sequence> sequences) const;
+  /// Queues one program, on `part` of the step's sequences.
+  void queue(Work work, std::span<const Sequence> sequences, Range part, const Decoding* decoding = nullptr);
+  void end_step(const StepResult& counted);
 
   Blueprint blueprint_;
   Device& device_;
@@ -60,6 +72,7 @@ class Engine {
   Executor executor_;
   Buffer device_words_;
   std::array<Slot, 2> slots_;
+  std::array<Words, 2> words_;  ///< the older first
   std::optional<Work::Late> late_;
   int64_t queued_ = 0;
   int64_t finished_ = 0;

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "base/error.h"
+
 namespace trainer {
 namespace {
 
@@ -23,21 +25,32 @@ int64_t input_place(const Blueprint& blueprint, int layer, int micro_batch) {
 
 }  // namespace
 
-Executor::Executor(const Blueprint& blueprint, Device& device, const Mesh& mesh, const Kernels& kernels)
+Executor::Executor(const Blueprint& blueprint, Device& device, const Mesh& mesh, const Kernels& kernels,
+                   const SecretKey& secret)
     : blueprint_(blueprint),
       device_(device),
       mesh_(mesh),
       kernels_(kernels),
       arena_(device),
-      optimizer_(blueprint.recipe.optimizer, blueprint.recipe.clip_norm, blueprint.recipe.type, device, kernels),
+      optimizer_(
+          blueprint.recipe.optimizer, blueprint.recipe.privacy ? 0 : blueprint.recipe.clip_norm,
+          blueprint.recipe.type == DType::fp16 && !blueprint.recipe.privacy ? LossScale::dynamic : LossScale::none,
+          device, kernels),
       store_({blueprint.decoder.parameters, blueprint.units, blueprint.layers, blueprint.layout.placement,
               blueprint.recipe.type, moments_of(blueprint.recipe.optimizer), blueprint.recipe.optimizer.state,
-              &optimizer_.state()->gradient_squares},
+              blueprint.recipe.privacy ? nullptr : &optimizer_.state()->gradient_squares,
+              blueprint.recipe.privacy.has_value()},
              device, mesh, kernels, arena_),
       inputs_(device, input_place(blueprint, static_cast<int>(blueprint.layers.end), 0),
               blueprint.layout.placement.offload_folder),
       step_{.type = blueprint.recipe.type, .state = optimizer_.state(), .logit_bytes = blueprint.layout.logit_bytes} {
   const Recipe& recipe = blueprint.recipe;
+  if (const auto& privacy = recipe.privacy) {
+    ensure(privacy->noise_multiplier || device.is_dry(), "a private run knows its noise");
+    const double deviation = privacy->noise_multiplier.value_or(0) * privacy->clip_norm;
+    clipping_.emplace(blueprint.decoder, blueprint.units, blueprint.layers, blueprint.layout.clipping);
+    noise_.emplace(secret, deviation / static_cast<double>(recipe.batch_size), device, kernels);
+  }
   const int64_t width = 2 * std::ssize(recipe.architecture.rotary_frequencies);
   rotary_memory_ = device.allocate(recipe.sequence_length * width * size_of(DType::fp32), Tier::device);
   step_.rotary_table = Tensor::dense(rotary_memory_.get(), DType::fp32, recipe.sequence_length, width);
@@ -49,13 +62,26 @@ Executor::Executor(const Blueprint& blueprint, Device& device, const Mesh& mesh,
 
 void Executor::run(const Work& work) {
   work_ = work;
-  const bool trains = work.goal == Rhythm::Goal::train;
+  const bool trains = Rhythm::trains(work.goal);
   step_.target_weight = 1 / static_cast<float>(std::max<int64_t>(work.targets, 1));
   step_.dropout.reset();
   if (trains) step_.dropout = Random(blueprint_.recipe.seed, Purpose::dropout).fork(work.step);
+  if (trains && clipping_) prepare_private_round();
   if (work.goal != Rhythm::Goal::drain) optimizer_.begin_step();
   for (const Instruction& instruction : blueprint_.program(work.goal)) execute(instruction);
   frames_.clear();
+  clipper_.reset();
+}
+
+/// Nothing that one record's gradient depends on may depend on the others.
+void Executor::prepare_private_round() {
+  const Recipe& recipe = blueprint_.recipe;
+  step_.target_weight = 1;
+  step_.dropout = noise_->dropout(work_.step);
+  const int64_t tile = std::min(blueprint_.layout.clipping_tile, blueprint_.micro_batch_tokens);
+  clipper_.emplace(
+      ClippingSink::Setup{*clipping_, kernels_, arena_, recipe.sequence_length, tile, mesh_.tensor->rank()},
+      work_.batches, recipe.privacy->clip_norm, recipe.batch_size, device_, mesh_);
 }
 
 void Executor::execute(const Instruction& instruction) {
@@ -67,6 +93,8 @@ void Executor::execute(const Instruction& instruction) {
       return backward(subject, micro_batch);
     case Action::weight_gradient:
       return weight_gradient(subject, micro_batch);
+    case Action::measure:
+      return measure(subject, micro_batch);
     case Action::send_value:
       return send(frame(subject, micro_batch).input, 1);
     case Action::receive_value:
@@ -105,12 +133,15 @@ void Executor::execute(const Instruction& instruction) {
     case Action::sum_loss:
       return optimizer_.sum_loss(*mesh_.all);
     case Action::clip:
+      if (clipper_) optimizer_.begin_step();  // The loss is private, and must not decide whether to skip the step.
       return optimizer_.clip(*mesh_.all);
+    case Action::clip_records:
+      return clipper_->choose_factors();
   }
 }
 
 bool Executor::has_backward(int layer) const {
-  return work_.goal == Rhythm::Goal::train && layer >= blueprint_.outline.first_trained;
+  return Rhythm::trains(work_.goal) && layer >= blueprint_.outline.first_trained;
 }
 
 /// Makes room for the input of `layer`, or for its gradient.
@@ -126,7 +157,7 @@ Tensor Executor::await(Carried& carried) {
   return carried.tensor;
 }
 
-Pass Executor::begin_pass(int layer, int micro_batch) {
+Pass Executor::begin_pass(int layer, int micro_batch, GradientSink* sink) {
   Frame& own = frame(layer, micro_batch);
   if (!own.saved) own.saved = arena_.open();
   own.saved.rewind();
@@ -134,16 +165,8 @@ Pass Executor::begin_pass(int layer, int micro_batch) {
   own.scratch = arena_.open();
   own.sink.emplace(blueprint_.decoder.parameters);
   const Keep keep = blueprint_.recompute(layer) == Recompute::light ? Keep::products : Keep::all;
-  return {step_,
-          work_.batches[micro_batch],
-          kernels_,
-          *mesh_.tensor,
-          device_.exchange(),
-          store_.views(),
-          *own.sink,
-          keep,
-          own.saved,
-          own.scratch};
+  return {step_,          work_.batches[micro_batch],          kernels_, *mesh_.tensor, device_.exchange(),
+          store_.views(), sink != nullptr ? *sink : *own.sink, keep,     own.saved,     own.scratch};
 }
 
 void Executor::forward(int layer, int micro_batch) {
@@ -167,19 +190,34 @@ void Executor::backward(int layer, int micro_batch) {
   for (const int unit : blueprint_.outline.units_of[layer]) {
     if (layer > 0) store_.acquire(unit);
   }
-  if (layer == blueprint_.outline.head()) open_gradients(layer);
+  if (layer == blueprint_.outline.head() && !clipper_) open_gradients(layer);
   const Layer& code = *blueprint_.decoder.layers[layer];
   Frame& own = frame(layer, micro_batch);
   const Tensor x = await(own.input);
   if (blueprint_.recompute(layer) == Recompute::full) code.forward(begin_pass(layer, micro_batch), x, {});
   const Tensor d_x = has_backward(layer - 1) ? make(own.input_gradient, layer, micro_batch) : Tensor{};
-  code.backward(begin_pass(layer, micro_batch), x, await(frame(layer + 1, micro_batch).input_gradient), d_x);
+  GradientSink* sink = clipper_ ? &clipper_->sink(micro_batch) : nullptr;
+  code.backward(begin_pass(layer, micro_batch, sink), x, await(frame(layer + 1, micro_batch).input_gradient), d_x);
+}
+
+void Executor::measure(int layer, int micro_batch) {
+  if (!clipper_->sink(micro_batch).measure(layer)) drop_operands(layer, micro_batch);
+  frame(layer, micro_batch).input = {};
 }
 
 void Executor::weight_gradient(int layer, int micro_batch) {
   open_gradients(layer);
+  if (clipper_) {
+    clipper_->sink(micro_batch)
+        .apply(layer, blueprint_.decoder.layers[layer]->parameters, clipper_->factors(micro_batch), store_.views());
+  } else {
+    frame(layer, micro_batch).sink->settle(kernels_, store_.views());
+  }
+  drop_operands(layer, micro_batch);
+}
+
+void Executor::drop_operands(int layer, int micro_batch) {
   Frame& own = frame(layer, micro_batch);
-  own.sink->settle(kernels_, store_.views());
   own.saved.close();
   own.scratch.close();
   own.input = {};
@@ -189,6 +227,9 @@ void Executor::weight_gradient(int layer, int micro_batch) {
 void Executor::update(int unit) {
   const auto of = blueprint_.outline.units[unit].updates_late ? work_.late : Work::Late{work_.step, work_.lr};
   if (!of) return;
+  if (noise_) {
+    for (const Slice& slice : store_.begin_change(unit)) noise_->add(slice, of->step);
+  }
   const Random rounding = Random(blueprint_.recipe.seed, Purpose::rounding).fork(of->step);
   optimizer_.update(store_, blueprint_.decoder.parameters, unit, of->lr, rounding);
 }

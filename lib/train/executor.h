@@ -4,6 +4,8 @@
 #include <map>
 
 #include "plan/blueprint.h"
+#include "privacy/clipper.h"
+#include "privacy/noise.h"
 #include "state/optimizer.h"
 
 namespace trainer {
@@ -28,7 +30,8 @@ struct Work {
 class Executor {
  public:
   /// The arguments outlive it.
-  Executor(const Blueprint& blueprint, Device& device, const Mesh& mesh, const Kernels& kernels);
+  Executor(const Blueprint& blueprint, Device& device, const Mesh& mesh, const Kernels& kernels,
+           const SecretKey& secret = {});
 
   Arena& arena() { return arena_; }
   Store& store() { return store_; }
@@ -56,6 +59,7 @@ class Executor {
   void execute(const Instruction& instruction);
   void forward(int layer, int micro_batch);
   void backward(int layer, int micro_batch);
+  void measure(int layer, int micro_batch);
   void weight_gradient(int layer, int micro_batch);
   void update(int unit);
   void stow_input(int layer, int micro_batch);
@@ -65,7 +69,9 @@ class Executor {
   void receive(Carried& carried, int layer, int micro_batch, int direction);
 
   Frame& frame(int layer, int micro_batch) { return frames_[{layer, micro_batch}]; }
-  Pass begin_pass(int layer, int micro_batch);
+  Pass begin_pass(int layer, int micro_batch, GradientSink* sink = nullptr);
+  void drop_operands(int layer, int micro_batch);
+  void prepare_private_round();
   void open_gradients(int layer);
   Tensor make(Carried& carried, int layer, int micro_batch);
   Tensor await(Carried& carried);
@@ -84,6 +90,11 @@ class Executor {
   Work work_;
   std::map<std::pair<int, int>, Frame> frames_;
   std::deque<Carried> sending_;
+
+  // With privacy.
+  std::optional<ClippingPlan> clipping_;
+  std::optional<Noise> noise_;
+  std::optional<Clipper> clipper_;  ///< during a round
 };
 
 }  // namespace trainer

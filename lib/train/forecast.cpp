@@ -97,15 +97,27 @@ Footprint rehearse(const Blueprint& blueprint, DeviceKind kind, const Mesh& dry_
   const LargestBatch largest(blueprint);
   const std::vector<Batch> batches(blueprint.micro_batches, largest.batch);
   Footprint footprint{.store = executor.store().sizes(), .shelved = executor.shelved_bytes()};
-  const double start = device.seconds();
-  for (const Rhythm::Goal goal : {Rhythm::Goal::train, Rhythm::Goal::evaluate, Rhythm::Goal::drain}) {
+  const auto run = [&](Rhythm::Goal goal, std::optional<Work::Late> late, int64_t times_a_step) {
+    const Effort before = device.effort();
+    const double start = device.seconds();
     executor.arena().begin_rehearsal();
-    executor.run({.goal = goal, .batches = batches, .late = Work::Late{}});
+    executor.run(
+        {.goal = goal, .batches = std::span(batches).first(blueprint.rhythm(goal).micro_batches), .late = late});
     footprint.plans.at(static_cast<size_t>(goal)) = executor.arena().end_rehearsal();
-    if (goal != (blueprint.recipe.tuning.trains ? Rhythm::Goal::train : Rhythm::Goal::evaluate)) continue;
-    footprint.effort = device.effort();
-    footprint.seconds = device.seconds() - start;
+    footprint.seconds += static_cast<double>(times_a_step) * (device.seconds() - start);
+    for (const auto bytes : {&Effort::link_bytes, &Effort::network_bytes, &Effort::shelf_bytes})
+      footprint.effort.*bytes += times_a_step * (device.effort().*bytes - before.*bytes);
+  };
+  const bool trains = blueprint.recipe.tuning.trains;
+  run(Rhythm::Goal::train, Work::Late{}, trains ? 1 : 0);
+  if (blueprint.recipe.privacy) {
+    // Only a step's first round makes the late updates.
+    run(Rhythm::Goal::accumulate, {}, blueprint.rounds(blueprint.recipe.batch_size) - 1);
+    run(Rhythm::Goal::accumulate, Work::Late{}, 0);
   }
+  run(Rhythm::Goal::evaluate, {}, trains ? 0 : 1);
+  run(Rhythm::Goal::drain, Work::Late{}, 0);
+  footprint.effort.temporary_bytes = device.effort().temporary_bytes;
   const StoreSizes& store = footprint.store;
   const int64_t copies_of_batches = kind == DeviceKind::cpu ? 3 : 1;
   footprint.other = device.peak_memory() - store.weights - store.gradients - store.optimizer +
@@ -142,7 +154,8 @@ Forecast forecast(const Recipe& recipe, const Layout& layout, const Hardware& ha
   if (layout.mesh.pipeline > 1) {
     const Blueprint blueprint = blueprint_of(0, 1);
     Rhythm rhythm = blueprint.rhythm(recipe.tuning.trains ? Rhythm::Goal::train : Rhythm::Goal::evaluate);
-    rhythm.micro_batches = static_cast<int>(micro_batches);
+    rhythm.micro_batches =
+        static_cast<int>(recipe.privacy ? std::min<int64_t>(layout.wave, micro_batches) : micro_batches);
     largest.idle_share = idle_share(blueprint.outline, rhythm);
   }
   largest.seconds = extended(&Forecast::seconds) / (1 - largest.idle_share);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "plan/hardware.h"
 #include "train/executor.h"
 
@@ -7,15 +9,15 @@ namespace trainer {
 
 /// What a rehearsal of a rank's programs on a dry device shows.
 struct Footprint {
-  std::array<ArenaPlan, 3> plans;  ///< by Rhythm::Goal
+  std::array<ArenaPlan, 4> plans;  ///< by Rhythm::Goal
   StoreSizes store;
   int64_t other = 0;  ///< tables and batches
   int64_t shelved = 0;
-  Effort effort;  ///< of one step, which takes
+  Effort effort;  ///< the traffic and temporaries of one step, which takes
   double seconds = 0;
 
   const ArenaPlan& plan(Rhythm::Goal goal) const { return plans.at(static_cast<size_t>(goal)); }
-  int64_t arena() const { return std::max({plans[0].bytes, plans[1].bytes, plans[2].bytes}); }
+  int64_t arena() const { return std::ranges::max_element(plans, {}, &ArenaPlan::bytes)->bytes; }
 };
 
 /// Runs the training program first, if there is one; `dry_mesh` may record its communication.

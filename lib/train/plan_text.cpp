@@ -97,6 +97,7 @@ std::string settings_text(const Plan& plan) {
     text += std::format(", pipeline: {} ({})", layout.mesh.pipeline, values.at("parallel.schedule"));
   text += std::format(", micro_batch_size: {}", layout.micro_batch_size);
   if (layout.wave > 1) text += std::format(", wave: {}", layout.wave);
+  if (plan.config.privacy) text += ", privacy.method: " + values.at("privacy.method");
   if (layout.recompute != Recompute::none)
     text += std::format(", recompute: {} ({} blocks)", values.at("memory.recompute"), layout.recomputed_blocks);
   if (layout.placement.offload != Offload::none) {

@@ -40,7 +40,10 @@ class Search {
         candidate.parallel.shard_group = group;
         for (const PipelineSchedule schedule : schedules()) {
           candidate.parallel.schedule = schedule;
-          try_batches(candidate);
+          for (const Clipping method : clippings()) {
+            if (recipe.privacy) candidate.privacy->method = method;
+            try_batches(candidate);
+          }
         }
       }
       if (!fitting_.empty()) break;
@@ -81,6 +84,12 @@ class Search {
     return choices;
   }
 
+  std::vector<Clipping> clippings() const {
+    if (!recipe_.privacy) return {Clipping::defer};
+    return given_or(given_.privacy->method, recipe_.type == DType::fp16 ? std::vector{Clipping::keep}
+                                                                        : std::vector{Clipping::defer, Clipping::keep});
+  }
+
   std::vector<int64_t> micro_batch_sizes() const {
     const int64_t enough_tokens = hardware_.kind == DeviceKind::cpu ? 2048 : 16384;
     const int64_t per_rank = ceil_div(recipe_.batch_size, data_);
@@ -96,7 +105,9 @@ class Search {
         config.memory.offload != Offload::none || (data_ > 1 && config.parallel.sharding >= Sharding::zero2);
     const int64_t micro_batches = ceil_div(recipe_.batch_size, data_ * *config.train.micro_batch_size);
     std::vector<int64_t> choices{1};
-    while (moves && config.parallel.pipeline == 1 && choices.back() < std::min<int64_t>(micro_batches, 64)) {
+    // A private pipeline empties after each wave.
+    const bool gains = config.parallel.pipeline == 1 ? moves : recipe_.privacy.has_value();
+    while (gains && choices.back() < std::min<int64_t>(micro_batches, 64)) {
       choices.push_back(std::min(4 * choices.back(), micro_batches));
     }
     return given_or(given_.memory.wave, choices);
@@ -104,7 +115,7 @@ class Search {
 
   std::vector<PipelineSchedule> schedules() const {
     std::vector choices{PipelineSchedule::one_forward_one_backward};
-    if (given_.parallel.pipeline > 1) choices.push_back(PipelineSchedule::zero_bubble);
+    if (given_.parallel.pipeline > 1 && !recipe_.privacy) choices.push_back(PipelineSchedule::zero_bubble);
     return given_or(given_.parallel.schedule, choices);
   }
 
@@ -199,6 +210,7 @@ std::vector<Plan> alternative_plans(const RunConfig& config, const Recipe& recip
       .unit = config.parallel.unit, .reduce_dtype = config.parallel.reduce_dtype, .timeout = config.parallel.timeout};
   open.memory = {.offload_path = config.memory.offload_path, .limit = config.memory.limit};
   open.train.micro_batch_size.reset();
+  if (open.privacy) open.privacy->method.reset();
 
   std::vector<std::pair<int, int>> degrees{{1, 1}, {2, 1}, {1, 2}};
   if (hardware.ranks_per_host > 2) degrees.emplace_back(hardware.ranks_per_host, 1);

@@ -36,6 +36,17 @@ int shard_ranks(const ParallelConfig& parallel, const Hardware& hardware) {
   return static_cast<int>(shard);
 }
 
+void check_private_types(const RunConfig& config) {
+  if (config.parallel.reduce_dtype != Precision::fp32) {
+    throw SettingError("parallel.reduce_dtype",
+                       "rounds the sum of the clipped gradients, so one record could move it by more than "
+                       "privacy.clip_norm; use fp32");
+  }
+  if (config.train.precision == Precision::fp16 && config.privacy->method == Clipping::defer) {
+    throw SettingError("privacy.method", "is defer, whose scaled operands underflow in fp16; use keep, or auto");
+  }
+}
+
 }  // namespace
 
 int data_ranks(const ParallelConfig& parallel, const Hardware& hardware) {
@@ -71,7 +82,9 @@ Layout layout_of(const RunConfig& config, const Recipe& recipe, const Hardware& 
           .wave = static_cast<int>(std::min(*memory.wave, ceil_div(recipe.batch_size, data * micro_batch_size))),
           .schedule = *parallel.schedule,
           .logit_bytes = int64_t{hardware.kind == DeviceKind::cuda ? 512 : 80} << 20,
-          .piece_tokens = hardware.kind == DeviceKind::cuda ? 1024 : 512};
+          .piece_tokens = hardware.kind == DeviceKind::cuda ? 1024 : 512,
+          .clipping = recipe.privacy ? *config.privacy->method : Clipping::defer,
+          .clipping_tile = hardware.kind == DeviceKind::cuda ? 1024 : 128};
 }
 
 Recipe settle_recipe(RunConfig& config, const Architecture& architecture, const Hardware& hardware, bool trains) {
@@ -92,6 +105,7 @@ Recipe settle_recipe(RunConfig& config, const Architecture& architecture, const 
     throw SettingError("parallel.reduce_dtype",
                        "is fp16, in which gradients vanish without train.precision: fp16's loss scale; use bf16");
   }
+  if (config.privacy && trains) check_private_types(config);
   if (!train.batch_size) train.batch_size = std::max(8, hardware.ranks);
   config.data.sequence_length = sequence_length(config.data, architecture.context);
   return {.architecture = architecture,

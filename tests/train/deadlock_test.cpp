@@ -99,6 +99,7 @@ TEST_CASE("every collective and send has its partners, and nothing deadlocks") {
     if (dice.below(5) == 0)
       recipe.tuning = {.freeze = {"*"},
                        .unfreeze = {std::format("*.{}.*", dice.below(static_cast<int>(recipe.architecture.layers)))}};
+    if (seed % 3 == 1) recipe.privacy.emplace();
     const int sharding = dice.below(3);
     const Layout layout{
         .mesh = mesh,
@@ -108,7 +109,8 @@ TEST_CASE("every collective and send has its partners, and nothing deadlocks") {
         .recompute = dice.pick({Recompute::none, Recompute::full}),
         .wave = 1 + dice.below(2),
         .schedule = dice.pick({PipelineSchedule::zero_bubble, PipelineSchedule::one_forward_one_backward}),
-        .piece_tokens = dice.pick({4, 512})};
+        .piece_tokens = dice.pick({4, 512}),
+        .clipping = dice.pick({Clipping::defer, Clipping::keep})};
     std::vector<std::vector<Meeting>> meetings(mesh.ranks());
     for (int rank = 0; rank < mesh.ranks(); ++rank) meetings[rank] = meetings_of(recipe, layout, rank);
     CAPTURE(seed);

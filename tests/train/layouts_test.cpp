@@ -128,13 +128,11 @@ Recipe recipe_for(const Feature& feature) {
 
 /// Skips a layout that needs more ranks than the job has, or more key heads than the model.
 void check_layout(const Recipe& recipe, const Layout& layout, Pacing pacing, double tolerance = 1e-4) {
-  const Ranks& world = test::world();
-  if (layout.mesh.ranks() > world.size() || recipe.architecture.kv_heads % layout.mesh.tensor != 0) return;
-  const bool takes_part = world.rank() < layout.mesh.ranks();
-  const Ranks ranks = world.split(takes_part ? 0 : 1, world.rank());
-  if (!takes_part) return;
-  const test::Outcome found = test::run_trial(recipe, layout, ranks, pacing);
-  if (!ranks.leads()) return;
+  if (recipe.architecture.kv_heads % layout.mesh.tensor != 0) return;
+  const std::optional<Ranks> ranks = test::first_ranks(layout.mesh.ranks());
+  if (!ranks) return;
+  const test::Outcome found = test::run_trial(recipe, layout, *ranks, pacing);
+  if (!ranks->leads()) return;
 
   const test::Outcome expected = test::run_trial(recipe, {.micro_batch_size = recipe.batch_size}, {});
   const auto [gradient_error, gradient] = test::worst_difference(found.gradients, expected.gradients);
@@ -143,9 +141,48 @@ void check_layout(const Recipe& recipe, const Layout& layout, Pacing pacing, dou
   CHECK(gradient_error < tolerance);
   CHECK(weight_error < tolerance);
   for (size_t step = 0; step < expected.losses.size(); ++step) {
-    CHECK(std::abs(found.losses[step] / expected.losses[step] - 1) < tolerance);
-    CHECK(std::abs(found.norms[step] / expected.norms[step] - 1) < tolerance);
+    CHECK(std::abs(found.losses[step] - expected.losses[step]) <= tolerance * expected.losses[step]);
+    CHECK(std::abs(found.norms[step] - expected.norms[step]) <= tolerance * expected.norms[step]);
   }
+}
+
+/// Every layout that splits the model, and a sample of the others, with each way of clipping and of offloading.
+std::vector<Layout> private_layouts() {
+  std::vector<Layout> layouts = model_parallel_layouts();
+  const std::vector<Layout> others = data_parallel_layouts();
+  for (size_t i = 0; i < others.size(); i += 7) layouts.push_back(others[i]);
+  for (size_t i = 0; i < layouts.size(); ++i) {
+    layouts[i].clipping_tile = std::array{4, 16, 128}[i % 3];
+    if (layouts[i].mesh.pipeline > 1) layouts[i].wave = 1 + static_cast<int>(i % 3);
+    layouts[i].placement.offload = std::array{Offload::none, Offload::all, Offload::none, Offload::optimizer}[i % 4];
+  }
+  return layouts;
+}
+
+/// Takes each record's gradient from a step without privacy, and clips and sums them in fp64.
+std::map<std::string, std::vector<float>> one_record_at_a_time(Recipe recipe, std::span<const Sequence> records) {
+  const double clip_norm = std::exchange(recipe.privacy, {})->clip_norm;
+  recipe.clip_norm = 0;
+  std::map<std::string, std::vector<double>> sums;
+  int clipped = 0;
+  for (const Sequence& record : records) {
+    const test::Outcome alone = test::run_trial(recipe, {}, {}, Pacing::hold_all, {.steps = {{record}}});
+    double square = 0;
+    for (const auto& [name, values] : alone.gradients) {
+      for (const double value : values) square += value * value;
+    }
+    const double factor = std::min(1.0, clip_norm / std::sqrt(square));
+    clipped += factor < 1 ? 1 : 0;
+    for (const auto& [name, values] : alone.gradients) {
+      sums[name].resize(values.size());
+      for (size_t i = 0; i < values.size(); ++i)
+        sums[name][i] += values[i] * factor / static_cast<double>(recipe.batch_size);
+    }
+  }
+  CHECK(clipped > 0);
+  std::map<std::string, std::vector<float>> rounded;
+  for (const auto& [name, values] : sums) rounded[name].assign(values.begin(), values.end());
+  return rounded;
 }
 
 /// Flash attention's backward pass adds in no fixed order, so a GPU repeats nothing bit for bit.
@@ -173,6 +210,47 @@ TEST_CASE("tensor and pipeline parallelism reproduce one rank") {
     for (const Feature& feature : features) {
       CAPTURE(feature.family, feature.name);
       check_layout(recipe_for(feature), layout, pacings[turn++ % pacings.size()]);
+    }
+  }
+}
+
+TEST_CASE("private sums equal those of one record at a time, on every layout") {
+  size_t turn = 0;
+  for (const Feature& feature : features) {
+    Recipe recipe = recipe_for(feature);
+    recipe.tuning.dropout = 0;
+    if (recipe.tuning.lora) recipe.tuning.lora->dropout = 0;
+    recipe.privacy = {.noise_multiplier = 0, .clip_norm = 2};
+    const test::Drill drill{.steps = {test::sequences_for(recipe, 12, 4)}};
+    std::map<std::string, std::vector<float>> expected;
+    if (test::world().leads()) expected = one_record_at_a_time(recipe, drill.steps[0]);
+    for (Layout layout : private_layouts()) {
+      // Half of the layouts for each feature, in rotation.
+      if (++turn % 2 == 0 || recipe.architecture.kv_heads % layout.mesh.tensor != 0) continue;
+      layout.clipping = turn % 4 == 1 ? Clipping::defer : Clipping::keep;
+      const std::optional<Ranks> ranks = test::first_ranks(layout.mesh.ranks());
+      if (!ranks) continue;
+      const test::Outcome found = test::run_trial(recipe, layout, *ranks, pacings[turn % 3], drill);
+      if (!ranks->leads()) continue;
+      const auto [error, tensor] = test::worst_difference(found.gradients, expected);
+      CAPTURE(feature.family, feature.name, describe(layout), layout.clipping, tensor);
+      CHECK(error < 1e-4);
+    }
+  }
+}
+
+TEST_CASE("private steps, with dropout and noise from one key, reproduce one rank") {
+  size_t turn = 0;
+  for (Layout layout : private_layouts()) {
+    for (const Clipping clipping : {Clipping::defer, Clipping::keep}) {
+      // The tied family comes every time, since its norm joins the first stage with the last.
+      for (const Feature& feature : {features[3], features[turn++ % features.size()]}) {
+        Recipe recipe = recipe_for(feature);
+        recipe.privacy = {.noise_multiplier = 0.01, .clip_norm = 2};
+        layout.clipping = clipping;
+        CAPTURE(feature.family, feature.name, clipping);
+        check_layout(recipe, layout, pacings[turn % pacings.size()]);
+      }
     }
   }
 }

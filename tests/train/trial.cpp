@@ -43,10 +43,10 @@ std::vector<Sequence> sequences_for(const Recipe& recipe, int64_t count, uint64_
   return sequences;
 }
 
-Outcome run_trial(const Recipe& recipe, const Layout& layout, const Ranks& ranks, Pacing pacing) {
+Outcome run_trial(const Recipe& recipe, const Layout& layout, const Ranks& ranks, Pacing pacing, Drill drill) {
   const auto device = test::device(1, pacing);
   Engine engine(Blueprint(recipe, layout, ranks.rank()), *device, open_mesh(ranks, layout.mesh, device->kind()),
-                Kernels(*device));
+                Kernels(*device), drill.secret);
   const std::vector<ParamSpec>& parameters = engine.blueprint().decoder.parameters;
   // Biases and LoRA's B start at zero, which would hide faults.
   const ParamSource nowhere_zero = [&](ParamSpec spec, Range elements, float* out) {
@@ -55,9 +55,12 @@ Outcome run_trial(const Recipe& recipe, const Layout& layout, const Ranks& ranks
     spec.fill = Fill::normal;
     random_source(recipe.seed)(spec, elements, out);
     for (int64_t i = 0; i < elements.size(); ++i) out[i] += mean;
+    for (int64_t i = elements.begin; spec.name() == parameters[0].name() && i < elements.end; ++i) {
+      if (i / spec.cols == drill.poisoned_token) out[i - elements.begin] = 3e38F;
+    }
   };
   load_weights(engine.store(), parameters, nowhere_zero, *device, engine.kernels(), ranks);
-  if (recipe.type == DType::fp16) engine.optimizer().set_state({.loss_scale = 64});
+  if (recipe.type == DType::fp16 && !recipe.privacy) engine.optimizer().set_state({.loss_scale = 64});
 
   Outcome outcome;
   const auto finish = [&] {
@@ -65,9 +68,14 @@ Outcome run_trial(const Recipe& recipe, const Layout& layout, const Ranks& ranks
     outcome.losses.push_back(result.loss());
     outcome.norms.push_back(result.state.gradient_norm);
   };
-  engine.train(sequences_for(recipe, recipe.batch_size, 1), 0, 0.2);
-  engine.train(sequences_for(recipe, 2, 2), 1, 0.1);
-  finish();
+  if (drill.steps.empty()) {
+    drill.steps = {sequences_for(recipe, recipe.privacy ? 17 : recipe.batch_size, 1), sequences_for(recipe, 2, 2)};
+    if (recipe.privacy) drill.steps.emplace_back();
+  }
+  for (int64_t step = 0; step < std::ssize(drill.steps); ++step) {
+    engine.train(drill.steps[step], step, step == 0 ? 0.2 : 0.1);
+    if (step > 0) finish();
+  }
   finish();
   engine.evaluate(sequences_for(recipe, recipe.batch_size - 1, 3));
   finish();
@@ -84,6 +92,12 @@ Outcome run_trial(const Recipe& recipe, const Layout& layout, const Ranks& ranks
     }
   }
   return outcome;
+}
+
+std::optional<Ranks> first_ranks(int count) {
+  if (count > world().size()) return {};
+  const Ranks ranks = world().split(world().rank() < count ? 0 : 1, world().rank());
+  return world().rank() < count ? std::optional(ranks) : std::nullopt;
 }
 
 std::pair<double, std::string> worst_difference(const std::map<std::string, std::vector<float>>& found,

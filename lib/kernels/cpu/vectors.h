@@ -45,6 +45,8 @@ TRAINER_HD Value sqrt(Value a) { return hn::Sqrt(a.raw); }
 TRAINER_HD Value exp(Value a) {
   return select({hn::IsNaN(a.raw)}, a, hn::Exp(Floats{}, hn::Min(a.raw, Value(88.0F).raw)));
 }
+TRAINER_HD Value ln(Value a) { return hn::Log(Floats{}, a.raw); }
+TRAINER_HD Value sin(Value a) { return hn::Sin(Floats{}, a.raw); }
 TRAINER_HD float first_lane(Value a) { return hn::GetLane(a.raw); }
 
 TRAINER_HD Bits operator+(Bits a, Bits b) { return hn::Add(a.raw, b.raw); }
@@ -70,6 +72,11 @@ struct Cursor {
   int64_t count = lanes;
 
   TRAINER_HD Bits columns() const { return hn::Iota(Words{}, 0) + Bits(static_cast<uint32_t>(col)).raw; }
+
+  template <class Visit>
+  TRAINER_HD void sparing_registers(Visit visit) const {
+    visit(*this);
+  }
 
   TRAINER_HD Value load(op::Line line) const {
     if (line.type == DType::fp32) [[likely]] {

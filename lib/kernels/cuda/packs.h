@@ -71,6 +71,8 @@ TRAINER_HD Mask operator<(Value a, Value b) { return by_lane([&](int i) { return
 TRAINER_HD Value abs(Value a) { return by_lane([&](int i) { return fabsf(a.lane[i]); }); }
 TRAINER_HD Value sqrt(Value a) { return by_lane([&](int i) { return sqrtf(a.lane[i]); }); }
 TRAINER_HD Value exp(Value a) { return by_lane([&](int i) { return expf(a.lane[i]); }); }
+TRAINER_HD Value ln(Value a) { return by_lane([&](int i) { return logf(a.lane[i]); }); }
+TRAINER_HD Value sin(Value a) { return by_lane([&](int i) { return sinf(a.lane[i]); }); }
 TRAINER_HD float first_lane(Value a) { return a.lane[0]; }
 TRAINER_HD Value select(Mask mask, Value yes, Value no) {
   return by_lane([&](int i) { return mask.lane[i] ? yes.lane[i] : no.lane[i]; });
@@ -85,6 +87,7 @@ TRAINER_HD Bits operator^(Bits a, Bits b) { return by_lane([&](int i) { return a
 TRAINER_HD Bits operator<<(Bits a, int by) { return by_lane([&](int i) { return a.lane[i] << by; }); }
 TRAINER_HD Bits operator>>(Bits a, int by) { return by_lane([&](int i) { return a.lane[i] >> by; }); }
 TRAINER_HD Mask operator==(Bits a, Bits b) { return by_lane([&](int i) { return a.lane[i] == b.lane[i]; }); }
+TRAINER_HD Mask operator<(Bits a, Bits b) { return by_lane([&](int i) { return a.lane[i] < b.lane[i]; }); }
 TRAINER_HD Bits bits_of(Value a) { return by_lane([&](int i) { return same_bits<uint32_t>(a.lane[i]); }); }
 TRAINER_HD Value from_bits(Bits a) { return by_lane([&](int i) { return same_bits<float>(a.lane[i]); }); }
 // clang-format on
@@ -102,6 +105,12 @@ struct Cursor {
 
   TRAINER_HD Bits columns() const {
     return by_lane([&](int i) { return static_cast<uint32_t>(col + i); });
+  }
+
+  /// A cursor of one column stores only its first lane, so the compiler drops the work on the others.
+  template <class Visit>
+  TRAINER_HD void sparing_registers(Visit visit) const {
+    for (int i = 0; i < count; ++i) visit(Cursor{col + i, 1});
   }
 
   TRAINER_HD Value load(op::Line line) const {

@@ -16,8 +16,7 @@ struct Dropout {
   TRAINER_HD Value operator()(Value x, int64_t row, const Cursor& at) const {
     if (rate == 0) return x;
     const auto hash = hashed(at.columns() + first_column, random.bits(tokens.at<int32_t>(0, row)));
-    const Value uniform = from_bits((hash >> 9) | 0x3F800000U) - 1.0F;
-    return select(uniform < rate, Value(0.0F), x * (1 / (1 - rate)));
+    return select(unit_interval(hash) < rate, Value(0.0F), x * (1 / (1 - rate)));
   }
 };
 

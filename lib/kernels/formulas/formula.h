@@ -11,7 +11,8 @@
 ///   at.load(line), at.store(line, value)            values of any floating-point type, as a vector of fp32
 ///   at.load_bits(line), at.store_bits(line, bits)   8- or 16-bit words, as a vector of uint32
 ///   at.col, at.columns()                            the first column, and each lane's column as a vector of uint32
-/// Vectors have arithmetic and comparisons, mix with scalars, and offer exp, sqrt, abs, max, select, bits_of,
+///   at.sparing_registers(f)                         f(at), or on a GPU f for one lane after another
+/// Vectors have arithmetic and comparisons, mix with scalars, and offer exp, ln, sin, sqrt, abs, max, select, bits_of,
 /// from_bits.
 namespace trainer::op {
 
@@ -62,6 +63,12 @@ TRAINER_HD Bits hashed(Bits index, uint64_t key) {
   hash = (hash ^ (hash >> 16)) * 0x85EBCA6BU + static_cast<uint32_t>(key >> 32);
   hash = (hash ^ (hash >> 13)) * 0xC2B2AE35U;
   return hash ^ (hash >> 16);
+}
+
+/// The upper 23 bits, as a fraction in [0, 1).
+template <class Bits>
+TRAINER_HD auto unit_interval(Bits bits) {
+  return from_bits((bits >> 9) | 0x3F800000U) - 1.0F;
 }
 
 }  // namespace trainer::op

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <map>
+
+#include "state/units.h"
+
+namespace trainer {
+
+/// Which gradients of a stage are formed for each record, in a buffer: those of vectors and adapters, which are small,
+/// and with Clipping::keep all but an embedding's. The others' norms come from their operands, which are then held.
+struct ClippingPlan {
+  ClippingPlan(const Decoder& decoder, std::span<const Unit> units, Range layers, Clipping method);
+
+  std::span<const ParamSpec> parameters;
+  std::map<int, Range> formed;      ///< columns of the buffer for the parameter's Spread
+  std::array<int64_t, 2> widths{};  ///< of the two buffers
+  int head;                         ///< layer
+  int tied = -1;                    ///< a trained parameter that is both embedding and head, if this stage has either
+};
+
+/// The sink of one micro-batch under DP-SGD. It takes the gradients of its records' summed losses, finds each record's
+/// squared norm over this rank's parameters, and once it is given the records' factors, adds up the scaled gradients.
+class ClippingSink : public GradientSink {
+ public:
+  struct Setup {
+    const ClippingPlan& plan;
+    Kernels kernels;
+    Arena& arena;
+    int64_t sequence_length;
+    int64_t tile;  ///< the rows whose inner products are taken at once
+    int tensor_rank;
+  };
+
+  ClippingSink(const Setup& setup, const Batch& batch);
+
+  bool holds(int param) const override { return wants(param) && !setup_.plan.formed.contains(param); }
+  /// Forms the records' gradients of all that it does not hold.
+  void settle(const Kernels& kernels, ParamViews& views) override;
+  /// Ends the layer's backward pass. Returns whether the operands must live until `apply`.
+  bool measure(int layer);
+
+  /// Each record's part of the gradients that every tensor rank has a part of. The caller sums them in place.
+  Tensor replicated();
+  /// The head's gradient of the tied parameter at each token's id, fp32 [tokens, hidden]. The first stage needs it.
+  Tensor tied_rows() const { return tied_rows_; }
+  /// After both: adds to each record's element of `squares`, fp64.
+  void add_squares(const Tensor& squares);
+
+  /// Adds the layer's clipped gradients to `views`.
+  void apply(int layer, std::span<const int> parameters, const Tensor& factors, ParamViews& views);
+
+ private:
+  /// Held operands that share their right side, with the left sides side by side.
+  struct Operands {
+    Tensor left, right;
+    const op::Scatter* scatter;  ///< instead of `left`
+    const Boundaries* records;
+    std::vector<Entry> entries;
+  };
+
+  std::vector<Operands> operands_of(int layer) const;
+  Tensor formed(int param) const;
+  void clear_unwritten();
+  Tensor row_squares(const Boundaries* records) const;
+  void sum_pairs(const Operands& operands, const Tensor& left_tile, const Tensor& right_tile);
+  void find_tied_rows(int layer, Lease& scratch);
+
+  Setup setup_;
+  const Batch& batch_;
+  Lease lease_;
+  std::array<Tensor, 2> formed_;       ///< [records, width], by Spread
+  std::vector<ParamViews> of_record_;  ///< into those
+  Tensor row_squares_;                 ///< [2, tokens]: over all rows, and over the scored ones
+  Tensor tied_rows_;
+  std::map<int, std::vector<Entry>> held_;  ///< by layer
+  std::vector<bool> applied_;               ///< by parameter
+};
+
+}  // namespace trainer
