@@ -28,5 +28,5 @@ else()
 endif()
 
 if(TRAINER_CUDA)
-  trainer_cuda_part(kernels kernels.cpp libtorch CUDA::cublas)
+  trainer_cuda_part(kernels kernels.cpp libtorch CUDA::cublas CUDA::cublasLt)
 endif()

@@ -4,6 +4,7 @@
 
 #include "kernels/formulas/clipping.h"
 #include "kernels/formulas/elementwise.h"
+#include "kernels/formulas/fp8.h"
 #include "kernels/formulas/loss.h"
 #include "kernels/formulas/nf4.h"
 #include "kernels/formulas/noise.h"
@@ -16,25 +17,28 @@ namespace trainer {
 using Op = std::variant<op::Combine, op::Activate, op::ActivateBackward, op::Rotate, op::Gather, op::Scatter,
                         op::Normalize, op::NormalizeBackward, op::SumColumns, op::SummarizeLogits, op::JoinSummaries,
                         op::CrossEntropyBackward, op::Sum, op::Decide, op::CopyMaster, op::Update, op::WidenNf4,
-                        op::SumPairs, op::PickColumns, op::SumCrossTerms, op::SumRecords, op::ChooseFactors,
-                        op::ScaleRecords, op::AddClipped, op::AddNoise>;
+                        op::Measure, op::CastFp8, op::SumPairs, op::PickColumns, op::SumCrossTerms, op::SumRecords,
+                        op::ChooseFactors, op::ScaleRecords, op::AddClipped, op::AddNoise>;
 
 /// A factor of a matrix product.
 struct Factor {
   Tensor matrix;
   bool transposed = false;
+  const float* unit = nullptr;  ///< of an e4m3 matrix, on the device: see op::Fp8Scale
 
   int64_t rows() const { return transposed ? matrix.cols : matrix.rows; }
   int64_t cols() const { return transposed ? matrix.rows : matrix.cols; }
   Factor part(Range row_range, Range col_range) const {
     if (transposed) std::swap(row_range, col_range);
-    return {matrix.row_range(row_range).col_range(col_range), transposed};
+    return {matrix.row_range(row_range).col_range(col_range), transposed, unit};
   }
 };
 
 inline Factor transposed(const Tensor& matrix) { return {matrix, true}; }
 
 /// out = scale * left * right, added to `out` if `accumulate`. The factors have one type; `out` has that or fp32.
+/// With e4m3 factors `out` is bf16 or fp32, only `right` is transposed, and the rows of all three, and their lengths,
+/// are aligned to 16 bytes.
 struct Product {
   Tensor out;
   Factor left, right;

@@ -9,9 +9,12 @@ namespace {
 
 /// A tensor's values in fp64.
 struct Exact {
-  explicit Exact(const Tensor& of) : tensor(of), values(of.size()) {
-    for (int64_t row = 0; row < of.rows; ++row)
-      convert(of.address(row), of.type, &(*this)(row, 0), DType::fp64, of.cols);
+  explicit Exact(const Tensor& of, const float* unit = nullptr) : tensor(of), values(of.size()) {
+    for (int64_t row = 0; row < of.rows; ++row) {
+      if (unit == nullptr) convert(of.address(row), of.type, &(*this)(row, 0), DType::fp64, of.cols);
+      for (int64_t col = 0; unit != nullptr && col < of.cols; ++col)
+        (*this)(row, col) = double{op::fp8_value(of.at<uint8_t>(row, col))} * *unit;
+    }
   }
   static Exact zeros_for(const Tensor& of) {
     Exact exact(of);
@@ -30,8 +33,8 @@ struct Exact {
 };
 
 void multiply(const Product& product) {
-  Exact left(product.left.matrix);
-  Exact right(product.right.matrix);
+  Exact left(product.left.matrix, product.left.unit);
+  Exact right(product.right.matrix, product.right.unit);
   Exact out = product.accumulate ? Exact(product.out) : Exact::zeros_for(product.out);
   for (int64_t i = 0; i < product.out.rows; ++i) {
     for (int64_t j = 0; j < product.out.cols; ++j) {

@@ -5,6 +5,8 @@
 #include <format>
 #include <numeric>
 
+#include "base/error.h"
+#include "device/replayer.h"
 #include "kernels/reference.h"
 
 namespace trainer {
@@ -47,6 +49,18 @@ class Bench : public Shape {
   Tensor vector() { return random(type, 1, cols); }
   Tensor floats(int64_t height, int64_t width, float low = -2) { return random(DType::fp32, height, width, low); }
 
+  /// An e4m3 matrix of NaN, with a margin of zeros.
+  Tensor codes(int64_t height, int64_t width) {
+    constexpr int64_t side = op::fp8_alignment;
+    std::vector<uint8_t> bytes(height * (side + width));
+    for (int64_t row = 1; row <= height; ++row) std::fill_n(&bytes[row * (side + width) - width], width, 0x7F);
+    return watched_.emplace_back(upload(bytes, DType::e4m3).reshaped(height, side + width))
+        .col_range({side, side + width});
+  }
+  op::Fp8Scale* scale() {
+    return reinterpret_cast<op::Fp8Scale*>(watched_.emplace_back(upload(std::vector<float>(4), DType::fp32)).data);
+  }
+
   std::vector<int32_t> draw(int64_t count, int64_t bound) {
     std::vector<int32_t> values(count);
     for (int32_t& value : values) value = static_cast<int32_t>(random_.bits(drawn_++) % bound);
@@ -63,7 +77,12 @@ class Bench : public Shape {
       std::vector<std::byte> bytes(tensor.bytes());
       kernels.stream().copy(bytes.data(), tensor.data, tensor.bytes());
       kernels.stream().synchronize();
-      convert(bytes.data(), tensor.type, all.emplace_back(tensor.size()).data(), DType::fp32, tensor.size());
+      std::vector<float>& values = all.emplace_back(tensor.size());
+      if (tensor.type == DType::e4m3) {
+        std::ranges::transform(bytes, values.begin(), [](std::byte code) { return op::fp8_value(uint8_t(code)); });
+      } else {
+        convert(bytes.data(), tensor.type, values.data(), DType::fp32, tensor.size());
+      }
     }
     return all;
   }
@@ -89,8 +108,14 @@ void elementwise(Bench& b) {
                             {0.25F, {3, Purpose::dropout}, b.indices(999), 5}});
   b.kernels.copy(b.floats(b.rows, b.cols), b.matrix());
   const int size = static_cast<int>(b.cols / 2);
-  b.kernels.run(
-      op::Rotate{{}, b.random(b.type, b.rows, 2 * size), b.floats(9, size / 4 * 2), b.indices(9), 2, size, -1});
+  b.kernels.run(op::Rotate{{},
+                           b.random(b.type, b.rows, 2 * size),
+                           b.floats(9, size / 4 * 2),
+                           b.indices(9),
+                           2,
+                           size,
+                           -1,
+                           b.random(b.type, 1, size)});
 }
 
 void activations(Bench& b) {
@@ -196,6 +221,43 @@ void noise(Bench& b) {
       op::AddNoise{{}, b.floats(b.rows, op::AddNoise::tile_size), 3, 2, {{1, 2, 3, 4, 5, 6, 7, 8}, {9, 10, 11}}});
 }
 
+/// A matrix cast both ways round.
+op::CastFp8 cast(Bench& b, int64_t rows, int64_t cols) {
+  const op::CastFp8 cast{b.random(b.type, rows, cols), b.scale(), b.codes(rows, cols),
+                         b.codes(cols, round_up(rows, op::fp8_alignment))};
+  b.kernels.run(op::Measure{{}, cast.x, &cast.scale->largest});
+  b.kernels.run(cast);
+  return cast;
+}
+
+void fp8_casts(Bench& b) {
+  cast(b, b.rows, b.cols);
+  const op::Activation in{op::Curve::silu, b.matrix(), {}, b.matrix()};
+  b.kernels.run(op::Activate{{}, in, b.matrix(), &b.scale()->largest});
+  b.kernels.run(op::ActivateBackward{{}, in, b.matrix(), b.matrix(), b.matrix(), &b.scale()->largest});
+  const op::NormInput few{b.matrix().row_range({0, 3}), b.floats(3, 2), 1, b.cols};
+  b.kernels.run(op::Normalize{.in = few, .weight = b.vector(), .out = b.matrix(), .largest = &b.scale()->largest});
+}
+
+/// The three products of a projection.
+void fp8_products(Bench& b) {
+  constexpr int64_t width = 48;
+  const op::CastFp8 x = cast(b, b.rows, b.cols);
+  const op::CastFp8 weight = cast(b, width, b.cols);
+  const op::CastFp8 d_y = cast(b, b.rows, width);
+  const auto factor = [](const op::CastFp8& of, Tensor op::CastFp8::* way, bool transposed) {
+    return Factor{of.*way, transposed, &of.scale->unit};
+  };
+  constexpr auto straight = &op::CastFp8::straight;
+  constexpr auto turned = &op::CastFp8::transposed;
+  for (const bool adds : {false, true}) {
+    b.kernels.multiply(
+        {b.random(b.type, b.rows, width), factor(x, straight, false), factor(weight, straight, true), adds});
+    b.kernels.multiply({b.matrix(), factor(d_y, straight, false), factor(weight, turned, true), adds});
+    b.kernels.multiply({b.floats(width, b.cols), factor(d_y, turned, false), factor(x, turned, true), adds, 0.125F});
+  }
+}
+
 void products(Bench& b) {
   constexpr int64_t width = 24;
   b.kernels.multiply({b.random(b.type, b.rows, width), {b.matrix()}, transposed(b.random(b.type, width, b.cols))});
@@ -239,10 +301,43 @@ double largest_error(const std::vector<std::vector<float>>& found, const std::ve
   return worst;
 }
 
+using Case = std::pair<const char*, void (*)(Bench&)>;
+
+KernelCheck check_case(Device& device, Backend backend, const Case& of, std::initializer_list<Shape> shapes) {
+  const DType type = shapes.begin()->type;
+  KernelCheck check{std::format("{} in {}", of.first, name_of(type)), 0,
+                    type == DType::fp32   ? 2e-5
+                    : type == DType::bf16 ? 2e-2
+                                          : 3e-3};
+  const auto host = open_cpu(1);
+  for (const Shape shape : shapes) {
+    Bench tried(device, backend, shape);
+    Bench reference(*host, reference_backend(), shape);
+    of.second(tried);
+    of.second(reference);
+    check.error = std::max(check.error, largest_error(tried.results(), reference.results()));
+  }
+  return check;
+}
+
+std::vector<KernelCheck> check_fp8(Device& device, Backend backend, KernelSet set) {
+  const auto shapes = {Shape{DType::bf16, 133, 144, 8}, Shape{DType::bf16, 3, 32, 0}};
+  std::vector checks{check_case(device, backend, {"fp8 casts", fp8_casts}, shapes)};
+  if (set == KernelSet::all) checks.push_back(check_case(device, backend, {"fp8 products", fp8_products}, shapes));
+  return checks;
+}
+
 }  // namespace
 
+std::string fp8_fault(Device& device, Backend backend) {
+  return fault_of([&] {
+    for (const KernelCheck& check : check_fp8(device, backend, KernelSet::all)) {
+      if (!check.passed()) throw Error("the check of {} is off by {:.2g}", check.name, check.error);
+    }
+  });
+}
+
 std::vector<KernelCheck> check_kernels(Device& device, Backend backend, KernelSet set) {
-  using Case = std::pair<const char*, void (*)(Bench&)>;
   std::vector<Case> cases{{"dropout and rotary", elementwise},
                           {"activations", activations},
                           {"embeddings", embeddings},
@@ -255,23 +350,12 @@ std::vector<KernelCheck> check_kernels(Device& device, Backend backend, KernelSe
                           {"noise", noise}};
   if (set == KernelSet::all) cases.insert(cases.end(), {{"products", products}, {"attention", attention}});
 
-  const auto host = open_cpu(1);
   std::vector<KernelCheck> checks;
-  for (const auto& [name, run] : cases) {
+  if (device.has_fp8()) checks = check_fp8(device, backend, set);
+  for (const Case& of : cases) {
     for (const DType type : {DType::fp32, DType::bf16, DType::fp16}) {
       if (type == DType::bf16 && !device.has_bf16()) continue;
-      KernelCheck check{std::format("{} in {}", name, name_of(type)), 0,
-                        type == DType::fp32   ? 2e-5
-                        : type == DType::bf16 ? 2e-2
-                                              : 3e-3};
-      for (const Shape shape : {Shape{type, 70, 64, 8}, Shape{type, 9, 45, 3}, Shape{type, 4, 8200, 8}}) {
-        Bench tried(device, backend, shape);
-        Bench reference(*host, reference_backend(), shape);
-        run(tried);
-        run(reference);
-        check.error = std::max(check.error, largest_error(tried.results(), reference.results()));
-      }
-      checks.push_back(check);
+      checks.push_back(check_case(device, backend, of, {{type, 70, 64, 8}, {type, 9, 45, 3}, {type, 4, 8200, 8}}));
     }
   }
   return checks;

@@ -21,4 +21,7 @@ enum class KernelSet { fused, all };
 /// compared with plain fp64 loops, and fused kernels with the CPU's most basic drivers. Writing outside a tensor fails.
 std::vector<KernelCheck> check_kernels(Device& device, Backend backend, KernelSet set = KernelSet::all);
 
+/// Runs those of these checks that fp8 training needs, on small inputs. Returns what went wrong, or nothing.
+std::string fp8_fault(Device& device, Backend backend);
+
 }  // namespace trainer

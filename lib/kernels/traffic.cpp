@@ -31,6 +31,8 @@ int64_t bytes(const op::Update& k) {
   return total({k.gradient}) + 2 * total({k.master.weight, k.master.rest, k.first_moment, k.second_moment});
 }
 int64_t bytes(const op::WidenNf4& k) { return total({k.codes, k.scales, k.out}); }
+int64_t bytes(const op::Measure& k) { return total({k.x}); }
+int64_t bytes(const op::CastFp8& k) { return total({k.x, k.straight, k.transposed}); }
 
 /// Any other kernel counts as reading and writing one fp32 number for each element.
 int64_t bytes(const auto& k) { return 8 * elements(k.extent()); }

@@ -50,8 +50,9 @@ void launch(const Kernel& kernel) {
   const op::Extent extent = kernel.extent();
   const cuda::Grid grid = cuda::grid_for<Kernel>(extent);
   BlockMemory memory(grid.threads);
-  // A map's threads never meet, so they take turns; so do the blocks of any kernel.
-  constexpr bool cooperates = !std::is_base_of_v<op::Map, Kernel>;
+  // Threads that never meet take turns; so do the blocks of any kernel.
+  bool cooperates = !std::is_base_of_v<op::Map, Kernel> && !std::is_same_v<op::CastFp8, Kernel>;
+  if constexpr (op::Measures<Kernel>) cooperates = kernel.largest != nullptr;
   std::vector<std::jthread> threads;
   for (int lane = 0; lane < grid.threads; ++lane) {
     const auto run = [&, lane] {

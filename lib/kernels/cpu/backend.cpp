@@ -1,6 +1,46 @@
 #include "kernels/cpu/backend.h"
 
+#include <array>
+
+#include "base/error.h"
+
 namespace trainer::cpu {
+namespace {
+
+template <class Word>
+void look_up(const Tensor& to, const Tensor& codes, const std::array<float, 256>& values) {
+  std::array<Word, 256> table;
+  convert(values.data(), DType::fp32, table.data(), to.type, std::ssize(table));
+#pragma omp parallel for if (codes.size() >= 1 << 15)
+  for (int64_t row = 0; row < codes.rows; ++row) {
+    const uint8_t* from = &codes.at<uint8_t>(row, 0);
+    std::transform(from, from + codes.cols, &to.at<Word>(row, 0), [&](uint8_t code) { return table[code]; });
+  }
+}
+
+/// The factor in a type that the library multiplies. A code times its unit, a power of two, is exact even in bf16.
+Factor widened(Tile& tile, const Factor& factor) {
+  const Tensor& matrix = factor.matrix;
+  if (matrix.type != DType::e4m3) return {tile.copy_of(matrix), factor.transposed};
+  std::array<float, 256> values;
+  for (int code = 0; code < std::ssize(values); ++code) values[code] = op::fp8_value(code) * *factor.unit;
+  Tensor wide = tile.shaped(matrix.rows, matrix.cols);
+  if (library_multiplies(DType::bf16)) wide.type = DType::bf16;
+  (wide.type == DType::bf16 ? look_up<uint16_t> : look_up<float>)(wide, matrix, values);
+  return {wide, factor.transposed};
+}
+
+/// The CPU could do without these rules. It keeps them so that its tests find a product that a GPU would refuse.
+void check_fp8_rules(const Product& product) {
+  ensure(!product.left.transposed && product.right.transposed, "of two fp8 factors, only the right is transposed");
+  for (const Tensor& matrix : {product.out, product.left.matrix, product.right.matrix}) {
+    const int64_t places =
+        reinterpret_cast<intptr_t>(matrix.data) | (matrix.stride | matrix.cols) * size_of(matrix.type);
+    ensure(places % op::fp8_alignment == 0, "the matrices of an fp8 product are aligned");
+  }
+}
+
+}  // namespace
 
 namespace avx512 {
 extern const Drivers table;
@@ -39,14 +79,12 @@ Tensor Tile::copy_of(const Tensor& source) {
 // A type that the CPU cannot multiply is widened tile by tile, which costs a thousandth of the product's arithmetic.
 void multiply(const Product& product) {
   if (library_multiplies(product.left.matrix.type)) return library_multiply(product);
+  if (product.left.matrix.type == DType::e4m3) check_fp8_rules(product);
 
   constexpr int64_t edge = 1024;
   thread_local Tile left_tile;
   thread_local Tile right_tile;
   thread_local Tile sum_tile;
-  const auto widened = [](Tile& tile, const Factor& factor) {
-    return Factor{tile.copy_of(factor.matrix), factor.transposed};
-  };
   const auto cut = [](int64_t begin, int64_t size) { return Range{begin, std::min(begin + edge, size)}; };
   for (int64_t row = 0; row < product.out.rows; row += edge) {
     for (int64_t col = 0; col < product.out.cols; col += edge) {

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <concepts>
+#include <cstring>
 
 #include "kernels/cpu/backend.h"
 #include "kernels/cpu/vectors.h"
@@ -51,6 +52,13 @@ TRAINER_HD float sum_columns(int64_t begin, int64_t end, Term term) {
   return hn::ReduceSum(Floats{}, sum.raw);
 }
 
+template <class Term>
+TRAINER_HD float max_columns(int64_t begin, int64_t end, Term term) {
+  Value largest = -INFINITY;
+  visit_columns(begin, end, [&](const auto& at) { largest = max(largest, at.padded(term(at), -INFINITY)); });
+  return hn::ReduceMax(Floats{}, largest.raw);
+}
+
 struct Across {
   int64_t cols;
 
@@ -66,9 +74,7 @@ struct Across {
   }
   template <class Term>
   float max(Term term) const {
-    Value largest = -INFINITY;
-    each([&](const auto& at) { largest = TRAINER_ISA::max(largest, at.padded(term(at), -INFINITY)); });
-    return hn::ReduceMax(Floats{}, largest.raw);
+    return max_columns(0, cols, term);
   }
 };
 
@@ -79,7 +85,39 @@ void drive(const Kernel& shared) {
   spread(shared, extent.rows * strips, [=](const Kernel& kernel, int64_t task) {
     const int64_t row = task / strips;
     const int64_t begin = task % strips * strip;
-    visit_columns(begin, std::min(begin + strip, extent.cols), [&](const auto& at) { kernel.apply(row, at); });
+    const int64_t end = std::min(begin + strip, extent.cols);
+    const auto apply = [&](const auto& at) { return kernel.apply(row, at); };
+    if constexpr (op::Measures<Kernel>) {
+      const float largest = max_columns(begin, end, apply);
+      if (kernel.largest != nullptr) op::raise_to(kernel.largest, largest);
+    } else {
+      visit_columns(begin, end, apply);
+    }
+  });
+}
+
+void drive(const op::CastFp8& shared) {
+  constexpr int64_t edge = 64;
+  const op::Extent extent = shared.extent();
+  const int64_t across = ceil_div(extent.cols, edge);
+  shared.scale->unit = op::fp8_unit(shared.scale->largest);
+  const float factor = 1 / shared.scale->unit;
+  spread(shared, ceil_div(extent.rows, edge) * across, [=](const op::CastFp8& cast, int64_t tile) {
+    const int64_t row = tile / across * edge;
+    const int64_t col = tile % across * edge;
+    const int64_t height = extent.rows - row < edge ? extent.rows - row : edge;
+    const int64_t width = extent.cols - col < edge ? extent.cols - col : edge;
+    std::byte codes[edge][edge]{};
+    for (int64_t r = 0; r < height && row + r < cast.x.rows; ++r) {
+      visit_columns(0, width, [&](const auto& at) {
+        at.store_bytes({codes[r], DType::e4m3}, op::fp8_code(at.load(op::line(cast.x, row + r, col)) * factor));
+      });
+      if (cast.straight) std::memcpy(cast.straight.address(row + r, col), codes[r], width);
+    }
+    for (int64_t c = 0; cast.transposed && c < width; ++c) {
+      std::byte* to = cast.transposed.address(col + c, row);
+      for (int64_t r = 0; r < height; ++r) to[r] = codes[r][c];
+    }
   });
 }
 

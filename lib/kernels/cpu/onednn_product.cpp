@@ -33,7 +33,9 @@ void multiply_with_primitive(const Product& product) {
 }  // namespace
 
 bool library_multiplies(DType type) {
-  return type == DType::fp32 || (type == DType::bf16 && __builtin_cpu_supports("avx512bf16"));
+  constexpr auto needed = static_cast<unsigned>(dnnl::cpu_isa::avx512_core_bf16);
+  static const bool has_bf16 = (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & needed) == needed;
+  return type == DType::fp32 || (type == DType::bf16 && has_bf16);
 }
 
 void library_multiply(const Product& product) {

@@ -105,6 +105,10 @@ struct Cursor {
     write<uint16_t>(line, hn::TruncateTo(hn::Rebind<uint16_t, Floats>{}, bits.raw));
   }
 
+  TRAINER_HD void store_bytes(op::Line line, Bits bits) const {
+    write<uint8_t>(line, hn::TruncateTo(hn::Rebind<uint8_t, Floats>{}, bits.raw));
+  }
+
   /// `value`, with `neutral` in the lanes past the end.
   TRAINER_HD Value padded(Value value, float neutral) const {
     return fill == Fill::whole ? value : select(Mask{hn::FirstN(Floats{}, count)}, value, neutral);

@@ -2,9 +2,9 @@
 
 #include <type_traits>
 
-#include "kernels/cuda/packs.h"
+#include "kernels/cuda/cast.h"
 
-/// The GPU's four drivers, written against a small block context so that host threads can run them too:
+/// The GPU's drivers, written against a small block context so that host threads can run them too:
 ///   block.index(), block.count()      this block, and how many there are
 ///   block.thread(), block.threads()   likewise within the block; a multiple of the warp size
 ///   block.barrier()
@@ -29,13 +29,16 @@ template <class Kernel>
 Grid grid_for(op::Extent extent) {
   constexpr int threads = 256;
   const int64_t packs = ceil_div(extent.cols, lanes);
-  if constexpr (std::is_base_of_v<op::PerRow, Kernel>) {
+  if constexpr (std::is_same_v<op::CastFp8, Kernel>) {
+    return {ceil_div(extent.rows, tile_edge) * ceil_div(extent.cols, tile_edge), tile_threads};
+  } else if constexpr (std::is_base_of_v<op::PerRow, Kernel>) {
     return {extent.rows, static_cast<int>(std::min<int64_t>(round_up(ceil_div(packs, 2), warp), most_threads))};
   } else if constexpr (std::is_base_of_v<op::PerColumn, Kernel>) {
     return {ceil_div(packs, band_packs),
             static_cast<int>(std::min<int64_t>(round_up(extent.rows, warp), most_threads))};
   } else {
-    constexpr int64_t most_blocks = std::is_base_of_v<op::Total, Kernel> ? 2048 : 65536;
+    // A block that ends in a reduction should have several packs for each thread.
+    constexpr int64_t most_blocks = std::is_base_of_v<op::Total, Kernel> ? 2048 : op::Measures<Kernel> ? 8192 : 65536;
     return {std::min(ceil_div(extent.rows * packs, threads), most_blocks), threads};
   }
 }
@@ -128,7 +131,16 @@ TRAINER_HD void sum_band(const Block& block, const Kernel& kernel, op::Extent ex
 /// What one thread does, in a grid from `grid_for`.
 template <class Block, class Kernel>
 TRAINER_HD void drive(const Block& block, const Kernel& kernel, op::Extent extent) {
-  if constexpr (std::is_base_of_v<op::Map, Kernel>) {
+  if constexpr (std::is_same_v<op::CastFp8, Kernel>) {
+    cast_tile(block, kernel, extent);
+  } else if constexpr (op::Measures<Kernel>) {
+    float largest = 0;
+    visit_packs(block, extent,
+                [&](int64_t row, const Cursor& at) { largest = at.fold(largest, kernel.apply(row, at), Larger{}); });
+    if (kernel.largest == nullptr) return;
+    largest = reduce_block(block, largest, Larger{});
+    if (block.thread() == 0) op::raise_to(kernel.largest, largest);
+  } else if constexpr (std::is_base_of_v<op::Map, Kernel>) {
     visit_packs(block, extent, [&](int64_t row, const Cursor& at) { kernel.apply(row, at); });
   } else if constexpr (std::is_base_of_v<op::PerRow, Kernel>) {
     kernel.apply(block.index(), Across<Block>{block, extent.cols});

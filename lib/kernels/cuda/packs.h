@@ -69,6 +69,7 @@ TRAINER_HD Value operator*(Value a, Value b) { return by_lane([&](int i) { retur
 TRAINER_HD Value operator/(Value a, Value b) { return by_lane([&](int i) { return a.lane[i] / b.lane[i]; }); }
 TRAINER_HD Mask operator<(Value a, Value b) { return by_lane([&](int i) { return a.lane[i] < b.lane[i]; }); }
 TRAINER_HD Value abs(Value a) { return by_lane([&](int i) { return fabsf(a.lane[i]); }); }
+TRAINER_HD Value max(Value a, Value b) { return by_lane([&](int i) { return fmaxf(a.lane[i], b.lane[i]); }); }
 TRAINER_HD Value sqrt(Value a) { return by_lane([&](int i) { return sqrtf(a.lane[i]); }); }
 TRAINER_HD Value exp(Value a) { return by_lane([&](int i) { return expf(a.lane[i]); }); }
 TRAINER_HD Value ln(Value a) { return by_lane([&](int i) { return logf(a.lane[i]); }); }

@@ -1,5 +1,12 @@
+// cuBLAS is column-major, where our matrices read as their transposes: it computes out' = right' * left'.
+
 #include <ATen/cuda/CUDAContextLight.h>
+#include <c10/cuda/CUDAStream.h>
+#include <cublasLt.h>
 #include <cublas_v2.h>
+
+#include <array>
+#include <map>
 
 #include "base/error.h"
 #include "kernels/cuda/backend.h"
@@ -8,29 +15,103 @@ namespace trainer::cuda {
 namespace {
 
 cudaDataType_t type_of(const Tensor& tensor) {
+  if (tensor.type == DType::e4m3) return CUDA_R_8F_E4M3;
   return tensor.type == DType::fp32 ? CUDA_R_32F : tensor.type == DType::bf16 ? CUDA_R_16BF : CUDA_R_16F;
 }
 
 cublasOperation_t operation_of(const Factor& factor) { return factor.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; }
 
+void check(cublasStatus_t status, const Product& p) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  throw Error("cuBLAS failed to multiply [{}, {}] by [{}, {}] in {}: {}", p.left.rows(), p.left.cols(), p.right.rows(),
+              p.right.cols(), name_of(p.left.matrix.type), cublasGetStatusString(status));
+}
+
+/// A product of fp8 factors. Its descriptors lie on the stack, and its workspace is the one that LibTorch keeps for the
+/// stream, so nothing is allocated or awaited, and a graph can capture it. Fast accumulation stays off: it leaves sums
+/// in the tensor cores' own format, which is shorter than fp32.
+class ScaledProduct {
+ public:
+  explicit ScaledProduct(const Product& product) : product_(product) {
+    check(cublasLtMatmulDescInit(&operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F), product);
+    set(CUBLASLT_MATMUL_DESC_TRANSA, operation_of(product.right));
+    set(CUBLASLT_MATMUL_DESC_TRANSB, operation_of(product.left));
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, product.right.unit);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, product.left.unit);
+    describe(a_, product.right.matrix);
+    describe(b_, product.left.matrix);
+    describe(out_, product.out);
+  }
+
+  void run() {
+    const Product& p = product_;
+    const float kept = p.accumulate ? 1.0F : 0.0F;
+    check(cublasLtMatmul(handle_, &operation_, &p.scale, p.right.matrix.data, &a_, p.left.matrix.data, &b_, &kept,
+                         p.out.data, &out_, p.out.data, &out_, &algorithm(), at::cuda::getCUDABlasLtWorkspace(),
+                         workspace_bytes_, c10::cuda::getCurrentCUDAStream()),
+          p);
+  }
+
+ private:
+  template <class T>
+  void set(cublasLtMatmulDescAttributes_t attribute, const T& value) {
+    check(cublasLtMatmulDescSetAttribute(&operation_, attribute, &value, sizeof(T)), product_);
+  }
+
+  void describe(cublasLtMatrixLayoutOpaque_t& layout, const Tensor& matrix) const {
+    check(cublasLtMatrixLayoutInit(&layout, type_of(matrix), matrix.cols, matrix.rows, matrix.stride), product_);
+  }
+
+  const cublasLtMatmulAlgo_t& algorithm() {
+    using Shape = std::array<int64_t, 7>;
+    thread_local std::map<Shape, cublasLtMatmulAlgo_t> chosen;
+    const Product& p = product_;
+    const Shape shape{p.out.rows,         p.out.cols,           p.left.cols(),
+                      p.out.stride,       p.left.matrix.stride, p.right.matrix.stride,
+                      size_of(p.out.type)};
+    if (const auto found = chosen.find(shape); found != chosen.end()) return found->second;
+
+    cublasLtMatmulPreferenceOpaque_t preference{};
+    check(cublasLtMatmulPreferenceInit(&preference), p);
+    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+      check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value), p);
+    };
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes_);
+    // A sum that is split over blocks is then joined in fp32 and in a fixed order, as recomputation needs.
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+    for (const auto matrix : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+                              CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+      prefer(matrix, uint32_t{op::fp8_alignment});
+    }
+    cublasLtMatmulHeuristicResult_t best{};
+    int count = 0;
+    check(cublasLtMatmulAlgoGetHeuristic(handle_, &operation_, &a_, &b_, &out_, &out_, &preference, 1, &best, &count),
+          p);
+    check(count > 0 ? best.state : CUBLAS_STATUS_NOT_SUPPORTED, p);
+    return chosen.emplace(shape, best.algo).first->second;
+  }
+
+  const Product& product_;
+  cublasLtHandle_t handle_ = at::cuda::getCurrentCUDABlasLtHandle();
+  uint64_t workspace_bytes_ = at::cuda::getCUDABlasLtWorkspaceSize();
+  cublasLtMatmulDescOpaque_t operation_{};
+  cublasLtMatrixLayoutOpaque_t a_{}, b_{}, out_{};
+};
+
 }  // namespace
 
-// cuBLAS is column-major, where our matrices read as their transposes: it computes out' = right' * left'.
 void multiply(const Product& product) {
   const auto& [out, left, right, accumulate, scale] = product;
+  if (left.matrix.type == DType::e4m3) return ScaledProduct(product).run();
   const float kept = accumulate ? 1.0F : 0.0F;
   cublasHandle_t handle = at::cuda::getCurrentCUDABlasHandle();
   cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
-  const cublasStatus_t status =
-      cublasGemmEx(handle, operation_of(right), operation_of(left), static_cast<int>(out.cols),
-                   static_cast<int>(out.rows), static_cast<int>(left.cols()), &scale, right.matrix.data,
-                   type_of(right.matrix), static_cast<int>(right.matrix.stride), left.matrix.data, type_of(left.matrix),
-                   static_cast<int>(left.matrix.stride), &kept, out.data, type_of(out), static_cast<int>(out.stride),
-                   CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
-  if (status != CUBLAS_STATUS_SUCCESS) {
-    throw Error("cuBLAS failed to multiply [{}, {}] by [{}, {}] in {}: {}", left.rows(), left.cols(), right.rows(),
-                right.cols(), name_of(left.matrix.type), cublasGetStatusString(status));
-  }
+  check(cublasGemmEx(handle, operation_of(right), operation_of(left), static_cast<int>(out.cols),
+                     static_cast<int>(out.rows), static_cast<int>(left.cols()), &scale, right.matrix.data,
+                     type_of(right.matrix), static_cast<int>(right.matrix.stride), left.matrix.data,
+                     type_of(left.matrix), static_cast<int>(left.matrix.stride), &kept, out.data, type_of(out),
+                     static_cast<int>(out.stride), CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
+        product);
 }
 
 }  // namespace trainer::cuda

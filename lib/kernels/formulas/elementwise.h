@@ -83,25 +83,32 @@ struct Activation {
 struct Activate : Map {
   Activation in;
   Tensor out;
+  float* largest = nullptr;
 
   Extent extent() const { return {out.rows, out.cols}; }
   template <class Cursor>
-  TRAINER_HD void apply(int64_t row, const Cursor& at) const {
-    at.store(line(out, row), in.slope(row, at).value * in.factor(row, at));
+  TRAINER_HD auto apply(int64_t row, const Cursor& at) const {
+    const auto value = in.slope(row, at).value * in.factor(row, at);
+    at.store(line(out, row), value);
+    return abs(value);
   }
 };
 
 struct ActivateBackward : Map {
   Activation in;
   Tensor d_out, d_x, d_up;
+  float* largest = nullptr;
 
   Extent extent() const { return {d_out.rows, d_out.cols}; }
   template <class Cursor>
-  TRAINER_HD void apply(int64_t row, const Cursor& at) const {
+  TRAINER_HD auto apply(int64_t row, const Cursor& at) const {
     const auto gradient = at.load(line(d_out, row));
     const auto slope = in.slope(row, at);
-    at.store(line(d_x, row), gradient * slope.derivative * in.factor(row, at));
-    if (d_up) at.store(line(d_up, row), gradient * slope.value);
+    const auto through_curve = gradient * slope.derivative * in.factor(row, at);
+    at.store(line(d_x, row), through_curve);
+    if (!d_up) return abs(through_curve);
+    at.store(line(d_up, row), gradient * slope.value);
+    return max(abs(through_curve), abs(gradient * slope.value));
   }
 };
 
@@ -113,6 +120,7 @@ struct Rotate : Map {
   int heads = 1;
   int head_size = 0;
   float direction = 1;
+  Tensor bias;  ///< of the last heads, or absent; added before the rotation, and only to the columns that rotate
 
   Extent extent() const { return {x.rows * heads, table.cols / 2}; }
   template <class Cursor>
@@ -123,8 +131,13 @@ struct Rotate : Map {
     const auto sine = at.load(line(table, position, pairs)) * direction;
     const Line first = head_line(x, row, heads, head_size);
     const Line second{first.data + pairs * size_of(x.type), x.type};
-    const auto a = at.load(first);
-    const auto b = at.load(second);
+    auto a = at.load(first);
+    auto b = at.load(second);
+    const int64_t biased = int64_t{static_cast<uint32_t>(row) % heads} * head_size - (x.cols - bias.cols);
+    if (biased >= 0) {
+      a = a + at.load(line(bias, 0, biased));
+      b = b + at.load(line(bias, 0, biased + pairs));
+    }
     at.store(first, a * cosine - b * sine);
     at.store(second, b * cosine + a * sine);
   }

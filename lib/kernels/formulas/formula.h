@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cmath>
 
 #include "device/tensor.h"
@@ -23,6 +24,23 @@ struct Extent {
 
 /// `apply(row, at)` runs once for every element of `extent()`.
 struct Map {};
+
+/// Such a map's `apply` returns the magnitudes of what it wrote, and the driver raises `*largest` to the greatest of
+/// them, unless that pointer is null.
+template <class Kernel>
+concept Measures = std::is_base_of_v<Map, Kernel> && requires(Kernel kernel) { kernel.largest; };
+
+/// An atomic maximum of numbers that are not negative.
+TRAINER_HD void raise_to(float* largest, float magnitude) {
+#ifdef __CUDA_ARCH__
+  atomicMax(reinterpret_cast<int*>(largest), __float_as_int(magnitude));
+#else
+  const std::atomic_ref shared(*largest);
+  float seen = shared.load();
+  while (seen < magnitude && !shared.compare_exchange_weak(seen, magnitude)) {
+  }
+#endif
+}
 
 /// `apply(row, across)` runs once for every row. `across.sum(f)` and `across.max(f)` reduce `f(at)` over the row's
 /// columns; `across.each(f)` visits them; `across.leads()` is true for the one thread that should write scalars.

@@ -34,6 +34,7 @@ struct Normalize : PerRow {
   Tensor weight, bias, out;
   float eps = 0;
   Tensor sum, residual, sum_bias, second_sum_bias;
+  float* largest = nullptr;  ///< if given, raised to the greatest magnitude in `out`
 
   Extent extent() const { return in.extent(); }
   template <class Across>
@@ -54,12 +55,18 @@ struct Normalize : PerRow {
         in.statistics.at<float>(row, 1) = scale;
       }
     }
-    across.each([&](const auto& at) {
-      at.store(in.of(out, row), weighted(at, (at.load(x) - mean) * scale, weight) + load_or_zero(at, bias));
-      if (!sum) return;
-      const auto biases = load_or_zero(at, sum_bias) + load_or_zero(at, second_sum_bias);
-      at.store(line(sum, row), at.load(line(residual, row)) + biases);
-    });
+    const auto write = [&](const auto& at) {
+      const auto value = weighted(at, (at.load(x) - mean) * scale, weight) + load_or_zero(at, bias);
+      at.store(in.of(out, row), value);
+      if (sum) {
+        const auto biases = load_or_zero(at, sum_bias) + load_or_zero(at, second_sum_bias);
+        at.store(line(sum, row), at.load(line(residual, row)) + biases);
+      }
+      return abs(value);
+    };
+    if (largest == nullptr) return across.each(write);
+    const float greatest = across.max(write);
+    if (across.leads()) raise_to(largest, greatest);
   }
 };
 
