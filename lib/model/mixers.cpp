@@ -27,7 +27,7 @@ Attention SelfAttention::describe(const Pass& pass, const Saved& saved, const Te
           .window = window};
 }
 
-void SelfAttention::rotate(const Pass& pass, const Tensor& qk, float direction) const {
+void SelfAttention::rotate(const Pass& pass, const Tensor& qk, float direction, const Tensor& k_bias) const {
   if (!rotates) return;
   pass.kernels.run(op::Rotate{{},
                               qk,
@@ -35,19 +35,24 @@ void SelfAttention::rotate(const Pass& pass, const Tensor& qk, float direction) 
                               pass.batch.positions,
                               static_cast<int>(heads + kv_heads),
                               static_cast<int>(head_size),
-                              direction});
+                              direction,
+                              k_bias});
 }
 
 void SelfAttention::forward(const Pass& pass, const Saved& saved, const Tensor& qkv, const Tensor& out) const {
+  // Where K's bias is neither normed nor rotated, it adds the same to all of a query's scores, and is left out.
+  // Training lets it drift: Pythia's is 50 times the keys' spread, which 16 bits cannot hold beside it.
+  const Tensor rotated_bias = k_norm ? Tensor{} : pass.weight(biases[1]);
   for (int which = 0; which < 3; ++which) {
+    if (biases[which] < 0 || (which == 1 && rotated_bias)) continue;
     const Tensor part = qkv.col_range(span(which));
-    if (biases[which] >= 0) pass.kernels.run(op::Combine{.out = part, .x = part, .bias = pass.weight(biases[which])});
+    pass.kernels.run(op::Combine{.out = part, .x = part, .bias = pass.weight(biases[which])});
   }
   if (q_norm) {
     pass.kernels.run(q_norm.forward(pass, qkv.col_range(span(0)), saved.q_statistics, saved.qk.col_range(span(0))));
     pass.kernels.run(k_norm.forward(pass, qkv.col_range(span(1)), saved.k_statistics, saved.qk.col_range(span(1))));
   }
-  rotate(pass, saved.qk, 1);
+  rotate(pass, saved.qk, 1, rotated_bias);
 
   Attention attention = describe(pass, saved, qkv, out);
   if (const Decoding* decoding = pass.batch.decoding; decoding != nullptr && !decoding->watch) {

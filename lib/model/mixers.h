@@ -38,7 +38,7 @@ struct SelfAttention {
   /// The columns of Q, K or V.
   Range span(int which) const;
   Attention describe(const Pass& pass, const Saved& saved, const Tensor& qkv, const Tensor& out) const;
-  void rotate(const Pass& pass, const Tensor& qk, float direction) const;
+  void rotate(const Pass& pass, const Tensor& qk, float direction, const Tensor& k_bias = {}) const;
 };
 
 struct Mlp {

@@ -61,6 +61,18 @@ def test_logits_far_from_zero_keep_their_precision_in_bf16(tmp_path):
     assert read_metrics(tmp_path / "run")[0]["loss"] == pytest.approx(mean_loss(model, blocks).item(), abs=0.01)
 
 
+def test_a_large_bias_of_the_keys_costs_no_precision_in_bf16(tmp_path):
+    """Like Pythia's, it lies in the columns that don't rotate, where it has no effect on the exact result."""
+    model = load_model(make_model(tmp_path / "base", "neox", dtype=torch.bfloat16))
+    with torch.no_grad():
+        for layer in model.gpt_neox.layers:
+            layer.attention.query_key_value.bias.view(4, 3, 8)[:, 1, 4:] = 512
+    model.float().save_pretrained(tmp_path / "base")
+    blocks = make_blocks(tmp_path / "train.jsonl", 8 * LENGTH)
+    errors = gradient_errors(tmp_path, blocks, train={"precision": "bf16"})
+    assert max(errors.values()) < 0.1, errors
+
+
 @pytest.mark.parametrize(
     ("family", "dtype", "ranks", "parallel"),
     [
