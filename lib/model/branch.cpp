@@ -12,6 +12,28 @@ Tensor last_plane(const Pass& pass, const Tensor& planes) {
   return planes.row_range({planes.rows - pass.own_tokens(), planes.rows});
 }
 
+/// Those of the products' operands, all null without fp8. They are saved, and the forward pass sets them to zero.
+struct Scales {
+  Scales() = default;
+  explicit Scales(Lease& saved) : memory(saved.take(DType::uint8, 6, sizeof(op::Fp8Scale))) {
+    auto* next = reinterpret_cast<op::Fp8Scale*>(memory.data);
+    for (op::Fp8Scale** scale : {&normed[0], &normed[1], &mixed, &d_update, &d_projected[0], &d_projected[1]})
+      *scale = next++;
+  }
+
+  Tensor memory;
+  std::array<op::Fp8Scale*, 2> normed{}, d_projected{};
+  op::Fp8Scale* mixed = nullptr;
+  op::Fp8Scale* d_update = nullptr;
+};
+
+float* largest_of(op::Fp8Scale* scale) { return scale != nullptr ? &scale->largest : nullptr; }
+
+/// For what attention wrote, which on a GPU is a library's kernel.
+void measure(const Pass& pass, const Tensor& tensor, op::Fp8Scale* scale) {
+  if (scale != nullptr) pass.kernels.run(op::Measure{{}, tensor, &scale->largest});
+}
+
 }  // namespace
 
 /// Those that are not kept lie in scratch.
@@ -24,6 +46,7 @@ struct Branch::Activations {
   Tensor attended;
   Tensor mixed;  ///< `attended` beside the MLP's output
   bool mixed_is_kept = false;
+  Scales scales;
 };
 
 Branch::Activations Branch::carve(const Pass& pass) const {
@@ -47,7 +70,14 @@ Branch::Activations Branch::carve(const Pass& pass) const {
   a.mixed = take(a.mixed_is_kept, exit.width());
   a.attended =
       a.mixed_is_kept ? a.mixed.col_range({0, attention.output_width()}) : take(true, attention.output_width());
+  if (pass.step.fp8 != nullptr) a.scales = Scales(pass.saved);
   return a;
+}
+
+std::vector<const Linear*> Branch::projections() const {
+  std::vector all{&exit};
+  for (const Entry& entry : entries) all.push_back(&entry.projection);
+  return all;
 }
 
 Range Branch::columns_of(size_t entry) const {
@@ -65,6 +95,7 @@ Pass::Arrivals Branch::start_norms(const Pass& pass, const Activations& a, const
                                    const op::Combine& sum) const {
   for (size_t i = 0; const Normalizer& own : own_norms(pass)) {
     op::Normalize norm = own.forward(pass, input, a.statistics[i], a.own_normed[i]);
+    if (!pass.splits_tokens()) norm.largest = largest_of(a.scales.normed[i]);
     if (i++ == 0) {
       norm.sum = sum.out;
       norm.residual = sum.residual;
@@ -76,19 +107,22 @@ Pass::Arrivals Branch::start_norms(const Pass& pass, const Activations& a, const
   return pass.start_gather(a.gathered, a.own_normed[0]);
 }
 
-Tensor Branch::finish_norm(const Pass& pass, const Activations& a, size_t entry, Range rows) const {
+Operand Branch::finish_norm(const Pass& pass, const Activations& a, size_t entry, Range rows) const {
   const Tensor normed = a.normed[entry].row_range(rows);
   if (shares_norm(pass)) pass.kernels.run(entries[entry].norm.forward(pass, a.gathered.row_range(rows), {}, normed));
-  return normed;
+  using enum Operand::Measured;
+  return {a.normed[entry], rows, a.scales.normed[entry], pass.splits_tokens() ? not_yet : already};
 }
 
 void Branch::fill_mixed(const Pass& pass, const Activations& a) const {
   pass.kernels.copy(a.mixed.col_range({0, a.attended.cols}), a.attended);
-  mlp.forward(pass, a.mlp_input, a.mixed.col_range({a.attended.cols, a.mixed.cols}));
+  measure(pass, a.attended, a.scales.mixed);
+  mlp.forward(pass, a.mlp_input, a.mixed.col_range({a.attended.cols, a.mixed.cols}), largest_of(a.scales.mixed));
 }
 
 void Branch::forward(const Pass& pass, const Tensor& x, const Tensor& y) const {
   const Activations a = carve(pass);
+  if (a.scales.memory) pass.kernels.zero(a.scales.memory);
   op::Combine finish{.out = last_plane(pass, y),
                      .bias = pass.weight(exit_biases[0]),
                      .second_bias = pass.weight(exit_biases[1]),
@@ -110,7 +144,8 @@ void Branch::forward(const Pass& pass, const Tensor& x, const Tensor& y) const {
   if (output_planes == 2) pass.kernels.copy(first_plane(pass, y), x);
   const Tensor term = pass.room_for_all(finish.out);
   pass.sum_terms(finish.out, term, [&](Range rows) {
-    exit.forward(pass, a.mixed.row_range(rows), pass.batch.serials.col_range(rows), term.row_range(rows), direct);
+    exit.forward(pass, {a.mixed, rows, a.scales.mixed}, pass.batch.serials.col_range(rows), term.row_range(rows),
+                 direct);
   });
   finish.x = finish.out;
   if (!direct) pass.kernels.run(finish);
@@ -132,9 +167,11 @@ Tensor Branch::backward_to_projected(const Pass& pass, const Activations& a, con
   if (attention.heads > 0) {
     attention.backward(pass, a.attention, a.qkv, a.attended, d_mixed.col_range({0, a.attended.cols}),
                        d_projected.col_range({0, a.qkv.cols}));
+    measure(pass, d_projected.col_range({0, a.qkv.cols}), a.scales.d_projected[0]);
   }
   mlp.backward(pass, a.mlp_input, d_mixed.col_range({a.attended.cols, d_mixed.cols}),
-               d_projected.col_range({a.qkv.cols, d_projected.cols}));
+               d_projected.col_range({a.qkv.cols, d_projected.cols}),
+               largest_of(a.scales.d_projected[entries.size() - 1]));
   return d_projected;
 }
 
@@ -147,9 +184,10 @@ std::array<Tensor, 2> Branch::backward_to_normed(const Pass& pass, const Activat
   pass.sum_terms(d_own, term, [&](Range rows) {
     for (size_t i = 0; i < entries.size(); ++i) {
       const auto& [norm, projection] = entries[i];
-      const Tensor normed = projection.reads_input(pass.sink) ? finish_norm(pass, a, i, rows) : Tensor{};
+      const Operand normed = projection.reads_input(pass.sink) ? finish_norm(pass, a, i, rows) : Tensor{};
       projection.backward(pass, normed, pass.batch.serials.col_range(rows),
-                          d_projected.row_range(rows).col_range(columns_of(i)), d_normed[i].row_range(rows));
+                          {d_projected.col_range(columns_of(i)), rows, a.scales.d_projected[i]},
+                          d_normed[i].row_range(rows));
       if (!shares_norm(pass)) continue;
       const Tensor sum = term.row_range(rows);
       norm.backward(pass, a.gathered.row_range(rows), {}, d_normed[i].row_range(rows), i > 0 ? sum : Tensor{}, sum);
@@ -174,8 +212,8 @@ void Branch::backward(const Pass& pass, const Tensor& x, const Tensor& d_y, cons
   if (!a.mixed_is_kept && exit.reads_input(pass.sink)) fill_mixed(pass, a);
   const Tensor d_mixed = pass.temporary(a.mixed.cols);
   pass.on_arrival(arrivals, [&](Range rows) {
-    exit.backward(pass, a.mixed.row_range(rows), pass.batch.serials.col_range(rows), d_update.row_range(rows),
-                  d_mixed.row_range(rows));
+    exit.backward(pass, {a.mixed, rows, a.scales.mixed}, pass.batch.serials.col_range(rows),
+                  {d_update, rows, a.scales.d_update, Operand::Measured::not_yet}, d_mixed.row_range(rows));
   });
   const Tensor d_projected = backward_to_projected(pass, a, d_mixed);
   pass.await(normed);

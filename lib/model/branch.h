@@ -22,6 +22,7 @@ class Branch : public Layer {
 
   void forward(const Pass& pass, const Tensor& x, const Tensor& y) const override;
   void backward(const Pass& pass, const Tensor& x, const Tensor& d_y, const Tensor& d_x) const override;
+  std::vector<const Linear*> projections() const override;
 
   int input_planes = 1;
   std::vector<Entry> entries;
@@ -40,7 +41,7 @@ class Branch : public Layer {
   /// Those that run on this rank's own tokens.
   std::vector<Normalizer> own_norms(const Pass& pass) const;
   Pass::Arrivals start_norms(const Pass& pass, const Activations& a, const Tensor& input, const op::Combine& sum) const;
-  Tensor finish_norm(const Pass& pass, const Activations& a, size_t entry, Range rows) const;
+  Operand finish_norm(const Pass& pass, const Activations& a, size_t entry, Range rows) const;
   void fill_mixed(const Pass& pass, const Activations& a) const;
   Tensor backward_to_update(const Pass& pass, const Tensor& d_result) const;
   Tensor backward_to_projected(const Pass& pass, const Activations& a, const Tensor& d_mixed) const;

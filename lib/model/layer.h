@@ -9,14 +9,18 @@
 
 namespace trainer {
 
+class Fp8Weights;
+struct Linear;
+
 /// What every layer of a step may read.
 struct StepContext {
-  DType type = DType::fp32;        ///< of weights and activations
-  Tensor rotary_table;             ///< see op::Rotate
-  op::StepState* state = nullptr;  ///< on the device
-  std::optional<Random> dropout;   ///< absent in evaluation
-  float target_weight = 1;         ///< one over the step's number of targets
-  int64_t logit_bytes = 0;         ///< the most that a chunk of logits takes
+  DType type = DType::fp32;         ///< of weights and activations
+  Tensor rotary_table;              ///< see op::Rotate
+  op::StepState* state = nullptr;   ///< on the device
+  std::optional<Random> dropout;    ///< absent in evaluation
+  float target_weight = 1;          ///< one over the step's number of targets
+  int64_t logit_bytes = 0;          ///< the most that a chunk of logits takes
+  const Fp8Weights* fp8 = nullptr;  ///< present where the blocks multiply in fp8
 };
 
 /// What a layer's forward pass keeps for its backward pass.
@@ -79,6 +83,8 @@ class Layer {
   virtual void forward(const Pass& pass, const Tensor& x, const Tensor& y) const = 0;
   /// Hands parameter gradients to the sink. `d_x` is absent where nothing before this layer is trained.
   virtual void backward(const Pass& pass, const Tensor& x, const Tensor& d_y, const Tensor& d_x) const = 0;
+  /// Those that multiply in fp8 where the step does.
+  virtual std::vector<const Linear*> projections() const { return {}; }
 
   std::string name;
   std::vector<int> parameters;

@@ -3,37 +3,60 @@
 #include <algorithm>
 #include <utility>
 
+#include "model/fp8_weights.h"
+
 namespace trainer {
 namespace {
 
-struct Run {
-  Tensor weights;
-  Range span;
-};
-
-std::vector<Run> runs_of(const Linear& linear, const Pass& pass) {
-  std::vector<Run> runs;
-  for (const auto& [param, span] : linear.segments) {
-    const Tensor weights = pass.weight(param);
-    if (!runs.empty() && runs.back().weights.address(runs.back().weights.rows) == weights.data) {
-      runs.back().weights.rows += weights.rows;
-      runs.back().span.end = span.end;
-    } else {
-      runs.push_back({weights, span});
-    }
-  }
-  return runs;
-}
-
 void widen(const Linear& linear, const Pass& pass, const Tensor& narrow, const Tensor& wide, bool accumulate) {
-  for (const Run& run : runs_of(linear, pass)) {
+  for (const Linear::Run& run : linear.runs(pass.views)) {
     pass.kernels.multiply({wide.col_range(run.span), {narrow}, transposed(run.weights), accumulate});
   }
 }
 
 void narrow(const Linear& linear, const Pass& pass, const Tensor& wide, const Tensor& narrow, bool accumulate) {
-  for (const Run& run : runs_of(linear, pass)) {
+  for (const Linear::Run& run : linear.runs(pass.views)) {
     pass.kernels.multiply({narrow, {wide.col_range(run.span)}, {run.weights}, std::exchange(accumulate, true)});
+  }
+}
+
+/// out = the operand's rows * `weights`, unless `out` is absent. The same cast fills `transposed`, if that is present.
+/// A piece has the scale of all the pieces so far.
+void multiply_in_fp8(const Pass& pass, const Operand& operand, const Factor& weights, const Tensor& out,
+                     bool accumulate, const Tensor& transposed = {}) {
+  const Tensor values = operand.values();
+  if (operand.measured == Operand::Measured::not_yet)
+    pass.kernels.run(op::Measure{{}, values, &operand.scale->largest});
+  const int64_t mark = pass.scratch.mark();
+  const Tensor codes = out ? pass.scratch.take(DType::e4m3, values.rows, values.cols) : Tensor{};
+  if (codes || transposed) pass.kernels.run(op::CastFp8{values, operand.scale, codes, transposed});
+  if (out) pass.kernels.multiply({out, {codes, false, &operand.scale->unit}, weights, accumulate});
+  pass.scratch.rewind(mark);
+}
+
+/// The weights' gradients are one product over all rows, which goes to the sink with the last piece.
+void backward_in_fp8(const Linear& linear, const Pass& pass, const Operand& x, const Operand& d_y, const Tensor& d_x) {
+  if (d_y.rows.empty()) return;
+  const Factor& weights = pass.step.fp8->of(linear).backward;
+  if (d_y.rows.end < d_y.all.rows || !linear.trains_weights(pass.sink))
+    return multiply_in_fp8(pass, d_y, weights, d_x, false);
+
+  const auto room_for = [&](const Operand& of) {
+    return op::CastFp8{
+        of.all, of.scale, {}, pass.scratch.take(DType::e4m3, of.all.cols, round_up(of.all.rows, op::fp8_alignment))};
+  };
+  const op::CastFp8 input = room_for(x);
+  const op::CastFp8 gradient = room_for(d_y);
+  const bool is_whole = d_y.rows.begin == 0;
+  multiply_in_fp8(pass, d_y, weights, d_x, false, is_whole ? gradient.transposed : Tensor{});
+  if (!is_whole) pass.kernels.run(gradient);
+  pass.kernels.run(input);
+
+  const auto [wide, narrow] =
+      linear.way == Linear::Way::widens ? std::pair(gradient, input) : std::pair(input, gradient);
+  for (const auto& [weight, span] : linear.segments) {
+    pass.sink.add(weight, Product{.left = {wide.transposed.row_range(span), false, &wide.scale->unit},
+                                  .right = {narrow.transposed, true, &narrow.scale->unit}});
   }
 }
 
@@ -61,12 +84,32 @@ struct Bottleneck {
 
 }  // namespace
 
-bool Linear::reads_input(const GradientSink& sink) const {
-  return !adapters.empty() || std::ranges::any_of(segments, [&](const Segment& s) { return sink.wants(s.weight); });
+std::vector<Linear::Run> Linear::runs(const ParamViews& views) const {
+  std::vector<Run> found;
+  for (const auto& [param, span] : segments) {
+    const Tensor& weights = views.weights[param];
+    if (!found.empty() && found.back().weights.address(found.back().weights.rows) == weights.data) {
+      found.back().weights.rows += weights.rows;
+      found.back().span.end = span.end;
+    } else {
+      found.push_back({weights, span});
+    }
+  }
+  return found;
 }
 
-void Linear::forward(const Pass& pass, const Tensor& x, const Tensor& serials, const Tensor& y, bool accumulate) const {
-  (way == Way::widens ? widen : narrow)(*this, pass, x, y, accumulate);
+bool Linear::trains_weights(const GradientSink& sink) const {
+  return std::ranges::any_of(segments, [&](const Segment& s) { return sink.wants(s.weight); });
+}
+
+void Linear::forward(const Pass& pass, const Operand& input, const Tensor& serials, const Tensor& y,
+                     bool accumulate) const {
+  const Tensor x = input.values();
+  if (input.scale != nullptr) {
+    multiply_in_fp8(pass, input, pass.step.fp8->of(*this).forward, y, accumulate);
+  } else {
+    (way == Way::widens ? widen : narrow)(*this, pass, x, y, accumulate);
+  }
   for (const Adapter& adapter : adapters) {
     const int64_t mark = pass.scratch.mark();
     const Bottleneck bottleneck(*this, adapter, pass, x, serials);
@@ -77,13 +120,19 @@ void Linear::forward(const Pass& pass, const Tensor& x, const Tensor& serials, c
   }
 }
 
-void Linear::backward(const Pass& pass, const Tensor& x, const Tensor& serials, const Tensor& d_y,
+void Linear::backward(const Pass& pass, const Operand& input, const Tensor& serials, const Operand& d_output,
                       const Tensor& d_x) const {
   using Outer = GradientSink::Outer;
   const bool widens = way == Way::widens;
-  if (d_x) (widens ? narrow : widen)(*this, pass, d_y, d_x, false);
-  for (const auto& [weight, span] : segments) {
-    pass.sink.add(weight, widens ? Outer{d_y.col_range(span), x} : Outer{x.col_range(span), d_y});
+  const Tensor x = input.values();
+  const Tensor d_y = d_output.values();
+  if (d_output.scale != nullptr) {
+    backward_in_fp8(*this, pass, input, d_output, d_x);
+  } else {
+    if (d_x) (widens ? narrow : widen)(*this, pass, d_y, d_x, false);
+    for (const auto& [weight, span] : segments) {
+      pass.sink.add(weight, widens ? Outer{d_y.col_range(span), x} : Outer{x.col_range(span), d_y});
+    }
   }
 
   for (const Adapter& adapter : adapters) {

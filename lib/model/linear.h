@@ -4,9 +4,26 @@
 
 namespace trainer {
 
+/// Rows of a matrix that a projection multiplies. Where it goes piece by piece, the pieces come in order.
+struct Operand {
+  /// Who raises the scale's maximum: the kernels that wrote the rows, or the projection in a pass of its own.
+  enum class Measured { already, not_yet };
+
+  Operand(const Tensor& whole) : all(whole), rows{0, whole.rows} {}
+  Operand(const Tensor& whole, Range piece, op::Fp8Scale* own_scale, Measured state = Measured::already)
+      : all(whole), rows(piece), scale(own_scale), measured(state) {}
+
+  Tensor values() const { return all.row_range(rows); }
+
+  Tensor all;
+  Range rows;
+  op::Fp8Scale* scale = nullptr;  ///< makes the product an fp8 one; lives until the sink has settled
+  Measured measured = Measured::already;
+};
+
 /// A projection between the hidden width and a wide side made of segments, such as Q, K, V and the MLP. Each segment's
 /// weight is [its width, hidden]; those that lie next to each other in memory are multiplied as one. Biases are left to
-/// the kernel that reads the result.
+/// the kernel that reads the result. Adapters multiply in the step's type, even beside fp8.
 struct Linear {
   enum class Way { widens, narrows };
 
@@ -26,20 +43,30 @@ struct Linear {
     uint32_t first_column;  ///< of `span`, among all tensor ranks' inputs of the module
   };
 
+  /// Segments whose weights are neighbours in memory.
+  struct Run {
+    Tensor weights;
+    Range span;
+  };
+
   Way way = Way::widens;
   std::vector<Segment> segments;
   std::vector<Adapter> adapters;
 
   int64_t width() const { return segments.empty() ? 0 : segments.back().span.end; }
+  std::vector<Run> runs(const ParamViews& views) const;
+  bool trains_weights(const GradientSink& sink) const;
 
-  /// Whether `backward` reads `x`. If not, the caller need not keep it.
-  bool reads_input(const GradientSink& sink) const;
+  /// Whether `backward` reads its input. If not, the caller need not keep it.
+  bool reads_input(const GradientSink& sink) const { return !adapters.empty() || trains_weights(sink); }
 
   /// `serials` numbers the rows, for the adapters' dropout.
-  void forward(const Pass& pass, const Tensor& x, const Tensor& serials, const Tensor& y,
+  void forward(const Pass& pass, const Operand& input, const Tensor& serials, const Tensor& y,
                bool accumulate = false) const;
-  /// Computes `d_x` unless it is absent, and hands the weights' gradients to the sink.
-  void backward(const Pass& pass, const Tensor& x, const Tensor& serials, const Tensor& d_y, const Tensor& d_x) const;
+  /// Computes `d_x` unless it is absent, and hands the weights' gradients to the sink. In fp8, `input` has
+  /// been measured.
+  void backward(const Pass& pass, const Operand& input, const Tensor& serials, const Operand& d_output,
+                const Tensor& d_x) const;
 };
 
 }  // namespace trainer

@@ -49,8 +49,9 @@ struct Mlp {
 
   int64_t input_width() const { return gated ? 2 * width : width; }
 
-  void forward(const Pass& pass, const Tensor& x, const Tensor& out) const;
-  void backward(const Pass& pass, const Tensor& x, const Tensor& d_out, const Tensor& d_x) const;
+  /// Each raises `*largest`, unless that is null, to the greatest magnitude that it writes.
+  void forward(const Pass& pass, const Tensor& x, const Tensor& out, float* largest) const;
+  void backward(const Pass& pass, const Tensor& x, const Tensor& d_out, const Tensor& d_x, float* largest) const;
 
  private:
   op::Activation describe(const Pass& pass, const Tensor& x) const;
