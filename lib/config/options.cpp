@@ -156,7 +156,7 @@ std::vector<Option> optimizer_options() {
     row("optimizer.min_lr", FIELD(optimizer.min_lr), non_negative(), experiment, "The rate that the schedule ends at.", decays),
     row("optimizer.warmup", FIELD(optimizer.warmup), steps_or_fraction(), experiment, "How long the rate takes to rise to its peak."),
     row("optimizer.state", FIELD(optimizer.state), choice<StateType>({{"fp32", StateType::fp32}, {"bf16", StateType::bf16}}), experiment,
-        "bf16 keeps weights and moments in bf16, rounded stochastically, with no fp32 master. It needs train.precision: bf16."),
+        "bf16 keeps weights and moments in bf16, rounded stochastically, with no fp32 master. It needs train.precision: bf16 or fp8."),
   };
 }
 

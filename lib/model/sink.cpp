@@ -7,11 +7,20 @@ namespace {
 
 using Outer = GradientSink::Outer;
 
+bool follows(const Tensor& earlier, const Tensor& next) { return earlier.address(earlier.rows) == next.data; }
+
+bool append_rows(Factor& factor, const Factor& next) {
+  if (factor.transposed) return append_columns(factor.matrix, next.matrix);
+  if (!follows(factor.matrix, next.matrix)) return false;
+  factor.matrix.rows += next.matrix.rows;
+  return true;
+}
+
 /// Extends `product` by `next` if they are neighbouring row blocks of one larger product.
 bool merge(Product& product, const Product& next) {
-  if (!product.out || product.out.address(product.out.rows) != next.out.data || product.out.cols != next.out.cols ||
+  if (!product.out || !follows(product.out, next.out) || product.out.cols != next.out.cols ||
       product.right.matrix.data != next.right.matrix.data || product.accumulate != next.accumulate ||
-      product.scale != next.scale || !append_columns(product.left.matrix, next.left.matrix)) {
+      product.scale != next.scale || !append_rows(product.left, next.left)) {
     return false;
   }
   product.out.rows += next.out.rows;
@@ -20,7 +29,6 @@ bool merge(Product& product, const Product& next) {
 
 /// Extends `outer` by `next`, if that has the next rows of the same operands.
 bool append_rows(Outer& outer, const Outer& next) {
-  const auto follows = [](const Tensor& a, const Tensor& b) { return a.address(a.rows) == b.data; };
   if (!follows(outer.left, next.left) || !follows(outer.right, next.right)) return false;
   outer.left.rows += next.left.rows;
   outer.right.rows += next.right.rows;
@@ -63,6 +71,10 @@ void accumulate(std::vector<GradientSink::Entry> entries, const Kernels& kernels
                             accumulate,
                             outer->scale};
       if (products.empty() || !merge(products.back(), product)) products.push_back(product);
+    } else if (auto* product = std::get_if<Product>(&contribution)) {
+      product->out = gradient;
+      product->accumulate = accumulate;
+      if (products.empty() || !merge(products.back(), *product)) products.push_back(*product);
     } else if (auto* sum = std::get_if<op::SumColumns>(&contribution)) {
       if (sum->d_out.rows == 0) continue;
       sum->out = gradient;

@@ -25,8 +25,8 @@ class GradientSink {
     Tensor left, right;
     float scale = 1;
   };
-  /// The sink fills in the kernels' destinations.
-  using Contribution = std::variant<Outer, op::SumColumns, op::Scatter>;
+  /// The sink fills in the kernels' destinations. A product is one of fp8 factors.
+  using Contribution = std::variant<Outer, op::SumColumns, op::Scatter, Product>;
 
   struct Entry {
     int param;

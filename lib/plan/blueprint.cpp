@@ -18,6 +18,7 @@ Blueprint::Blueprint(Recipe given_recipe, const Layout& given_layout, int given_
   const Architecture& model = recipe.architecture;
   decoder = build_decoder(model, recipe.tuning,
                           {place.tensor, layout.mesh.tensor, layout.unit.kind == UnitSize::Kind::sublayer});
+  if (recipe.fp8) check_fp8_widths(model, layout.mesh.tensor);
   const auto attention_flops = static_cast<double>(2 * recipe.sequence_length * model.heads * model.head_size);
   const std::vector<Range> stages = balance_stages(decoder, layout.mesh.pipeline, attention_flops);
   units = form_units(decoder, layout.unit, stages);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "comm/mesh.h"
+#include "model/fp8_weights.h"
 #include "plan/program.h"
 
 namespace trainer {
@@ -16,6 +17,7 @@ struct Recipe {
   int64_t sequence_length = 0;
   int64_t batch_size = 1;  ///< with privacy, the expected size
   std::optional<PrivacyConfig> privacy;
+  bool fp8 = false;  ///< training steps multiply the blocks' projections in it; `type` is bf16
 };
 
 /// All that decides how. It changes speed and memory, and the result only by rounding.
@@ -32,6 +34,7 @@ struct Layout {
   int64_t piece_tokens = 512;  ///< the fewest that are worth a product of their own; see TokenShare
   Clipping clipping = Clipping::defer;
   int64_t clipping_tile = 128;  ///< the rows whose inner products are taken at once
+  Fp8Weights::Lifetime fp8_weights = Fp8Weights::Lifetime::turn;
 };
 
 /// What one rank will do, worked out without a device.

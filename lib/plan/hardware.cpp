@@ -65,7 +65,8 @@ Hardware named_hardware(const std::string& name, int ranks) {
             .ranks = ranks,
             .ranks_per_host = std::min(ranks, 8),
             .memory = gpu.mebibytes << 20,
-            .name = std::string(gpu.name)};
+            .name = std::string(gpu.name),
+            .has_fp8 = !gpu.name.starts_with("a100")};
   }
   throw InputError("there is no device \"{}\"; use {}", name, list_of(names));
 }
@@ -88,7 +89,8 @@ Speeds speeds_of(const Hardware& hardware, DType type, bool offloads_to_disk) {
           0.7e9 * gpu.link,
           network,
           offloads_to_disk ? disk : 0.7e9 * gpu.host,
-          3e-6};
+          3e-6,
+          1.75};  // twice by the makers, but sums in full precision cost some of that
 }
 
 }  // namespace trainer

@@ -17,6 +17,7 @@ struct Hardware {
   int64_t host_memory = INT64_MAX;  ///< for one rank to offload to
   int threads = 1;
   std::string name;
+  bool has_fp8 = true;
 };
 
 /// `ranks` ranks on "cpu", which is this machine's, or on GPUs such as "a100-40gb", up to eight a host.

@@ -67,9 +67,12 @@ void Executor::run(const Work& work) {
   step_.dropout.reset();
   if (trains) step_.dropout = Random(blueprint_.recipe.seed, Purpose::dropout).fork(work.step);
   if (trains && clipping_) prepare_private_round();
+  step_.fp8 =
+      trains && blueprint_.recipe.fp8 ? &fp8_.emplace(arena_, kernels_, blueprint_.layout.fp8_weights) : nullptr;
   if (work.goal != Rhythm::Goal::drain) optimizer_.begin_step();
   for (const Instruction& instruction : blueprint_.program(work.goal)) execute(instruction);
   frames_.clear();
+  fp8_.reset();
   clipper_.reset();
 }
 
@@ -171,6 +174,7 @@ Pass Executor::begin_pass(int layer, int micro_batch, GradientSink* sink) {
 
 void Executor::forward(int layer, int micro_batch) {
   for (const int unit : blueprint_.outline.units_of[layer]) store_.acquire(unit);
+  if (fp8_) fp8_->prepare(*blueprint_.decoder.layers[layer], store_.views(), {.forward = true});
   Frame& own = frame(layer, micro_batch);
   const Tensor y =
       layer < blueprint_.outline.head() ? make(frame(layer + 1, micro_batch).input, layer + 1, micro_batch) : Tensor{};
@@ -194,7 +198,9 @@ void Executor::backward(int layer, int micro_batch) {
   const Layer& code = *blueprint_.decoder.layers[layer];
   Frame& own = frame(layer, micro_batch);
   const Tensor x = await(own.input);
-  if (blueprint_.recompute(layer) == Recompute::full) code.forward(begin_pass(layer, micro_batch), x, {});
+  const bool recomputes = blueprint_.recompute(layer) == Recompute::full;
+  if (fp8_) fp8_->prepare(code, store_.views(), {.forward = recomputes, .backward = true});
+  if (recomputes) code.forward(begin_pass(layer, micro_batch), x, {});
   const Tensor d_x = has_backward(layer - 1) ? make(own.input_gradient, layer, micro_batch) : Tensor{};
   GradientSink* sink = clipper_ ? &clipper_->sink(micro_batch) : nullptr;
   code.backward(begin_pass(layer, micro_batch, sink), x, await(frame(layer + 1, micro_batch).input_gradient), d_x);

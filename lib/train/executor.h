@@ -90,6 +90,7 @@ class Executor {
   Work work_;
   std::map<std::pair<int, int>, Frame> frames_;
   std::deque<Carried> sending_;
+  std::optional<Fp8Weights> fp8_;  ///< during a step
 
   // With privacy.
   std::optional<ClippingPlan> clipping_;

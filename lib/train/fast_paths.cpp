@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "device/replayer.h"
+#include "kernels/self_check.h"
 
 namespace trainer {
 namespace {
@@ -64,6 +65,13 @@ void settle_attention(CudaConfig& cuda, Device& device, const Recipe& recipe, co
   ranks.together([&] { device.reserve_temporaries(2 * temporary_bytes(backend, shape)); });
   if (!cuda.attention && (!recipe.tuning.trains || recipe.type == DType::fp32)) cuda.attention = AttentionKernel::flash;
   cuda.attention = choose_attention(cuda.attention, device, backend, shape, ranks);
+}
+
+void settle_fp8(Recipe& recipe, Device& device, const Backend& backend, const Ranks& ranks) {
+  if (!recipe.fp8) return;
+  const std::string fault = any_fault(fp8_fault(device, backend), ranks);
+  recipe.fp8 = fault.empty();
+  if (!recipe.fp8) log::warning("fp8 is set aside, and this run multiplies in bf16, since {}.", fault);
 }
 
 Backend open_fast_paths(const CudaConfig& cuda, Device& device, const AttentionShape& shape, const Ranks& ranks) {

@@ -17,6 +17,9 @@ AttentionKernel choose_attention(std::optional<AttentionKernel> wanted, Device& 
 /// unless told otherwise. Collective.
 void settle_attention(CudaConfig& cuda, Device& device, const Recipe& recipe, const Layout& layout, const Ranks& ranks);
 
+/// Turns `recipe.fp8` off, with a warning, unless fp8 passes its trial on every rank. Collective.
+void settle_fp8(Recipe& recipe, Device& device, const Backend& backend, const Ranks& ranks);
+
 /// The back end with the settled attention. On a GPU whose graphs pass their trial, the compute stream replays from now
 /// on. Collective.
 Backend open_fast_paths(const CudaConfig& cuda, Device& device, const AttentionShape& shape, const Ranks& ranks);

@@ -110,8 +110,8 @@ std::string summary_text(const Plan& plan, const Recipe& recipe, const Hardware&
   constexpr int64_t bar_width = 40;
   const Forecast& f = plan.forecast;
   const int64_t limit = memory_limit(plan.config, hardware);
-  std::string text = std::format("Plan for {} x {}, in {}: {}\n", hardware.ranks, hardware.name, name_of(recipe.type),
-                                 settings_text(plan));
+  std::string text = std::format("Plan for {} x {}, in {}: {}\n", hardware.ranks, hardware.name,
+                                 recipe.fp8 ? "fp8" : name_of(recipe.type), settings_text(plan));
   for (const auto& [name, bytes] : items_of(f)) {
     const std::string bar((bar_width * bytes + f.peak() / 2) / f.peak(), '#');
     text += std::format("  {:<12}{:>10}{}{}\n", name, format_bytes(bytes), bar.empty() ? "" : "  ", bar);

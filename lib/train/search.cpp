@@ -62,7 +62,7 @@ class Search {
         return plan.config.parallel.sharding == sampled.config.parallel.sharding;
       };
       if (plans.size() == most || std::ranges::any_of(plans, alike)) continue;
-      if (const Plan plan = try_out(sampled.config, Detail::exact); plan.fits) plans.push_back(plan);
+      if (const Plan plan = try_out(sampled.config, Detail::exact); plan.fits) plans.push_back(with_fp8_kept(plan));
     }
     if (plans.empty()) plans.push_back(try_out(smallest_->config, Detail::exact));
     return plans;
@@ -176,8 +176,16 @@ class Search {
     if (!given_.memory.recompute && !given_.memory.recomputed_blocks) lower(&MemoryConfig::recomputed_blocks);
   }
 
-  Plan try_out(const RunConfig& config, Detail detail) const {
+  /// Spends memory that is left over on casting the weights once a step, which changes no bit of the result.
+  Plan with_fp8_kept(const Plan& plan) const {
+    if (!recipe_.fp8) return plan;
+    const Plan kept = try_out(plan.config, Detail::exact, Fp8Weights::Lifetime::step);
+    return kept.fits && 1.01 * kept.forecast.seconds < plan.forecast.seconds ? kept : plan;
+  }
+
+  Plan try_out(const RunConfig& config, Detail detail, Fp8Weights::Lifetime fp8 = Fp8Weights::Lifetime::turn) const {
     Plan plan{config, layout_of(config, recipe_, hardware_)};
+    plan.layout.fp8_weights = fp8;
     plan.forecast = forecast(recipe_, plan.layout, hardware_, detail);
     // A sampled forecast leaves room for the rest of the step's batches, and for packing that turns out less tight.
     const int64_t margin = detail == Detail::sampled ? plan.forecast.peak() / 200 : 0;

@@ -6,6 +6,7 @@
 #include "base/machine.h"
 #include "checkpoint/loading.h"
 #include "train/agreement.h"
+#include "train/fast_paths.h"
 
 namespace trainer {
 
@@ -38,7 +39,8 @@ void Session::open_hardware() {
               -most[3],
               -most[4],
               static_cast<int>(most[5]),
-              ranks.broadcast(device->name())};
+              ranks.broadcast(device->name()),
+              ranks.largest({device->has_fp8() ? 0 : 1})[0] == 0};
 }
 
 void Session::prepare(Splits splits) {
@@ -65,6 +67,7 @@ void Session::prepare(Splits splits) {
 void Session::settle(bool trains) {
   adopt_adapter(config, model);
   recipe = settle_recipe(config, model.description.architecture, hardware, trains);
+  settle_fp8(recipe, *device, backend_of(device->kind()), ranks);
   layout = settle_layout(config, recipe, hardware);
   forecast = trainer::forecast(recipe, layout, hardware);
   whole_ = build_decoder(recipe.architecture, recipe.tuning);

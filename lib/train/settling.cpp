@@ -95,11 +95,17 @@ Recipe settle_recipe(RunConfig& config, const Architecture& architecture, const 
                       : hardware.has_bf16              ? Precision::bf16
                                                        : Precision::fp16;
   }
-  if (train.precision == Precision::bf16 && !hardware.has_bf16) {
-    throw SettingError("train.precision", "is bf16, which GPUs before Ampere lack; use fp16");
+  if (type_of(*train.precision) == DType::bf16 && !hardware.has_bf16) {
+    throw SettingError("train.precision", "needs bf16, which GPUs before Ampere lack; use fp16");
   }
-  if (config.optimizer.state == StateType::bf16 && train.precision != Precision::bf16 && trains) {
-    throw SettingError("optimizer.state", "is bf16, which needs train.precision: bf16");
+  const bool fp8 = train.precision == Precision::fp8 && trains;
+  if (fp8 && !hardware.has_fp8) {
+    throw SettingError("train.precision",
+                       "is fp8, which needs compute capability 8.9 (Ada or Hopper) or later, and {} has less; use auto",
+                       hardware.name);
+  }
+  if (config.optimizer.state == StateType::bf16 && type_of(*train.precision) != DType::bf16 && trains) {
+    throw SettingError("optimizer.state", "is bf16, which needs train.precision: bf16 or fp8");
   }
   if (config.parallel.reduce_dtype == Precision::fp16 && train.precision != Precision::fp16) {
     throw SettingError("parallel.reduce_dtype",
@@ -116,7 +122,8 @@ Recipe settle_recipe(RunConfig& config, const Architecture& architecture, const 
           .seed = train.seed,
           .sequence_length = *config.data.sequence_length,
           .batch_size = *train.batch_size,
-          .privacy = trains ? config.privacy : std::nullopt};
+          .privacy = trains ? config.privacy : std::nullopt,
+          .fp8 = fp8};
 }
 
 Layout settle_layout(RunConfig& config, const Recipe& recipe, const Hardware& hardware) {
