@@ -1,10 +1,10 @@
-"""Compares the trainer with Transformers and PEFT on real models, in fp32 on the CPU. docs/accuracy.md has results.
+"""Compares the trainer with Transformers and PEFT on real models, on the CPU. docs/accuracy.md has results.
 
     source scripts/env.sh
     python scripts/benchmark/accuracy.py --train wiki.valid.raw --validation wiki.test.raw --tasks seed_tasks.jsonl
 
 Transformers tokenizes the text itself, so the tokenizers are compared too. The exit status is 1 if a perplexity is off
-by more than 0.1% or a greedy text differs.
+by more than 0.1% or a greedy text differs, or if a fine-tune in fewer bits ends with a loss that is 1% higher.
 """
 
 import argparse
@@ -23,8 +23,9 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
-CHECKS = ("fine-tune", "states", "pretrained", "instructions")
+CHECKS = ("fine-tune", "precisions", "outliers", "pretrained", "instructions")
 TOLERANCE = 1e-3
+PRECISION_TOLERANCE = 0.01
 LENGTH = 512
 NEW_TOKENS = 40
 TASK_SEQUENCES = 12
@@ -105,16 +106,24 @@ class Comparison:
         trainer("--config", config, ranks=2)
         self.on_text(Path(json.loads(config.read_text())["output"]) / "model", config, ranks=2)
 
-    def states(self, name: str) -> None:
-        """The same bf16 fine-tune with either type of optimizer state."""
+    def precisions(self, name: str, steps: int, *choices: tuple[str, str]) -> None:
+        """The same fine-tune with each precision and type of optimizer state. The first is the yardstick."""
         config = self.config(name)
-        for state in ("fp32", "bf16"):
-            output = self.folder / f"state-{state}"
-            settings = [f"output={output}", f"optimizer.state={state}", "train.precision=bf16"]
-            trainer("--config", config, *(f"--set={s}" for s in [*settings, "train.steps=40", "train.batch_size=2"]))
-            *steps, evaluation = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
-            means = [round(sum(row["loss"] for row in steps[at : at + 10]) / 10, 4) for at in range(0, 40, 10)]
-            print(f"{state} state: mean losses {means}, validation loss {evaluation['eval_loss']:.4f}")
+        losses = []
+        for precision, state in choices:
+            output = self.folder / f"{Path(name).name}-{precision}-{state}"
+            settings = [f"output={output}", f"train.precision={precision}", f"optimizer.state={state}"]
+            trainer(
+                "--config", config, *(f"--set={s}" for s in [*settings, f"train.steps={steps}", "train.batch_size=2"])
+            )
+            *rows, evaluation = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
+            means = [round(sum(row["loss"] for row in rows[at : at + 10]) / 10, 4) for at in range(0, steps, 10)]
+            losses.append(evaluation["eval_loss"])
+            excess = losses[-1] / losses[0] - 1
+            self.agrees &= excess < PRECISION_TOLERANCE
+            print(
+                f"{name}, {precision}, {state} state: mean losses {means}, validation {losses[-1]:.4f} ({excess:+.2%})"
+            )
 
     def pretrained(self, name: str) -> None:
         self.on_text(name, self.config(name))
@@ -163,8 +172,11 @@ def main() -> int:
         comparison = Comparison(Path(folder), arguments.train, "".join(lines[: arguments.lines]))
         if "fine-tune" in arguments.checks:
             comparison.fine_tune("EleutherAI/pythia-70m")
-        if "states" in arguments.checks:
-            comparison.states("distilbert/distilgpt2")
+        if "precisions" in arguments.checks:
+            choices = ("bf16", "fp32"), ("bf16", "bf16"), ("fp8", "fp32"), ("fp8", "bf16")
+            comparison.precisions("distilbert/distilgpt2", 40, *choices)
+        if "outliers" in arguments.checks:
+            comparison.precisions("EleutherAI/pythia-70m", 20, ("fp32", "fp32"), ("bf16", "fp32"), ("fp8", "fp32"))
         if "pretrained" in arguments.checks:
             comparison.pretrained("openai-community/gpt2")
             comparison.pretrained("HuggingFaceTB/SmolLM2-135M")
