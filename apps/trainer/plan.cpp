@@ -16,11 +16,16 @@ void add_plan_command(CLI::App& app) {
                      "cpu, a100-40gb, a100-80gb, h100-80gb, h200, l40s or rtx-4090; by default this machine's");
   auto* json = command.add_flag_callback(
       "--json", [request] { request->form = PlanRequest::Form::json; }, "Prints one JSON object");
+  auto* program = command
+                      .add_flag_callback(
+                          "--program", [request] { request->form = PlanRequest::Form::program; },
+                          "Prints the first rank's step, instruction by instruction")
+                      ->excludes(json);
   command
       .add_flag_callback(
-          "--program", [request] { request->form = PlanRequest::Form::program; },
-          "Prints the first rank's step, instruction by instruction")
-      ->excludes(json);
+          "--profile", [request] { request->form = PlanRequest::Form::profile; },
+          "Prints the FLOPs and bytes of each kernel of the first rank's step")
+      ->excludes(json, program);
 }
 
 }  // namespace trainer

@@ -70,7 +70,8 @@ void Executor::run(const Work& work) {
   step_.fp8 =
       trains && blueprint_.recipe.fp8 ? &fp8_.emplace(arena_, kernels_, blueprint_.layout.fp8_weights) : nullptr;
   if (work.goal != Rhythm::Goal::drain) optimizer_.begin_step();
-  for (const Instruction& instruction : blueprint_.program(work.goal)) execute(instruction);
+  for (const Instruction& instruction : blueprint_.program(work.goal))
+    device_.compute().perform([&] { return to_text({instruction}); }, [&] { execute(instruction); });
   frames_.clear();
   fp8_.reset();
   clipper_.reset();

@@ -53,7 +53,7 @@ int64_t runtime_bytes(const Blueprint& blueprint, const Footprint& footprint, co
     const int groups =
         std::ranges::count_if(std::array{mesh.pipeline, mesh.replica, mesh.shard, mesh.tensor, mesh.ranks()},
                               [](int size) { return size > 1; });
-    return (1280 + 512 * groups) * mebibyte + 2 * temporaries;
+    return (1280 + 512 * groups) * mebibyte + capture_bytes + 2 * temporaries;
   }
   const bool widens = blueprint.recipe.type != DType::fp32;
   const int64_t each_thread = temporaries + (widens ? 26 : 12) * mebibyte;

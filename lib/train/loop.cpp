@@ -9,6 +9,7 @@
 #include "checkpoint/saver.h"
 #include "data/sampler.h"
 #include "train/narrator.h"
+#include "train/profiling.h"
 
 namespace trainer {
 namespace {
@@ -48,8 +49,13 @@ class Loop {
     if (now_.step == 0 && config_.train.eval_every) measure_validation_loss();
     if (now_.step == course_.steps && !now_.validation_loss) evaluate();
     last_save_ = Clock::now();
+    const int64_t profiled = session_.profiler ? std::min(now_.step + profiled_step, course_.steps) : 0;
     for (int64_t step = now_.step + 1; step <= course_.steps; ++step) {
-      queue(step);
+      if (step == profiled) {
+        profile_step(*session_.profiler, session_.ranks, folder_.path(), step, [&] { queue(step); });
+      } else {
+        queue(step);
+      }
       finish_steps(1);
       saver_.poll();
       const bool evaluates = step == course_.steps || falls_on(step, config_.train.eval_every);

@@ -3,6 +3,7 @@
 #include "base/machine.h"
 #include "train/inputs.h"
 #include "train/plan_text.h"
+#include "train/profiling.h"
 #include "train/settling.h"
 
 namespace trainer {
@@ -33,6 +34,7 @@ std::string describe_plan(RunConfig config, const PlanRequest& request) {
   const Recipe recipe = settle_recipe(config, architecture, hardware, true);
   const Plan plan = best_plan(config, recipe, hardware);
   if (request.form == PlanRequest::Form::program) return to_text(Blueprint(recipe, plan.layout, 0).training);
+  if (request.form == PlanRequest::Form::profile) return rehearsed_profile(recipe, plan.layout, hardware);
 
   const std::vector<Plan> alternatives = alternative_plans(config, recipe, hardware);
   if (request.form == PlanRequest::Form::json) return plan_json(plan, alternatives, recipe, hardware) + '\n';

@@ -5,7 +5,7 @@
 namespace trainer {
 
 struct PlanRequest {
-  enum class Form { text, json, program };
+  enum class Form { text, json, program, profile };
   int ranks = 1;
   std::string device;  ///< empty: this machine's
   Form form = Form::text;

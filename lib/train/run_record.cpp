@@ -14,6 +14,7 @@ void copy_layout(RunConfig& to, const RunConfig& from) {
   to.parallel = from.parallel;
   to.parallel.timeout = timeout;
   to.memory = from.memory;
+  to.cuda.attention = from.cuda.attention;
   to.train.micro_batch_size = from.train.micro_batch_size;
 }
 

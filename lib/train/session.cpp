@@ -70,13 +70,16 @@ void Session::settle(bool trains) {
   settle_fp8(recipe, *device, backend_of(device->kind()), ranks);
   layout = settle_layout(config, recipe, hardware);
   forecast = trainer::forecast(recipe, layout, hardware);
+  settle_attention(config.cuda, *device, recipe, layout, ranks);
   whole_ = build_decoder(recipe.architecture, recipe.tuning);
 }
 
 void Session::start(const ParamSource& weights) {
+  const Backend backend = open_fast_paths(config.cuda, *device, attention_shape(recipe, layout), ranks);
+  if (profiles) profiler.emplace(*device);
   Mesh mesh = open_mesh(ranks, layout.mesh, device->kind());
-  engine =
-      std::make_unique<Engine>(Blueprint(recipe, layout, ranks.rank()), *device, std::move(mesh), Kernels(*device));
+  engine = std::make_unique<Engine>(Blueprint(recipe, layout, ranks.rank()), *device, std::move(mesh),
+                                    Kernels(device->compute(), backend));
   load_weights(engine->store(), engine->blueprint().decoder.parameters, weights, *device, engine->kernels(), ranks);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "comm/watchdog.h"
+#include "device/profiler.h"
 #include "train/engine.h"
 #include "train/inputs.h"
 #include "train/settling.h"
@@ -42,6 +43,8 @@ class Session {
   Recipe recipe;
   Layout layout;
   Forecast forecast;
+  bool profiles = false;  ///< whether `start` makes the profiler
+  std::optional<Profiler> profiler;
   std::unique_ptr<Engine> engine;
 
  private:
