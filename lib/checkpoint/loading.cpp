@@ -79,7 +79,7 @@ void load_weights(Store& store, std::span<const ParamSpec> parameters, const Par
     }
   });
   for (const int unit : store.units()) {
-    for (const Part::Kind kind : {Part::trained, Part::frozen, Part::quantised}) store.publish(unit, kind);
+    for (const Part::Kind kind : Part::kinds) store.publish(unit, kind);
   }
   device.transfer().synchronize();
 }

@@ -18,7 +18,7 @@ void Store::fetch(int unit) {
   state.weight_lease = arena_.open(Use::buffers);
   if (!setup_.units[unit].gathers_weights) return;
   device_.transfer().follow(device_.compute());
-  for (const Part::Kind kind : {Part::trained, Part::frozen, Part::quantised}) {
+  for (const Part::Kind kind : Part::kinds) {
     Array& weights = state.weights[kind];
     weights.whole = state.weight_lease.take(weights.home.type, 1, weights.home.cols * mesh_.shard->size());
     if (weights.home.cols == 0) continue;

@@ -62,7 +62,7 @@ void Store::carve(std::byte* memory, std::byte* shelf) {
     const auto rest = [&](bool sharded, Offload level = Offload::all) {
       return unit.offload >= level ? Rest::shelved : sharded ? Rest::sharded : Rest::whole;
     };
-    for (const Part::Kind kind : {Part::trained, Part::frozen, Part::quantised}) {
+    for (const Part::Kind kind : Part::kinds) {
       state.weights[kind] = hold(sizes_.weights, kind == Part::quantised ? DType::uint8 : setup_.type,
                                  shard_range(unit.parts[kind]), rest(unit.gathers_weights));
     }

@@ -9,6 +9,7 @@ namespace trainer {
 /// Parameters laid end to end in one flat buffer, which is what gets sharded.
 struct Part {
   enum Kind { trained, frozen, quantised };
+  static constexpr std::array kinds{trained, frozen, quantised};
 
   struct Member {
     int param;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "train/plan_text.h"
 #include "train/settling.h"
 
 namespace trainer {
@@ -210,6 +211,17 @@ int64_t memory_limit(const RunConfig& config, const Hardware& hardware) {
 
 Plan best_plan(const RunConfig& config, const Recipe& recipe, const Hardware& hardware) {
   return Search(config, recipe, hardware).results(1).front();
+}
+
+Plan fitting_plan(const RunConfig& config, const Recipe& recipe, const Hardware& hardware) {
+  Plan plan = best_plan(config, recipe, hardware);
+  if (!plan.fits) {
+    throw SettingError("memory.limit", "is {} a rank{}, but this run needs {}. {}",
+                       format_bytes(memory_limit(config, hardware)), config.memory.limit ? "" : " (what is free)",
+                       format_bytes(plan.forecast.peak()),
+                       remedy_text(plan, alternative_plans(config, recipe, hardware), hardware));
+  }
+  return plan;
 }
 
 std::vector<Plan> alternative_plans(const RunConfig& config, const Recipe& recipe, const Hardware& hardware) {

@@ -18,6 +18,9 @@ int64_t memory_limit(const RunConfig& config, const Hardware& hardware);
 /// The fastest plan that the config allows and that fits; if none fits, the smallest. Every rank finds the same.
 Plan best_plan(const RunConfig& config, const Recipe& recipe, const Hardware& hardware);
 
+/// That plan if it fits; else a SettingError with the nearest settings that do.
+Plan fitting_plan(const RunConfig& config, const Recipe& recipe, const Hardware& hardware);
+
 /// Plans that fit if the config's layout is set aside, with other tensor and pipeline degrees too, the fastest first.
 std::vector<Plan> alternative_plans(const RunConfig& config, const Recipe& recipe, const Hardware& hardware);
 

@@ -7,6 +7,7 @@
 #include "checkpoint/loading.h"
 #include "train/agreement.h"
 #include "train/fast_paths.h"
+#include "train/search.h"
 
 namespace trainer {
 
@@ -51,8 +52,8 @@ void Session::prepare(Splits splits) {
     model = open_model(config.model, Fetch::description);
     RunConfig trial = config;
     adopt_adapter(trial, model);
-    settle_layout(trial, settle_recipe(trial, model.description.architecture, hardware, splits == Splits::both),
-                  hardware);
+    fitting_plan(trial, settle_recipe(trial, model.description.architecture, hardware, splits == Splits::both),
+                 hardware);
   });
   config.model.revision = ranks.broadcast(model.config.revision);
   once_per_cache(ranks, on_host, [&] {
@@ -68,8 +69,10 @@ void Session::settle(bool trains) {
   adopt_adapter(config, model);
   recipe = settle_recipe(config, model.description.architecture, hardware, trains);
   settle_fp8(recipe, *device, backend_of(device->kind()), ranks);
-  layout = settle_layout(config, recipe, hardware);
-  forecast = trainer::forecast(recipe, layout, hardware);
+  const Plan plan = fitting_plan(config, recipe, hardware);
+  config = plan.config;
+  layout = plan.layout;
+  forecast = plan.forecast;
   settle_attention(config.cuda, *device, recipe, layout, ranks);
   whole_ = build_decoder(recipe.architecture, recipe.tuning);
 }

@@ -2,8 +2,6 @@
 
 #include "base/error.h"
 #include "data/dataset.h"
-#include "train/plan_text.h"
-#include "train/search.h"
 
 namespace trainer {
 namespace {
@@ -124,18 +122,6 @@ Recipe settle_recipe(RunConfig& config, const Architecture& architecture, const 
           .batch_size = *train.batch_size,
           .privacy = trains ? config.privacy : std::nullopt,
           .fp8 = fp8};
-}
-
-Layout settle_layout(RunConfig& config, const Recipe& recipe, const Hardware& hardware) {
-  const Plan plan = best_plan(config, recipe, hardware);
-  if (!plan.fits) {
-    throw SettingError("memory.limit", "is {} a rank{}, but this run needs {}. {}",
-                       format_bytes(memory_limit(config, hardware)), config.memory.limit ? "" : " (what is free)",
-                       format_bytes(plan.forecast.peak()),
-                       remedy_text(plan, alternative_plans(config, recipe, hardware), hardware));
-  }
-  config = plan.config;
-  return plan.layout;
 }
 
 }  // namespace trainer

@@ -20,7 +20,7 @@ void log_parameters(Session& session) {
   for (const ParamSpec& spec : session.parameters()) all.at(spec.trained ? 1 : 0) += spec.size();
   const Store& store = session.engine->store();
   for (const int unit : store.units()) {
-    for (const Part::Kind kind : {Part::trained, Part::frozen, Part::quantised}) {
+    for (const Part::Kind kind : Part::kinds) {
       for (const Slice& slice : store.slices(unit, kind)) {
         const ParamSpec& spec = session.engine->blueprint().decoder.parameters[slice.param];
         // A quantised slice counts bytes.
