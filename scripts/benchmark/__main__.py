@@ -1,97 +1,170 @@
-"""Times the trainer beside Transformers, FSDP2 and PEFT, on the same model, tokens, precision and optimizer."""
+"""Runs the chosen suites, keeps their results, and prints or writes them."""
 
 import argparse
 import json
 import sys
 import tempfile
-from dataclasses import asdict
+import time
+from dataclasses import replace
 from pathlib import Path
 
-from benchmark.cases import CASES, CONTENDERS, DEFAULT_CASES, DEFAULT_CONTENDERS
-from benchmark.runs import Job, Machine, RunFailed, measure_machine, run_peer, run_trainer, write_inputs
-from benchmark.tables import Figures, add_ratios, add_timing, markdown
+from benchmark.cases import CASES, Case
+from benchmark.contenders import CONTENDERS
+from benchmark.inputs import data_file, model_folder
+from benchmark.jobs import Files, Job, expected_seconds, plan_job
+from benchmark.machine import Machine, measure_machine
+from benchmark.options import parse_options
+from benchmark.processes import RunFailed
+from benchmark.results import Figures, Record, load, save
+from benchmark.runs import Trainer, run_peer
+from benchmark.suites import SUITES, Suite, usual_contenders
+from benchmark.tables import markdown, records_of, write_page
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
-def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="scripts/benchmark.sh", description=__doc__)
-    add = parser.add_argument
-    add("--case", nargs="+", action="extend", choices=CASES, help=f"default: {' '.join(DEFAULT_CASES)}")
-    add("--contender", nargs="+", action="extend", choices=CONTENDERS, help="default: all but compiled")
-    add("--ranks", type=positive, help="of the sharded contenders; default: 2 on the CPU, else one a GPU")
-    add("--rounds", type=positive, default=2, help="how often each contender is started; default: 2")
-    add("--warmup", type=positive, help="steps of a round that are not timed; default: 1 on the CPU, 3 on a GPU")
-    add("--steps", type=positive, help="steps or checkpoints timed in a round; default: 2, or 10 steps on a GPU")
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting for the trainer")
-    add("--scratch", type=Path, help="an existing folder for checkpoints and exports; default: the temporary folder")
-    add("--json", action="store_true", help="print one JSON object instead of tables")
-    options = parser.parse_args()
-    if options.scratch and not options.scratch.is_dir():
-        parser.error(f"--scratch {options.scratch} is not a folder")
-    return options
+def chosen_suites(options: argparse.Namespace) -> dict[str, Suite]:
+    names = options.suite or ([] if options.case else ["all" if options.stored else "full"])
+    suites = {name: suite for name, suite in SUITES.items() if name in names or ("all" in names and name != "gpu")}
+    for case in options.case or []:
+        able = [name for name in options.contender or usual_contenders(case) if CONTENDERS[name].can_run(CASES[case])]
+        if not able:
+            sys.exit(f"none of those contenders can run {case}; try {' '.join(usual_contenders(case))}")
+        goals = [goal for suite in SUITES.values() if case in suite.cases for goal in suite.goals]
+        suites[f"case {case}"] = Suite(case, {case: able}, goals)
+    return suites
 
 
-def make_job(name: str, machine: Machine, inputs: Path, options: argparse.Namespace) -> Job:
-    case = CASES[name]
-    on_gpu = case.device == "cuda"
-    ranks = options.ranks or (machine.devices if on_gpu else 2)
-    if case.batch % ranks != 0:
-        sys.exit(f"{name} has {case.batch} sequences a step, which {ranks} ranks do not divide; choose other --ranks")
-    samples = options.steps or (10 if on_gpu and not case.save_every else 2)
-    return Job(name, inputs, ranks, options.warmup or (3 if on_gpu else 1), samples)
+class Benchmark:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.path = options, options.cache / "results.json"
+        self.cases = {name: case.miniature() if options.tiny else case for name, case in CASES.items()}
+        self.records = load(self.path, self.cases)
+        self.machines: dict[str, Machine] = {}
+        self.run = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime())
 
+    def entries(self, suites: list[Suite]) -> dict[str, list[str]]:
+        """The contenders to time on each case. One that two suites share is timed once."""
+        entries: dict[str, list[str]] = {}
+        for case, names in (item for suite in suites for item in suite.cases.items()):
+            for name in filter((self.options.contender or names).__contains__, names):
+                if not (self.options.ours and CONTENDERS[name].rival) and name not in entries.setdefault(case, []):
+                    entries[case].append(name)
+        return entries
 
-def run_case(job: Job, machine: Machine, options: argparse.Namespace) -> dict[str, Figures]:
-    names = options.contender or DEFAULT_CONTENDERS
-    if CASES[job.case].save_every:
-        names = [name for name in names if CONTENDERS[name].sharded]
-    results = {name: Figures(job.ranks_of(name)) for name in names}
-    write_inputs(job)
-    for turn in range(options.rounds):
-        # Every other round runs backwards, so that a machine that drifts favours nobody.
-        for name in list(results)[:: -1 if turn % 2 else 1]:
-            if results[name].error:
-                continue
-            print(f"{job.case}, round {turn + 1} of {options.rounds}: {name}", file=sys.stderr, flush=True)
-            with tempfile.TemporaryDirectory(dir=job.inputs) as output:
-                try:
-                    if CONTENDERS[name].rival:
-                        timing = run_peer(job, name, Path(output))
-                    else:
-                        timing = run_trainer(job, name, Path(output), options.set)
-                    add_timing(results[name], timing, job, name, machine)
-                except RunFailed as failure:
-                    results[name].error = str(failure)
-                    print(f"{name} failed: {failure}", file=sys.stderr)
-    add_ratios(results)
-    return results
+    def job(self, case: Case, name: str) -> Job:
+        options, machine = self.options, self.machines.get("cuda")
+        ranks = options.ranks or (case.ranks if case.device == "cpu" else machine.devices if machine else 1)
+        job = plan_job(case, CONTENDERS[name], ranks, options.warmup, options.steps or (2 if options.tiny else None))
+        if case.batch % job.ranks != 0:
+            sys.exit(f"{ranks} ranks do not divide a step's {case.batch} sequences; choose other --ranks")
+        if options.tiny:  # The warm-up is that of the real case.
+            real = next(CASES[each] for each, small in self.cases.items() if small is case)
+            return replace(job, warmup=plan_job(real, job.contender, ranks, options.warmup, None).warmup)
+        return job
+
+    def jobs(self, suites: list[Suite]) -> list[Job]:
+        return [self.job(self.cases[case], name) for case, names in self.entries(suites).items() for name in names]
+
+    def estimate(self, suites: list[Suite]) -> str:
+        return f"about {self.options.rounds * sum(map(expected_seconds, self.jobs(suites))) / 60:.1f} min"
+
+    def inputs(self, job: Job) -> tuple[Path, Path]:
+        return model_folder(job.case, self.options.cache), data_file(job, self.options.cache)
+
+    def measure_machine(self, device: str) -> Machine:
+        seconds = 0 if self.options.tiny else 0.25
+        self.machines[device] = measure_machine(device, seconds, self.options.cache, self.machines.get(device))
+        return self.machines[device]
+
+    def record(self, name: str) -> Record:
+        """A case's record, which keeps the stored figures of this machine."""
+        case, stored = self.cases[name], self.records.get(name)
+        if stored and self.options.ours:
+            return stored
+        machine = self.machines.get(case.device) or self.measure_machine(case.device)
+        is_same = stored and stored.machine.name == machine.name
+        self.records[name] = Record(case, machine, stored.contenders if stored and is_same else {})
+        return self.records[name]
+
+    def time_once(self, job: Job, figures: Figures, machine: Machine) -> None:
+        with tempfile.TemporaryDirectory(prefix="trainer-benchmark-", dir=self.options.scratch) as output:
+            files = Files(*self.inputs(job), Path(output).resolve())
+            try:
+                if job.contender.rival:
+                    figures.add(job, run_peer(job, files, machine.peer_settings(self.options.cache)))
+                else:
+                    figures.add(job, Trainer(job, files, self.options.set).time())
+            except RunFailed as failure:
+                figures.error = str(failure)
+
+    def time_case(self, case: str, names: list[str]) -> bool:
+        """Whether all went well."""
+        record = self.record(case)
+        jobs = {name: self.job(record.case, name) for name in names}
+        record.contenders |= {name: Figures(job.ranks, self.run) for name, job in jobs.items()}
+        for turn in range(self.options.rounds):
+            # Every other round runs backwards, so that a machine that drifts favours nobody.
+            for name in filter(record.has, names[:: -1 if turn % 2 else 1]):
+                start, figures = time.perf_counter(), record.contenders[name]
+                self.time_once(jobs[name], figures, record.machine)
+                outcome = "failed" if figures.error else f"{figures.median():.4g} {record.case.unit()}"
+                say(f"{case}, round {turn + 1}, {name}: {outcome}, in {time.perf_counter() - start:.0f} s")
+        failed = [
+            name for name, each in record.contenders.items() if record.fault(name) and (name in names or not each.error)
+        ]
+        for name in failed:
+            say(f"{name} failed on {case}: {record.fault(name)}")
+        self.keep()
+        return not failed
+
+    def keep(self) -> None:
+        if self.options.keeps:
+            save(self.records, self.path)
+
+    def time_all(self, suites: list[Suite]) -> bool:
+        entries = self.entries(suites)
+        went_well = [self.time_case(case, names) for case, names in entries.items()]
+        if self.options.keeps:
+            again = {device: self.measure_machine(device) for device in list(self.machines)}
+            for case in entries:
+                self.records[case].machine = again[self.cases[case].device]
+            self.keep()
+        return all(went_well)
 
 
 def main() -> int:
     options = parse_options()
-    report, failed = {}, False
-    for name in dict.fromkeys(options.case or DEFAULT_CASES):
-        machine = measure_machine(CASES[name].device)
-        with tempfile.TemporaryDirectory(prefix="trainer-benchmark-", dir=options.scratch) as inputs:
-            results = run_case(make_job(name, machine, Path(inputs).resolve(), options), machine, options)
-        failed |= any(figures.error for figures in results.values())
-        report[name] = {
-            "case": asdict(CASES[name]),
-            "machine": asdict(machine),
-            "unit": "seconds_per_checkpoint" if CASES[name].save_every else "tokens_per_second",
-            "contenders": {contender: asdict(figures) for contender, figures in results.items()},
-        }
-        if not options.json:
-            print(markdown(name, machine, results), flush=True)
+    benchmark, named = Benchmark(options), chosen_suites(options)
+    suites, went_well = list(named.values()), True
+    if not options.stored:
+        for name, suite in named.items():
+            say(f"{name}: {benchmark.estimate([suite])}")
+        say(f"In all, on two recent cores or one H100: {benchmark.estimate(suites)}")
+        if options.estimate:
+            return 0
+        for job in benchmark.jobs(suites):
+            benchmark.inputs(job)
+        if options.prepare:
+            return 0
+        went_well = benchmark.time_all(suites)
     if options.json:
-        print(json.dumps(report, indent=2))
-    return int(failed)
+        shown = {name for suite in suites for name in records_of(suite, benchmark.records)}
+        print(json.dumps({name: each.as_json() for name, each in benchmark.records.items() if name in shown}, indent=2))
+    else:
+        print("**Only the trainer was timed now; the peers' figures are stored ones.**\n\n" * options.ours, end="")
+        print(markdown(suites, benchmark.records), end="")
+    if options.write:
+        if not benchmark.records:
+            sys.exit(f"{benchmark.path} holds no results to write; run a suite first")
+        write_page(options.write, list(SUITES.values()), benchmark.records)
+    return int(not went_well)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except RunFailed as failure:
+        sys.exit(str(failure))

@@ -1,80 +1,132 @@
-"""What is timed: the models and batches, and the contenders that train them."""
+"""What is timed: the models, and the jobs that are run on them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 LORA_RANK = 16
 LORA_ALPHA = 32
 LEARNING_RATE = 5e-5
 CLIP_NORM = 1.0
+NOISE_MULTIPLIER = 1.0
+PROMPT = "def read_config(path):"
+
+Task = Literal["train", "checkpoint", "first-step", "resume", "load", "eval", "generate", "export", "tokenize"]
 
 
 @dataclass(frozen=True)
-class Case:
-    family: Literal["gptj", "gpt_neox"]
+class Model:
+    family: Literal["gptj", "gpt_neox", "llama"]
     layers: int
     width: int
     heads: int
     vocabulary: int
-    sequence: int
-    batch: int = 2  # sequences a step, over all ranks
-    peer_micro_batch: int = 2  # the most sequences that a peer runs at once
-    device: Literal["cpu", "cuda"] = "cpu"  # fp32 on the CPU, bf16 on a GPU
-    bf16_state: bool = False  # no fp32 masters or moments; the peers recompute their blocks
-    save_every: int = 0  # if set, the case measures how long a checkpoint holds up training
+    kv_heads: int = 0  # this and `mlp` are for llama, whose head is tied
+    mlp: int = 0
 
-    def flops_per_token(self, lora: bool) -> int:
-        """Recomputation earns no credit. A frozen weight has two products where a trained one has three."""
-        gemm_parameters = 12 * self.layers * self.width**2 + self.vocabulary * self.width
-        return (4 if lora else 6) * gemm_parameters + 6 * self.layers * self.sequence * self.width
+    def gemm_parameters(self) -> int:
+        block = 12 * self.width**2
+        if self.family == "llama":
+            block = 2 * self.width**2 * (self.heads + self.kv_heads) // self.heads + 3 * self.width * self.mlp
+        return self.layers * block + self.vocabulary * self.width
 
-    def model_config(self) -> dict[str, object]:
+    def config(self) -> dict[str, object]:
         """The content of config.json, with no dropout."""
-        rotary = self.width // self.heads // 4
-        common = {"model_type": self.family, "vocab_size": self.vocabulary, "tie_word_embeddings": False}
-        common |= {"bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
+        common = {"model_type": self.family, "vocab_size": self.vocabulary, "bos_token_id": 0, "eos_token_id": 0}
+        common |= {"tie_word_embeddings": self.family == "llama", "use_cache": False}
         if self.family == "gptj":
-            shape = {"n_layer": self.layers, "n_embd": self.width, "n_head": self.heads, "rotary_dim": rotary}
+            shape = {"n_layer": self.layers, "n_embd": self.width, "n_head": self.heads, "n_positions": 2048}
             rates = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
-            return {**common, **shape, **rates, "n_positions": 2048, "activation_function": "gelu_new"}
+            # The same function as gelu_new, which Transformers then computes in one pass over memory.
+            gelu = {"activation_function": "gelu_pytorch_tanh"}
+            return {**common, **shape, **rates, **gelu, "rotary_dim": self.width // self.heads // 4}
         shape = {"num_hidden_layers": self.layers, "hidden_size": self.width, "num_attention_heads": self.heads}
-        shape |= {"intermediate_size": 4 * self.width, "max_position_embeddings": 2048}
+        shape |= {"intermediate_size": self.mlp or 4 * self.width, "max_position_embeddings": 8192}
+        if self.family == "llama":
+            return {**common, **shape, "num_key_value_heads": self.kv_heads}
         return {**common, **shape, "rotary_pct": 0.25, "use_parallel_residual": True, "hidden_act": "gelu"}
 
 
-CASES = {
-    "gptj-178m": Case("gptj", 6, 1024, 4, 50400, 2048, peer_micro_batch=1),
-    "pythia-160m": Case("gpt_neox", 12, 768, 12, 50304, 1024),
-    "checkpoint": Case("gptj", 6, 1024, 4, 50400, 256, save_every=3),
-    "small-checkpoint": Case("gptj", 4, 512, 4, 8192, 512, save_every=3),
-    "tiny": Case("gptj", 2, 128, 2, 1024, 128),
-    "tiny-checkpoint": Case("gptj", 2, 128, 2, 1024, 128, save_every=3),
-    "gpu-gptj-1b": Case("gptj", 4, 4096, 16, 50400, 2048, batch=8, peer_micro_batch=4, device="cuda"),
-    "gpu-gptj-6b": Case("gptj", 28, 4096, 16, 50400, 2048, batch=8, peer_micro_batch=4, device="cuda", bf16_state=True),
-    "gpu-checkpoint": Case(
-        "gptj", 4, 4096, 16, 50400, 2048, batch=32, peer_micro_batch=4, device="cuda", save_every=20
-    ),
-}
-DEFAULT_CASES = ["gptj-178m", "pythia-160m"]
-
-
 @dataclass(frozen=True)
-class Contender:
-    title: str
-    rival: str | None = None  # for a peer, the trainer set-up that does the same job
-    sharded: bool = False
-    lora: bool = False
-    compiled: bool = False
+class Case:
+    model: Model
+    sequence: int
+    batch: int = 2  # sequences a step, over all ranks
+    task: Task = "train"
+    peer_micro_batch: int = 2  # the most rows that a peer runs at once
+    ranks: int = 2  # of the sharded contenders, on the CPU
+    device: Literal["cpu", "cuda"] = "cpu"
+    precision: Literal["fp32", "bf16"] = "fp32"
+    bf16_state: bool = False  # no fp32 masters or moments; the peers recompute their blocks
+    shared_weights: bool = True  # otherwise each contender draws its own, and losses are not compared
+    uneven: bool = False  # short rows with prompts, which the trainer packs; only targets count
+    one_batch: bool = False  # every step takes the same rows, so that a Poisson draw has a known size
+    save_every: int = 0  # steps between the checkpoints of the task of that name
+    megabytes: float = 0  # of the text to tokenize
+    settings: tuple[str, ...] = ()  # for the trainer
+
+    def attention_flops_per_token(self) -> int:
+        return 6 * self.model.layers * self.sequence * self.model.width
+
+    def flops_per_token(self, lora: bool) -> int:
+        """Recomputation earns no credit. A frozen weight has two products where a trained one has three."""
+        return (4 if lora else 6) * self.model.gemm_parameters() + self.attention_flops_per_token()
+
+    def unit(self) -> str:
+        if self.task == "train":
+            return "target tokens/s" if self.uneven else "tokens/s"
+        return "MB/s" if self.task == "tokenize" else "seconds"
+
+    def miniature(self) -> "Case":
+        """The same kind of job, in a moment and on the CPU."""
+        model = Model(self.model.family, 2, 64, 2, 1024, min(self.model.kv_heads, 1), min(self.model.mlp, 176))
+        sizes = replace(self, sequence=max(32, self.sequence // 16), batch=min(self.batch, 8))
+        return replace(sizes, model=model, device="cpu", megabytes=self.megabytes / 100)
 
 
-CONTENDERS = {
-    "trainer": Contender("trainer, ZeRO-3", sharded=True),
-    "fsdp2": Contender("Transformers, FSDP2", rival="trainer", sharded=True),
-    "trainer-single": Contender("trainer"),
-    "transformers": Contender("Transformers, eager", rival="trainer-single"),
-    "compiled": Contender("Transformers, blocks compiled", rival="trainer-single", compiled=True),
-    "trainer-lora": Contender("trainer, LoRA", lora=True),
-    "peft": Contender("PEFT, LoRA", rival="trainer-lora", lora=True),
+GPTJ_178M = Model("gptj", 6, 1024, 4, 50400)
+GPTJ_1B = Model("gptj", 4, 4096, 16, 50400)
+GPTJ_6B = Model("gptj", 28, 4096, 16, 50400)
+PYTHIA_70M = Model("gpt_neox", 6, 512, 8, 50304)
+PYTHIA_160M = Model("gpt_neox", 12, 768, 12, 50304)
+PYTHIA_1400M = Model("gpt_neox", 24, 2048, 16, 50304)
+SMOLLM2_135M = Model("llama", 30, 576, 9, 49152, kv_heads=3, mlp=1536)
+LLAMA_17M = Model("llama", 4, 512, 8, 8192, kv_heads=8, mlp=1376)
+TINY = Model("gptj", 2, 128, 2, 1024)
+
+LENGTHS = (1024, 2048, 4096, 8192)
+ONE_AT_A_TIME = ("train.micro_batch_size=1", "memory.recompute=none")
+GPU = Case(GPTJ_1B, 2048, 8, peer_micro_batch=4, device="cuda", precision="bf16", shared_weights=False)
+
+CASES = {
+    "gptj-178m": Case(GPTJ_178M, 2048, peer_micro_batch=1),
+    "pythia-160m": Case(PYTHIA_160M, 1024),
+    "smollm2-135m": Case(SMOLLM2_135M, 512),
+    "small-job": Case(PYTHIA_160M, 128),
+    "instructions": Case(SMOLLM2_135M, 512, peer_micro_batch=8, uneven=True),
+    **{
+        f"length-{n}": Case(LLAMA_17M, n, LENGTHS[-1] // n, peer_micro_batch=1, settings=ONE_AT_A_TIME) for n in LENGTHS
+    },
+    "odd-widths": Case(Model("llama", 6, 650, 5, 30011, kv_heads=1, mlp=1733), 500),
+    "one-over-a-tile": Case(PYTHIA_70M, 513),
+    "three-ranks": Case(PYTHIA_70M, 256, 3, ranks=3),
+    "pythia-1.4b": Case(PYTHIA_1400M, 128, shared_weights=False),
+    "private-128": Case(PYTHIA_70M, 128, 64, peer_micro_batch=8, one_batch=True),
+    "private-1024": Case(Model("gpt_neox", 4, 384, 6, 8192), 1024, 64, one_batch=True),
+    "first-step": Case(SMOLLM2_135M, 128, task="first-step"),
+    "resume": Case(SMOLLM2_135M, 128, task="resume"),
+    "export": Case(SMOLLM2_135M, 128, task="export"),
+    "load": Case(SMOLLM2_135M, 1, task="load"),
+    "eval": Case(SMOLLM2_135M, 512, 8, task="eval"),
+    "generate": Case(SMOLLM2_135M, 128, task="generate"),
+    "tokenize": Case(SMOLLM2_135M, 512, task="tokenize", megabytes=20),
+    "tokenize-large": Case(SMOLLM2_135M, 512, task="tokenize", megabytes=200),
+    "checkpoint": Case(GPTJ_178M, 256, task="checkpoint", save_every=3),
+    "small-checkpoint": Case(Model("gptj", 4, 512, 4, 8192), 512, task="checkpoint", save_every=3),
+    "tiny": Case(TINY, 128),
+    "tiny-checkpoint": Case(TINY, 128, task="checkpoint", save_every=3),
+    "gpu-gptj-1b": GPU,
+    "gpu-pythia-1.4b": replace(GPU, model=PYTHIA_1400M),
+    "gpu-gptj-6b": replace(GPU, model=GPTJ_6B, bf16_state=True),
+    "gpu-private": replace(GPU, model=PYTHIA_1400M, sequence=1024, batch=64, one_batch=True),
+    "gpu-checkpoint": replace(GPU, batch=32, task="checkpoint", save_every=20),
 }
-# Compiling takes minutes and a C++ compiler on PATH.
-DEFAULT_CONTENDERS = [name for name, contender in CONTENDERS.items() if not contender.compiled]

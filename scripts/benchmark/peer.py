@@ -1,70 +1,69 @@
 """One rank of a peer: trains a case with Transformers and writes its timings as JSON."""
 
-import argparse
 import json
+import os
+import pickle
 import resource
 import shutil
+import sys
 import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.utils import is_flash_attn_2_available
+from torch.nn.utils.rnn import pad_sequence
 
-from benchmark.cases import CASES, CLIP_NORM, CONTENDERS, LEARNING_RATE, LORA_ALPHA, LORA_RANK, Case, Contender
+from benchmark.cases import LEARNING_RATE
+from benchmark.inputs import IGNORED, Batch, Row, batches, targets_of
+from benchmark.jobs import Job
+from benchmark.peer_engines import MicroBatch, Plain, make_engine
+from benchmark.peer_model import load_model
 
-
-def make_model(folder: Path, case: Case, contender: Contender, ranks: int) -> torch.nn.Module:
-    on_gpu = case.device == "cuda"
-    dtype = torch.bfloat16 if case.bf16_state or (on_gpu and contender.lora) else torch.float32
-    # Left to itself, Transformers takes SDPA where the family has it. GPT-J has only eager and flash attention.
-    attention = "flash_attention_2" if on_gpu and case.family == "gptj" and is_flash_attn_2_available() else None
-    config = AutoConfig.from_pretrained(folder)
-    if case.family == "gptj":
-        config.activation_function = "gelu_pytorch_tanh"  # The same function as gelu_new, in one pass over memory.
-    torch.manual_seed(0)
-    with torch.device(case.device):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
-    blocks = model.base_model.h if case.family == "gptj" else model.base_model.layers
-    if case.bf16_state:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-    if contender.lora:
-        from peft import LoraConfig, get_peft_model  # A machine without PEFT can still time the others.
-
-        model = get_peft_model(model, LoraConfig(r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules="all-linear"))
-    if contender.compiled:
-        for block in blocks:
-            block.compile()
-    if contender.sharded:
-        mesh = init_device_mesh(case.device, (ranks,))
-        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if on_gpu else MixedPrecisionPolicy()
-        for module in [*blocks, model]:
-            fully_shard(module, mesh=mesh, mp_policy=policy)
-    return model.train()
+REHEARSED_TOKENS = 8
 
 
-def train_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, ids: torch.Tensor, case: Case) -> float:
-    total = torch.zeros((), device=case.device)
-    for part in ids.to(case.device).split(case.peer_micro_batch):
-        with torch.autocast(case.device, torch.bfloat16, enabled=case.device == "cuda"):
-            loss = model(input_ids=part, labels=part).loss * (len(part) / len(ids))
-        loss.backward()
-        total += loss.detach()
-    torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], CLIP_NORM)
-    optimizer.step()
-    optimizer.zero_grad()
-    return float(total)  # Reading it waits for the GPU.
+def padded(rows: list[Row]) -> MicroBatch:
+    """Padding on the right needs no mask under causal attention, so the fastest kernel can run."""
+    ids = [torch.tensor(row["input_ids"]) for row in rows]
+    labels = [torch.tensor(row.get("labels", row["input_ids"])) for row in rows]
+    return {"input_ids": pad_sequence(ids, True), "labels": pad_sequence(labels, True, IGNORED)}
 
 
-def time_checkpoint(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> float:
+def packed(rows: list[Row]) -> MicroBatch:
+    """Transformers keeps rows apart where the positions start again."""
+    parts = [padded([row]) | {"position_ids": torch.arange(len(row["input_ids"]))[None]} for row in rows]
+    for part in parts:
+        part["labels"][0, 0] = IGNORED
+    return {key: torch.cat([part[key] for part in parts], dim=1) for key in parts[0]}
+
+
+def micro_batches(job: Job, batch: Batch) -> list[MicroBatch]:
+    rows, size = [row for sequence in batch for row in sequence], job.case.peer_micro_batch
+    if job.contender.packed:
+        parts = [packed(sequence) for sequence in batch]
+    else:
+        parts = [padded(rows[first : first + size]) for first in range(0, len(rows), size)]
+    return [{key: value.to(job.case.device) for key, value in part.items()} for part in parts]
+
+
+def rehearse(engine: Plain, parts: list[MicroBatch]) -> None:
+    """A step that allocates the gradients and the optimizer's state, costs little and changes no weight."""
+    ids = [part["input_ids"][:, :REHEARSED_TOKENS].contiguous() for part in parts]
+    group = engine.optimizer.param_groups[0]
+    group["lr"] = 0.0
+    # DeepSpeed counts micro-batches. For the others two are as good as many.
+    chosen = ids if engine.job.contender.deepspeed else ids[:2]
+    engine.step([{"input_ids": each, "labels": each} for each in chosen], REHEARSED_TOKENS)
+    group["lr"] = LEARNING_RATE
+
+
+def time_checkpoint(engine: Plain, folder: Path) -> float:
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
     dist.barrier()
     start = time.perf_counter()
-    weights, moments = get_state_dict(model, optimizer)
+    weights, moments = get_state_dict(engine.model, engine.optimizer)
     dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=folder)
     seconds = time.perf_counter() - start
     dist.barrier()
@@ -73,41 +72,38 @@ def time_checkpoint(model: torch.nn.Module, optimizer: torch.optim.Optimizer, fo
     return seconds
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name, kind in dict(case=str, contender=str, inputs=Path, output=Path, steps=int, rank=int, ranks=int).items():
-        parser.add_argument(name, type=kind)
-    options = parser.parse_args()
-    case, contender = CASES[options.case], CONTENDERS[options.contender]
-    on_gpu = case.device == "cuda"
+def main(order: str) -> None:
+    job, files = pickle.loads(Path(order).read_bytes())
+    rank, on_gpu = int(os.environ["RANK"]) if job.contender.zero else 0, job.case.device == "cuda"
     if on_gpu:
-        torch.cuda.set_device(options.rank)
-    if contender.sharded:
-        store = f"file://{options.output}/rendezvous"
-        dist.init_process_group("nccl" if on_gpu else "gloo", store, rank=options.rank, world_size=options.ranks)
-
-    model = make_model(options.inputs / "model", case, contender, options.ranks)
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=LEARNING_RATE, weight_decay=0.0, fused=True)
-    rows = (options.inputs / "train.jsonl").read_text().splitlines()
-    batches = torch.tensor([json.loads(row)["input_ids"] for row in rows]).split(case.batch)
+        torch.cuda.set_device(rank)
+    if job.contender.zero:
+        store = f"file://{files.output}/rendezvous"
+        dist.init_process_group("nccl" if on_gpu else "gloo", store, rank=rank, world_size=job.ranks)
+    engine = make_engine(job, load_model(job, files.model))
+    shares = [batch[rank :: job.ranks] for batch in batches(job)]
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
+    if job.warmup == 0:
+        rehearse(engine, micro_batches(job, shares[0]))
 
     seconds, losses = [], []
-    for step in range(options.steps):
+    # A synchronous save costs the same with no steps in between.
+    for share in shares[: 1 if job.case.save_every else None]:
+        parts, targets = micro_batches(job, share), targets_of(share)
         start = time.perf_counter()
-        if case.save_every and step > 0:  # A synchronous save costs the same with no steps in between.
-            seconds.append(time_checkpoint(model, optimizer, options.output / "checkpoint"))
-            continue
-        losses.append(train_step(model, optimizer, batches[step].chunk(options.ranks)[options.rank], case))
+        losses.append(float(engine.step(parts, targets)))  # Reading it waits for the GPU.
         seconds.append(time.perf_counter() - start)
-    peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    result = {"seconds": seconds, "losses": losses, "peak_memory_bytes": peak}
-    (options.output / f"rank-{options.rank}.json").write_text(json.dumps(result))
-    if contender.sharded:
+    seconds = seconds[job.warmup :]
+    if job.case.save_every:
+        seconds = [time_checkpoint(engine, files.output / "checkpoint") for _ in range(job.samples)]
+    result = {"seconds": seconds, "losses": losses, "answer": losses[0]}
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # without the compilers that it started
+    result["peak"] = torch.cuda.max_memory_allocated() if on_gpu else resident
+    (files.output / f"rank-{rank}.json").write_text(json.dumps(result))
+    if job.contender.zero:
         dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

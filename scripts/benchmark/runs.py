@@ -1,106 +1,19 @@
 """Starts one contender on one case, in processes of its own, and reads back what it measured."""
 
+import itertools
 import json
 import math
 import os
-import random
+import pickle
 import statistics
-import subprocess
-import sys
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmark.cases import CASES, CLIP_NORM, CONTENDERS, LEARNING_RATE, LORA_ALPHA, LORA_RANK
-
-
-class RunFailed(Exception):
-    pass
-
-
-@dataclass(frozen=True)
-class Machine:
-    name: str
-    devices: int
-    gemm_flops: float  # of one GPU, or of all cores
-    versions: str
-
-
-@dataclass(frozen=True)
-class Job:
-    case: str
-    inputs: Path
-    ranks: int  # of the sharded contenders
-    warmup: int
-    samples: int
-
-    def steps(self) -> int:
-        """Enough for `samples` timed steps, or for as many checkpoints, each with the steps that follow it."""
-        every = CASES[self.case].save_every
-        return every * (self.samples + 1) if every else self.warmup + self.samples
-
-    def ranks_of(self, contender: str) -> int:
-        return self.ranks if CONTENDERS[contender].sharded else 1
-
-
-@dataclass(frozen=True)
-class Timing:
-    seconds: list[float]  # of each step after the warm-up, or lost to each checkpoint
-    peak_memory_bytes: int  # the largest rank's
-
-
-def core_shares(parts: int) -> list[list[int]]:
-    """Deals out this process's physical cores, naming each by one of its hardware threads."""
-    by_core: dict[str, int] = {}
-    for cpu in sorted(os.sched_getaffinity(0)):
-        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        by_core.setdefault(siblings.read_text() if siblings.exists() else str(cpu), cpu)
-    cores = list(by_core.values())
-    each = max(1, len(cores) // parts)
-    return [[cores[(part * each + i) % len(cores)] for i in range(each)] for part in range(parts)]
-
-
-def bound_python(cores: list[int], module: str, *arguments: object) -> list[str]:
-    settings = [f"OMP_NUM_THREADS={len(cores)}", f"MKL_NUM_THREADS={len(cores)}", "GLOO_SOCKET_IFNAME=lo"]
-    binding = ["taskset", "--cpu-list", ",".join(map(str, cores))]
-    return ["env", *settings, *binding, sys.executable, "-m", f"benchmark.{module}", *map(str, arguments)]
-
-
-def run_together(commands: list[list[str]], log: Path) -> None:
-    """Waits for all of them. If one fails the others are ended, since they would wait for it."""
-    processes: list[subprocess.Popen[bytes]] = []
-    with log.open("w") as file:
-        try:
-            for command in commands:
-                processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file))
-            while None in (statuses := [process.poll() for process in processes]) and not any(statuses):
-                time.sleep(0.1)
-        except OSError as error:
-            raise RunFailed(str(error)) from error
-        finally:
-            for process in processes:
-                process.terminate()
-                process.wait()
-    if any(statuses):
-        raise RunFailed(f"exit status {next(filter(None, statuses))}\n{log.read_text(errors='replace')[-2000:]}")
-
-
-def measure_machine(device: str) -> Machine:
-    done = subprocess.run(bound_python(core_shares(1)[0], "gemm", device), stdout=subprocess.PIPE)
-    if done.returncode != 0:
-        sys.exit(done.returncode)
-    return Machine(**json.loads(done.stdout))
-
-
-def write_inputs(job: Job) -> None:
-    """The model's config and the tokens, which every contender reads."""
-    case = CASES[job.case]
-    (job.inputs / "model").mkdir(parents=True)
-    (job.inputs / "model/config.json").write_text(json.dumps(case.model_config()))
-    draw = random.Random(0)
-    rows = (draw.choices(range(case.vocabulary), k=case.sequence) for _ in range(case.batch * job.steps()))
-    (job.inputs / "train.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
+from benchmark.cases import CLIP_NORM, LEARNING_RATE, LORA_ALPHA, LORA_RANK, NOISE_MULTIPLIER, PROMPT
+from benchmark.inputs import batches, tokens_of
+from benchmark.jobs import Files, Job, Timing
+from benchmark.processes import POLL_SECONDS, Finished, RunFailed, python_command, run_together
 
 
 def check_losses(losses: list[float]) -> None:
@@ -108,58 +21,129 @@ def check_losses(losses: list[float]) -> None:
         raise RunFailed(f"the losses are {losses}, so the timing means nothing")
 
 
-def run_peer(job: Job, contender: str, output: Path) -> Timing:
-    ranks = job.ranks_of(contender)
-    warmup = 1 if CASES[job.case].save_every else job.warmup
-    arguments = (job.case, contender, job.inputs, output, warmup + job.samples)
-    commands = [bound_python(cores, "peer", *arguments, rank, ranks) for rank, cores in enumerate(core_shares(ranks))]
-    run_together(commands, output / "log")
-    results = [json.loads((output / f"rank-{rank}.json").read_text()) for rank in range(ranks)]
-    check_losses([loss for result in results for loss in result["losses"]])
-    return Timing(results[0]["seconds"][warmup:], max(result["peak_memory_bytes"] for result in results))
+def run_peer(job: Job, files: Files, tuning: list[str]) -> Timing:
+    order = files.output / "job.pickle"
+    order.write_bytes(pickle.dumps((job, files)))
+    settings = [f"DS_ACCELERATOR={job.case.device}", f"TORCHINDUCTOR_CACHE_DIR={files.model.parent / 'compiled'}"]
+    settings += [] if job.contender.stock else tuning
+    module = {"train": "peer", "checkpoint": "peer", "tokenize": "peer_tokenize"}.get(job.case.task, "peer_commands")
+    commands = []
+    for rank in range(job.ranks):
+        place = [f"RANK={rank}", f"LOCAL_RANK={rank}", f"WORLD_SIZE={job.ranks}", f"LOCAL_SIZE={job.ranks}"]
+        own = settings + place if job.contender.zero else settings
+        commands.append(python_command(module, order, rank=rank, ranks=job.ranks, settings=own))
+    started = time.time()
+    finished = run_together(commands, files.output / "log")
+    results = [json.loads((files.output / f"rank-{rank}.json").read_text()) for rank in range(job.ranks)]
+    check_losses([loss for result in results for loss in result.get("losses", [])])
+    seconds = [results[0]["ended"] - started] if job.case.task == "first-step" else results[0]["seconds"]
+    peak = max(result.get("peak", finished.peak_memory_bytes) for result in results)
+    answers = [result["answer"] for result in results]
+    return Timing(seconds, peak, None if None in answers else statistics.mean(answers))
 
 
-def trainer_config(job: Job, contender: str, output: Path, save_every: int) -> dict[str, object]:
-    case = CASES[job.case]
-    data = {"train": str(job.inputs / "train.jsonl"), "cache": str(job.inputs / "tokens")}
-    train = {"steps": job.steps(), "batch_size": case.batch, "clip_norm": CLIP_NORM}
-    optimizer = {"name": "adamw", "lr": LEARNING_RATE, "schedule": "constant"}
-    lora = {"rank": LORA_RANK, "alpha": LORA_ALPHA, "targets": "all-linear"}
-    return {
-        "output": str(output),
+def trainer_config(job: Job, files: Files) -> dict[str, Any]:
+    case, contender = job.case, job.contender
+    data = {"train": str(files.data), "cache": str(files.data.parent), "sequence_length": case.sequence}
+    config: dict[str, Any] = {
+        "output": str(files.output / "run"),
         "device": case.device,
-        "model": {"path": str(job.inputs / "model"), "init": "random"},
-        "data": {**data, "sequence_length": case.sequence, "append_eos": False, "shuffle": False},
-        "train": {**train, "precision": "bf16" if case.device == "cuda" else "fp32"},
-        "optimizer": {**optimizer, **({"state": "bf16"} if case.bf16_state else {})},
-        "parallel": {"sharding": "zero3" if CONTENDERS[contender].sharded else "none"},
-        "checkpoint": {"every": save_every or "never"},
-        **({"lora": lora} if CONTENDERS[contender].lora else {}),
+        "model": {"path": str(files.model), "init": "pretrained" if case.shared_weights else "random"},
+        "data": {**data, "append_eos": False},
+        "train": {"steps": job.steps(), "batch_size": case.batch, "precision": job.precision()},
+        "optimizer": {"lr": LEARNING_RATE, "schedule": "constant", "state": "bf16" if case.bf16_state else "fp32"},
+        "parallel": {"sharding": f"zero{contender.zero}" if contender.zero else "none"},
+        "checkpoint": {"every": "never"},
     }
+    if contender.lora:
+        config["lora"] = {"rank": LORA_RANK, "alpha": LORA_ALPHA, "targets": "all-linear"}
+    if contender.private:
+        config["privacy"] = {"noise_multiplier": NOISE_MULTIPLIER, "clip_norm": CLIP_NORM, "delta": 1e-6}
+    else:
+        config["train"]["clip_norm"] = CLIP_NORM
+        config["data"] |= {"shuffle": False, "packing": "documents" if case.uneven else "concat"}
+    return config
 
 
-def trainer_metrics(job: Job, contender: str, output: Path, save_every: int, settings: list[str]) -> list[Any]:
-    config = output.with_suffix(".yaml")
-    config.write_text(json.dumps(trainer_config(job, contender, output, save_every), indent=2))
-    command = [os.environ.get("TRAINER_PROGRAM", "trainer"), "launch", "--config", str(config)]
-    command += ["--ranks", str(job.ranks_of(contender)), *(word for item in settings for word in ("--set", item))]
-    run_together([command], output.with_suffix(".log"))
-    rows = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
-    rows = [row for row in rows if "step_seconds" in row]
-    tokens = CASES[job.case].batch * CASES[job.case].sequence
-    if [row["tokens"] for row in rows] != [tokens] * job.steps():
-        raise RunFailed(f"expected {job.steps()} steps of {tokens} tokens, not {[row['tokens'] for row in rows]}")
-    check_losses([row["loss"] for row in rows])
-    return rows
+class Trainer:
+    """The trainer's side of each task."""
 
+    def __init__(self, job: Job, files: Files, settings: list[str]) -> None:
+        self.job, self.files, self.settings = job, files, [*job.case.settings, *settings]
+        self.config, self.log = files.output / "config.yaml", files.output / "log"
+        self.config.write_text(json.dumps(trainer_config(job, files), indent=2))
 
-def run_trainer(job: Job, contender: str, output: Path, settings: list[str]) -> Timing:
-    rows = trainer_metrics(job, contender, output / "plain", 0, settings)
-    seconds = [row["step_seconds"] for row in rows[job.warmup :]]
-    if every := CASES[job.case].save_every:
-        # A save in the background slows the steps after it, so all steps up to the next save count.
-        usual = every * statistics.median(seconds)
-        rows = trainer_metrics(job, contender, output / "saving", every, settings)
-        periods = (rows[first : first + every] for first in range(every, len(rows), every))
-        seconds = [sum(row["step_seconds"] for row in period) - usual for period in periods]
-    return Timing(seconds, max(row["peak_memory_bytes"] for row in rows))
+    def command(self, *arguments: object, watched: Path | None = None) -> Finished:
+        mask = ["env", "ONEDNN_MAX_CPU_ISA=AVX512_CORE"] if self.job.contender.masked else []
+        program = os.environ.get("TRAINER_PROGRAM", "trainer")
+        return run_together([[*mask, program, *map(str, arguments)]], self.log, watched)
+
+    def configured(self, *settings: str) -> list[str]:
+        return [f"--config={self.config}", *(f"--set={setting}" for setting in [*self.settings, *settings])]
+
+    def printed(self) -> Any:
+        return json.loads(next(line for line in self.log.read_text().splitlines() if line.startswith("{")))
+
+    def train(self, *settings: str, folder: str = "run") -> tuple[list[Any], Finished]:
+        output = self.files.output / folder
+        metrics = output / "metrics.jsonl"
+        start = ["launch", "--ranks", self.job.ranks] if self.job.ranks > 1 else ["train"]
+        finished = self.command(*start, *self.configured(f"output={output}", *settings), watched=metrics)
+        rows = [json.loads(line) for line in metrics.read_text().splitlines()]
+        if not self.job.contender.private:
+            tokens, expected = [row["tokens"] for row in rows], [tokens_of(batch) for batch in batches(self.job)]
+            if tokens != expected[: len(tokens)]:
+                raise RunFailed(f"expected steps of {expected} tokens, not {tokens}")
+            check_losses([row["loss"] for row in rows])
+        return rows, finished
+
+    def time_steps(self) -> Timing:
+        job = self.job
+        rows, finished = self.train()
+        if len(rows) != job.steps():
+            raise RunFailed(f"expected {job.steps()} steps, not {len(rows)}")
+        if job.contender.private:  # Such a run publishes neither its timings nor its memory.
+            gaps = [max(POLL_SECONDS, end - start) for start, end in itertools.pairwise([0, *finished.line_seconds])]
+            return Timing(gaps[job.warmup :], finished.peak_memory_bytes if job.case.device == "cpu" else 0)
+        seconds = [row["step_seconds"] for row in rows[job.warmup :]]
+        if every := job.case.save_every:
+            # A save in the background slows the steps after it, so all steps up to the next save count.
+            usual = every * statistics.median(seconds)
+            rows, finished = self.train(f"checkpoint.every={every}", folder="saving")
+            periods = (rows[first : first + every] for first in range(every, len(rows), every))
+            seconds = [sum(row["step_seconds"] for row in period) - usual for period in periods]
+        peak = finished.peak_memory_bytes if job.case.device == "cpu" else rows[-1]["peak_memory_bytes"]
+        return Timing(seconds, peak, rows[0]["loss"])
+
+    def time_last_step(self) -> Timing:
+        """From the command to the end of the one step that it has to take."""
+        if self.job.case.task == "resume":
+            self.train("train.steps=1", "checkpoint.every=1")
+            rows, finished = self.train()
+        else:
+            self.command("prepare", *self.configured())
+            rows, finished = self.train("train.steps=1")
+        return Timing(finished.line_seconds[-1:], finished.peak_memory_bytes, rows[-1]["loss"])
+
+    def time_command(self) -> Timing:
+        case, files, answer = self.job.case, self.files, None
+        if case.task == "eval":
+            scored = self.configured(f"data.validation={files.data}")
+            finished, answer = self.command("eval", "--json", *scored), self.printed()["loss"]
+        elif case.task == "export":
+            self.train("train.steps=1", "checkpoint.every=1")
+            checkpoint = files.output / "run/checkpoints/step-1"
+            finished = self.command("export", "--from", checkpoint, "--to", files.output / "exported")
+        elif case.task == "tokenize":
+            cold = self.configured(f"data.cache={files.output}")
+            finished, answer = self.command("preview", "--json", "--count=1", *cold), self.printed()["tokens"]
+        else:
+            length = 1 if case.task == "load" else case.sequence
+            request = ["--model", files.model, "--prompt", PROMPT, "--max-tokens", length, "--device", case.device]
+            finished, answer = self.command("generate", "--json", *request), sum(self.printed()["tokens"])
+        return Timing([finished.seconds], finished.peak_memory_bytes, answer)
+
+    def time(self) -> Timing:
+        if self.job.case.task in ("train", "checkpoint"):
+            return self.time_steps()
+        return self.time_last_step() if self.job.case.task in ("first-step", "resume") else self.time_command()

@@ -1,66 +1,155 @@
-"""Turns timings into figures, and figures into Markdown."""
+"""Turns records into Markdown, and writes it with the plot into a page."""
 
-import statistics
-from dataclasses import dataclass, field
+import itertools
+import textwrap
+from pathlib import Path
 
-from benchmark.cases import CASES, CONTENDERS
-from benchmark.runs import Job, Machine, Timing
+from benchmark.contenders import CONTENDERS
+from benchmark.machine import Machine
+from benchmark.plot import Verdict, svg
+from benchmark.results import Record
+from benchmark.suites import Suite
 
-FORMULA = (
-    "Utilisation counts 6 x GEMM parameters (4 x under LoRA) + 6 x layers x sequence x width FLOPs a token, "
-    "against the GEMM rate above."
-)
-
-
-@dataclass
-class Figures:
-    """One contender's results, in tokens a second or in seconds lost to a checkpoint."""
-
-    ranks: int
-    samples: list[float] = field(default_factory=list)
-    median: float | None = None
-    peak_memory_bytes: int = 0
-    utilisation: float | None = None
-    trainer_ratio: float | None = None  # for a peer: the trainer's median over this one
-    error: str | None = None
-
-
-def add_timing(figures: Figures, timing: Timing, job: Job, contender: str, machine: Machine) -> None:
-    case = CASES[job.case]
-    tokens = case.batch * case.sequence
-    figures.samples += timing.seconds if case.save_every else [tokens / seconds for seconds in timing.seconds]
-    figures.median = statistics.median(figures.samples)
-    figures.peak_memory_bytes = max(figures.peak_memory_bytes, timing.peak_memory_bytes)
-    if not case.save_every:
-        limit = machine.gemm_flops * (figures.ranks if case.device == "cuda" else 1)
-        figures.utilisation = figures.median * case.flops_per_token(CONTENDERS[contender].lora) / limit
+BEGIN, END = "<!-- benchmark: begin -->", "<!-- benchmark: end -->"
+ATTENTION_GOAL = 0.75
+METHOD = [
+    "Contenders take turns, and every other round runs backwards. They get the same random weights and tokens, AdamW "
+    "and clipping at norm 1, and each rank gets its own cores. A contender fails if its first loss, or a command's "
+    "answer, differs from the trainer's; models of over a billion parameters share no weights, so are not checked. A "
+    "figure is the median of the samples. A ratio's range pairs the least and the most favourable ones.",
+    "The peers use fused AdamW and SDPA where the family has it. On the CPU they get huge pages, and OpenBLAS where "
+    'that is faster than PyTorch\'s own library; "as installed" has neither. One step is not timed. A peer with long '
+    "steps takes that one on 8 tokens a row, unless it is compiled. Private runs take every record in every step, and "
+    "the trainer's are timed from outside. A command counts from its start, loading included, but a peer's Python "
+    "imports count only before the first step. Memory is the largest rank's peak: resident, or on the GPU.",
+    "Utilisation counts `6 x GEMM parameters + 6 x layers x sequence x width` operations a token (4 for the first 6 "
+    "under LoRA), against the best rate of any library in that type, measured before and after the run.",
+]
 
 
-def add_ratios(results: dict[str, Figures]) -> None:
-    for name, figures in results.items():
-        rival = results.get(CONTENDERS[name].rival or "")
-        if rival and rival.median is not None and figures.median and not (rival.error or figures.error):
-            figures.trainer_ratio = rival.median / figures.median
+def table(heading: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [heading, ["---"] * len(heading), *rows])
 
 
-def markdown(name: str, machine: Machine, results: dict[str, Figures]) -> str:
-    case = CASES[name]
-    unit, style = ("Seconds lost to a checkpoint", ".3f") if case.save_every else ("Tokens/s", ",.1f")
-    memory = "Peak device MiB" if case.device == "cuda" else "Peak resident MiB"
-    rows = [["Contender", "Ranks", unit, "Range (samples)", "Trainer / this", "Utilisation", memory], ["---"] * 7]
-    for contender, figures in results.items():
-        cells = ["failed", "", "", "", ""]
-        if not figures.error:
-            cells = [
-                f"{figures.median:{style}}",
-                f"{min(figures.samples):{style}} to {max(figures.samples):{style}} ({len(figures.samples)})",
-                "" if figures.trainer_ratio is None else f"{figures.trainer_ratio:.2f}x",
-                "" if figures.utilisation is None else f"{figures.utilisation:.0%}",
-                f"{figures.peak_memory_bytes / 2**20:,.0f}",
-            ]
-        rows.append([CONTENDERS[contender].title, str(figures.ranks), *cells])
-    precision = "fp32" if case.device == "cpu" else "bf16 with bf16 state" if case.bf16_state else "bf16"
-    heading = f"## {name}: {case.batch} sequences of {case.sequence} tokens a step, {precision}"
-    setting = f"{machine.name}; GEMM at {machine.gemm_flops / 1e9:,.0f} GFLOP/s; {machine.versions}."
-    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    return "\n\n".join([heading, setting, table, *([] if case.save_every else [FORMULA])]) + "\n"
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def machine_text(machine: Machine) -> str:
+    rates = (
+        f"{kind} {', '.join(f'{rate / 1e9:,.0f} ({library})' for library, rate in each.items())}"
+        for kind, each in machine.gemm_flops.items()
+    )
+    return f"{machine.name}; {machine.versions}. GEMM in GFLOP/s: {'; '.join(rates)}."
+
+
+def contender_cells(record: Record, name: str) -> list[str]:
+    figures = record.contenders[name]
+    if not record.has(name):
+        return ["failed", "", "", "", ""]
+    ratio, utilisation = record.speedup(CONTENDERS[name].rival or "", name), record.utilisation(name)
+    spread = f"{number(min(figures.samples))} to {number(max(figures.samples))} " * (len(figures.samples) > 1)
+    return [
+        number(figures.median()),
+        f"{spread}({len(figures.samples)})",
+        f"{ratio.median:.2f}x" if ratio else "",
+        f"{utilisation.median:.0%}" if utilisation else "",
+        f"{figures.peak_memory_bytes / 2**20:,.0f}" if figures.peak_memory_bytes else "",
+    ]
+
+
+def case_caption(name: str, record: Record) -> str:
+    case = record.case
+    shape = f"{case.model.family}, {case.model.layers} blocks of width {case.model.width:,}"
+    work = {
+        "tokenize": f"{case.megabytes:g} MB of Python source",
+        "load": f"{shape}, to the first token",
+        "generate": f"{shape}, {case.sequence} new tokens",
+        "export": shape,
+        "eval": f"{shape}, {2 * case.batch} sequences of {case.sequence:,}",
+    }.get(case.task, f"{shape}, {case.batch} x {case.sequence:,} tokens a step, {case.precision}")
+    runs = len({figures.run for figures in record.contenders.values()})
+    notes = " with bf16 state" * case.bf16_state + f"; timed in {runs} separate runs" * (runs > 1)
+    return f"`{name}`: {work}{notes}."
+
+
+def length_table(records: list[Record]) -> str:
+    """Steps of equally many tokens differ only in attention's work, and in the memory of a micro-batch."""
+    rows = []
+    timed = [(record, record.contenders["trainer-single"]) for record in records if record.has("trainer-single")]
+    for (before, earlier), (record, figures) in itertools.pairwise(timed):
+        memory = (figures.peak_memory_bytes - earlier.peak_memory_bytes) / (record.case.sequence - before.case.sequence)
+        seconds = 1 / figures.median() - 1 / timed[0][1].median()
+        flops = record.case.attention_flops_per_token() - timed[0][0].case.attention_flops_per_token()
+        limit = record.machine.best_flops(record.case.precision)
+        rate = f"{flops / seconds / limit:.0%}" if limit and seconds > 0 else ""
+        rows.append([f"{record.case.sequence:,}", f"{memory / 1024:,.0f}", rate])
+    attention = f"Attention, of the GEMM rate (goal {ATTENTION_GOAL:.0%}), by difference from the shortest"
+    return table(["Sequence", "KiB for each token more", attention], rows) if rows else ""
+
+
+def records_of(suite: Suite, records: dict[str, Record]) -> dict[str, Record]:
+    """What has been timed of a suite."""
+    chosen = {}
+    for name, wanted in suite.cases.items():
+        record = records.get(name)
+        if record and (timed := {each: record.contenders[each] for each in wanted if each in record.contenders}):
+            chosen[name] = Record(record.case, record.machine, timed)
+    return chosen
+
+
+def suite_text(suite: Suite, records: dict[str, Record]) -> list[str]:
+    chosen = records_of(suite, records)
+    parts = [f"### {suite.title}"] if chosen else []
+    for name, record in chosen.items():
+        heading = ["Contender", "Ranks", record.case.unit(), "Range (samples)", "Trainer's lead", "Utilisation", "MiB"]
+        rows = [
+            [CONTENDERS[each].title, str(figures.ranks), *contender_cells(record, each)]
+            for each, figures in record.contenders.items()
+        ]
+        parts += [case_caption(name, record), table(heading, rows)]
+    return [*parts, length_table(list(chosen.values()))] if suite.by_length else parts
+
+
+def verdicts_of(suites: list[Suite], records: dict[str, Record]) -> list[Verdict]:
+    return [
+        Verdict(name, CONTENDERS[goal.ours].title, *judged, goal.least)
+        for suite in suites
+        for name, record in records_of(suite, records).items()
+        for goal in suite.goals
+        if (judged := record.judge(goal))
+    ]
+
+
+def goal_table(verdicts: list[Verdict]) -> str:
+    rows = [
+        [f"`{each.case}`", each.ours, each.other, f"{each.ratio.median:.2f}x"]
+        + [f"{each.ratio.low:.2f} to {each.ratio.high:.2f}", f"{each.least:g}x", "met" if each.met() else "**short**"]
+        for each in verdicts
+    ]
+    return table(["Case", "Set-up", "Against", "Speed", "Range", "Goal", "Result"], rows) if rows else ""
+
+
+def markdown(suites: list[Suite], records: dict[str, Record], plot: str | None = None) -> str:
+    shown = [record.machine for suite in suites for record in records_of(suite, records).values()]
+    machines = [textwrap.fill(line, 120) for line in dict.fromkeys(map(machine_text, shown))]
+    parts = [f"![The goal table as a plot]({plot})" if plot else "", goal_table(verdicts_of(suites, records))]
+    parts += [part for suite in suites for part in suite_text(suite, records)]
+    parts += ["### Method", *machines, *(textwrap.fill(paragraph, 120) for paragraph in METHOD if plot)]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def around_markers(page: Path) -> tuple[str, str]:
+    before, begin, rest = page.read_text().partition(BEGIN)
+    _, end, after = rest.partition(END)
+    if not end:
+        raise ValueError(f"{page} needs the lines {BEGIN} and {END}, between which the results go")
+    return before + begin, end + after
+
+
+def write_page(page: Path, suites: list[Suite], records: dict[str, Record]) -> None:
+    """Replaces what stands between the markers, and puts the plot beside the page."""
+    before, after = around_markers(page)
+    plot = page.with_suffix(".svg")
+    plot.write_text(svg(verdicts_of(suites, records)))
+    page.write_text(f"{before}\n\n{markdown(suites, records, plot.name)}\n{after}")
