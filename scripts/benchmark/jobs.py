@@ -21,7 +21,9 @@ class Job:
         """Enough for `samples` timed steps, or for as many checkpoints, each with the steps that follow it."""
         if self.case.task == "checkpoint":
             return self.case.save_every * (self.samples + 1)
-        return self.warmup + self.samples if self.case.task == "train" else 2
+        # A private step's row can wait until the next step is queued, so the last row follows too soon to be timed.
+        untimed = self.warmup + (self.contender.private == "trainer")
+        return untimed + self.samples if self.case.task == "train" else 2
 
     def precision(self) -> str:
         return self.contender.precision or self.case.precision

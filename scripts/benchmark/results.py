@@ -30,7 +30,7 @@ class Figures:
 
     def add(self, job: Job, timing: Timing) -> None:
         if job.case.task == "train":
-            counts = map(targets_of if job.case.uneven else tokens_of, batches(job)[job.warmup :])
+            counts = map(targets_of if job.case.uneven else tokens_of, batches(job)[job.warmup :][: job.samples])
             self.samples += [count / seconds for count, seconds in zip(counts, timing.seconds, strict=True)]
         elif job.case.task == "tokenize":
             self.samples += [job.case.megabytes / seconds for seconds in timing.seconds]

@@ -104,7 +104,7 @@ class Trainer:
             raise RunFailed(f"expected {job.steps()} steps, not {len(rows)}")
         if job.contender.private:  # Such a run publishes neither its timings nor its memory.
             gaps = [max(POLL_SECONDS, end - start) for start, end in itertools.pairwise([0, *finished.line_seconds])]
-            return Timing(gaps[job.warmup :], finished.peak_memory_bytes if job.case.device == "cpu" else 0)
+            return Timing(gaps[job.warmup : -1], finished.peak_memory_bytes if job.case.device == "cpu" else 0)
         seconds = [row["step_seconds"] for row in rows[job.warmup :]]
         if every := job.case.save_every:
             # A save in the background slows the steps after it, so all steps up to the next save count.
