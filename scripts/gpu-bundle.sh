@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Prepares build-bundle/gpu-check.tar.xz for scripts/gpu-check.sh: the trainer and the test programs, built against
-# PyTorch's wheel, with Open MPI and their other libraries. It needs a network, but no GPU.
+# PyTorch's wheel, with Open MPI, their other libraries and compute-sanitizer. It needs a network, but no GPU.
 # Usage: scripts/gpu-bundle.sh [-DNAME=VALUE...]
 # TRAINER_PYTHON names a Python with the GPU machine's wheel; by default, scripts/packages/wheel.txt is installed.
 set -euo pipefail
@@ -24,6 +24,7 @@ python=${TRAINER_PYTHON:-$(wheel_python)}
 wheel=$(wheel_of "$python")
 read -r version packages <<< "$wheel"
 prefix=$(environment build cuda)
+sanitizer=$(environment sanitizer)
 digest=$(source_digest)
 
 # The environment gives the compilers and the small libraries. The wheel gives LibTorch and NCCL.
@@ -60,6 +61,8 @@ prefix=$(dirname "$(dirname "$(realpath "$0")")")
 export OPAL_PREFIX="$prefix" PMIX_PREFIX="$prefix" PRTE_PREFIX="$prefix" OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm
 exec "$prefix/libexec/mpirun" "$@"
 END
+cp -r "$sanitizer/compute-sanitizer" "$stage/sanitizer"
+rm -r "$stage"/sanitizer/{docs,include}
 echo "$digest" > "$stage/sources"
 echo "$version" > "$stage/torch-version"
 

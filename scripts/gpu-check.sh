@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Checks the trainer on an NVIDIA GPU in under 8 minutes, from this tree and the bundle of scripts/gpu-bundle.sh.
-# It installs and downloads nothing. See docs/gpu.md.
-# Usage: scripts/gpu-check.sh [--cpu] [--limit SECONDS] [--logs FOLDER] [kernels | suite | ranks | timing]...
+# Checks the trainer on an NVIDIA GPU, from this tree and the bundle of scripts/gpu-bundle.sh. It installs and downloads
+# nothing, and each part takes under 8 minutes. See docs/gpu.md.
+# Usage: scripts/gpu-check.sh [--cpu] [--limit SECONDS] [--logs FOLDER] [PART]...
 # TRAINER_PYTHON names the Python that has PyTorch's wheel; the default is python3.
 set -euo pipefail
 # shellcheck source=scripts/gpu-common.sh
@@ -12,8 +12,10 @@ refuse() {
   exit 2
 }
 
-# In seconds. The suite and the ranks run side by side.
-declare -A limits=([kernels]=40 [suite]=230 [ranks]=230 [timing]=170)
+all=(kernels sanitizer features memory suite ranks timing pythia gptj gptj-compiled)
+# In seconds. Unpacking takes a few more. The suite and the ranks run side by side.
+declare -A limits=([kernels]=90 [timing]=170)
+usual_limit=450
 device=cuda limit='' logs=$trainer_root/build-bundle/logs parts=()
 while (($# > 0)); do
   if [[ $1 == --cpu ]]; then
@@ -22,14 +24,14 @@ while (($# > 0)); do
     limit=$2 && shift
   elif [[ $1 == --logs && -n ${2:-} ]]; then
     logs=$(realpath -m "$2") && shift
-  elif [[ $1 =~ ^(kernels|suite|ranks|timing)$ ]]; then
+  elif [[ " ${all[*]} " == *" $1 "* && $1 != *" "* ]]; then
     parts+=("$1")
   else
-    refuse "cannot use '$1'. $(sed -n 's/^# \(Usage.*\)/\1/p' "${BASH_SOURCE[0]}")"
+    refuse "cannot use '$1'. $(sed -n 's/^# \(Usage.*\)/\1/p' "${BASH_SOURCE[0]}") The parts: ${all[*]}"
   fi
   shift
 done
-((${#parts[@]} > 0)) || parts=(kernels suite ranks timing)
+((${#parts[@]} > 0)) || parts=("${all[@]}")
 
 [[ -e $bundle ]] || refuse "$bundle is missing; make it with scripts/gpu-bundle.sh, and copy it here with the tree"
 python=$(command -v "${TRAINER_PYTHON:-python3}") || refuse "there is no ${TRAINER_PYTHON:-python3}; set TRAINER_PYTHON"
@@ -64,7 +66,8 @@ start() {
     has_package "$package" || { results[$part]="skipped: $python lacks $package" && return; }
   done
   echo "=== $part"
-  timeout --signal INT --kill-after 5 "${limit:-${limits[$part]}}" "${@:3}" &> "$logs/$part.log" < /dev/null &
+  timeout --signal INT --kill-after 5 "${limit:-${limits[$part]:-$usual_limit}}" "${@:3}" \
+    &> "$logs/$part.log" < /dev/null &
   processes[$part]=$! began[$part]=$SECONDS
 }
 
@@ -80,22 +83,45 @@ finish() {
   tail -n 25 "$logs/$part.log" | cut -c1-200
 }
 
-start kernels "" test_kernels "the device's kernels match the references"
-finish kernels
+alone() { start "$@" && finish "$1"; }
 
-pytest=("$python" -m pytest -q --tb=short -rfE --continue-on-collection-errors -p support.gpu_check_plugin
-  -k "not real_model")
+export kernels="the device's kernels match the references,[fp8]"
+# shellcheck disable=SC2016
+alone kernels "" bash -ec 'test_kernels "$kernels"; test_train "[fast-paths]"'
+
+# Any kernel may be handed a wrong address by us, but only our own kernels' races are ours.
+if [[ $device == cuda ]]; then
+  # shellcheck disable=SC2016
+  PATH=$PATH:$work/sanitizer alone sanitizer "" bash -ec '
+    sanitize() { compute-sanitizer --error-exitcode 1 --report-api-errors no "$@" test_kernels "$kernels"; }
+    sanitize --tool memcheck
+    for tool in racecheck synccheck; do sanitize --tool "$tool" --kernel-name kns=trainer; done'
+else
+  results[sanitizer]="skipped: it needs a GPU"
+fi
+
+pytest=("$python" -m pytest -q --tb=short -rfE --continue-on-collection-errors -p support.gpu_check_plugin)
+alone features pytest "${pytest[@]}" -rfEs device/gpu_cases.py -k test_feature
+alone memory pytest "${pytest[@]}" -rfEP device/gpu_cases.py -k test_memory
+
 ! has_package xdist || pytest+=(--numprocesses "$((($(nproc) + 1) / 2))")
-start suite pytest "${pytest[@]}"
+start suite pytest "${pytest[@]}" -k "not real_model"
 start ranks "" "$python" -m support.two_ranks
 finish ranks
 finish suite
 
-[[ $device == cuda ]] && shape=gpu-gptj-1b || shape=tiny
-start timing transformers ../scripts/benchmark.sh --case "$shape" --contender trainer-single transformers --rounds 1
-finish timing
+# benchmark PART CASE CONTENDER...
+benchmark() {
+  local case=$2
+  [[ $device == cuda ]] || case=tiny
+  alone "$1" transformers ../scripts/benchmark.sh --case "$case" --contender "${@:3}" --rounds 1
+}
+benchmark timing gpu-gptj-1b trainer-single transformers
+benchmark pythia gpu-pythia-1.4b trainer-single trainer-fp8 transformers compiled
+benchmark gptj gpu-gptj-6b trainer-single trainer-fp8 transformers
+benchmark gptj-compiled gpu-gptj-6b trainer-single compiled
 
 [[ $device == cpu ]] || device=$(nvidia-smi -i 0 --query-gpu=name,driver_version --format=csv,noheader) || device=cuda
 echo "=== Summary: $device; PyTorch $version; ${SECONDS}s"
-for part in "${parts[@]}"; do printf '%-8s %s\n' "$part" "${results[$part]}"; done
+for part in "${parts[@]}"; do printf '%-14s %s\n' "$part" "${results[$part]}"; done
 [[ ${results[*]} != *FAILED* ]]

@@ -11,6 +11,7 @@
 #include "comm/self_check.h"
 #include "comm/watchdog.h"
 #include "kernels/self_check.h"
+#include "kernels/trials.h"
 #include "train/agreement.h"
 
 namespace trainer {
@@ -70,6 +71,16 @@ Finding check_all_kernels(Device& device) {
           faults + "do not train here. If other hosts pass, suspect this one's hardware or driver; else report a bug"};
 }
 
+Finding check_fast_paths(Device& device) {
+  const Backend backend = backend_of(device.kind());
+  const AttentionShape shape{device.has_bf16() ? DType::bf16 : DType::fp16, 2, 512, 2, 2, 128};
+  const std::string graphs = try_replay(device, backend, shape);
+  const std::string cudnn = try_even_attention(device, backend, shape);
+  const auto verdict = [](const std::string& fault) { return fault.empty() ? "pass" : "will step aside: " + fault; };
+  return {graphs.empty() && cudnn.empty() ? ok : warning, "fast paths",
+          std::format("CUDA graphs {}; cuDNN's attention kernels {}", verdict(graphs), verdict(cudnn))};
+}
+
 class Doctor {
  public:
   Doctor(const Ranks& ranks, const Examination& examination, const std::function<void(const Finding&)>& report)
@@ -89,6 +100,8 @@ class Doctor {
     if (!healthy_) return false;
     watchdog_.watch(*device_);
     check_each("kernels", [&] { return check_all_kernels(*device_); });
+    if (ranks_.largest({device_->kind() == DeviceKind::cuda ? 0 : 1}).front() == 0)
+      check_each("fast paths", [&] { return check_fast_paths(*device_); });
     if (ranks_.size() > 1) check_links(on_host);
     return healthy_;
   }
