@@ -14,7 +14,7 @@ refuse() {
 
 all=(kernels sanitizer features memory suite ranks timing pythia gptj gptj-compiled)
 # In seconds. Unpacking takes a few more. The suite and the ranks run side by side.
-declare -A limits=([kernels]=90 [timing]=170)
+declare -A limits=([kernels]=180 [timing]=170)
 usual_limit=450
 device=cuda limit='' logs=$trainer_root/build-bundle/logs parts=()
 while (($# > 0)); do
@@ -87,7 +87,7 @@ alone() { start "$@" && finish "$1"; }
 
 export kernels="the device's kernels match the references,[fp8]"
 # shellcheck disable=SC2016
-alone kernels "" bash -ec 'test_kernels "$kernels"; test_train "[fast-paths]"'
+alone kernels "" bash -ec 'test_kernels "$kernels"; test_train "[fast-paths],[fp8]"'
 
 # Any kernel may be handed a wrong address by us, but only our own kernels' races are ours.
 if [[ $device == cuda ]]; then

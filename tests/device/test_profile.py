@@ -73,7 +73,9 @@ def counted(layers):
 def test_the_docs_table_of_a_block_is_what_the_plan_counts():
     one, two = counted(1), counted(2)
     block = {name: (calls - one[name][0], amount - one[name][1]) for name, (calls, amount) in two.items()}
-    rows = re.findall(r"^\| `(.+?)`.*?\| (\d+) \| *([\d.]*) *\| *([\d.]*) *\|", (ROOT / "docs/gpu.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| `(.+?)`.*?\| (\d+) \| *([\d.]*) *\| *([\d.]*) *\|", (ROOT / "docs/gpu.md").read_text(), re.M
+    )
     documented = {name: (int(calls), float(flops or 0) + float(size or 0) / 1e3) for name, calls, flops, size in rows}
     assert documented.keys() == {name for name, (calls, _) in block.items() if calls} - {"Update", "Sum on transfer"}
     for name, figures in documented.items():

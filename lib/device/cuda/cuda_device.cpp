@@ -12,6 +12,7 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "device/replayer.h"
 
 namespace trainer {
 namespace {
@@ -117,7 +118,7 @@ class CudaStream : public Stream {
   // LibTorch's own graph class adds what its random numbers need, and our work draws none from it.
   std::function<void()> capture(const std::vector<std::function<void()>>& works) override {
     if (!has_native_cache()) throw Error("PYTORCH_CUDA_ALLOC_CONF names the allocator {}", cache::name());
-    if (captured_bytes_ >= capture_bytes) throw Error("they have filled their {}", format_bytes(capture_bytes));
+    if (captured_bytes_ >= capture_bytes) return Stream::capture(works);
     const c10::cuda::CUDAStreamGuard guard(stream_);
     const int64_t free_before = free_memory();
     cudaGraphExec_t instance = nullptr;
@@ -183,8 +184,12 @@ class CudaDevice : public Device {
   ~CudaDevice() override {
     drain();
     if (!has_native_cache()) return;
-    cache::endAllocateToPool(gpu_, pool_);
-    cache::releasePool(gpu_, pool_);
+    // This fails only on a GPU that has failed before, which has been reported.
+    fault_of([&] {
+      cache::endAllocateToPool(gpu_, pool_);
+      cache::releasePool(gpu_, pool_);
+      cache::emptyCache();
+    });
   }
 
   DeviceKind kind() const override { return DeviceKind::cuda; }

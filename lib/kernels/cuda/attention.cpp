@@ -112,7 +112,7 @@ void flash_backward(const AttentionBackward& backward) {
   // The generator's state is read only with dropout.
   const at::Tensor no_state = at::empty({2}, view(a.q).options().dtype(at::kUInt64));
   const std::array in{gapless(backward.d_out, a), aligned(a.q, a), aligned(a.k, a), aligned(a.v, a), gapless(a.out, a)};
-  const int64_t most = ceil_div(a.q.rows, 128);
+  const int64_t most = std::max<int64_t>(a.q.rows / 128, 1);
   for (int64_t first = 0; first < a.queries.count(); first += most) {
     const int64_t count = std::min(most, a.queries.count() - first);
     const at::Tensor starts = starts_of(a.queries).narrow(0, first, count + 1);
