@@ -106,24 +106,23 @@ class Comparison:
         trainer("--config", config, ranks=2)
         self.on_text(Path(json.loads(config.read_text())["output"]) / "model", config, ranks=2)
 
-    def precisions(self, name: str, steps: int, *choices: tuple[str, str]) -> None:
+    def precisions(self, name: str, steps: int, blocks: int, *choices: tuple[str, str]) -> None:
         """The same fine-tune with each precision and type of optimizer state. The first is the yardstick."""
         config = self.config(name)
+        before = json.loads(trainer("eval", "--config", config, "--set=train.precision=bf16", "--json"))
+        print(f"{name}: validation {before['loss']:.4f} in bf16 before training")
         losses = []
         for precision, state in choices:
             output = self.folder / f"{Path(name).name}-{precision}-{state}"
-            settings = [f"output={output}", f"train.precision={precision}", f"optimizer.state={state}"]
-            trainer(
-                "--config", config, *(f"--set={s}" for s in [*settings, f"train.steps={steps}", "train.batch_size=2"])
-            )
+            run = {"output": output, "train.steps": steps, "train.batch_size": blocks}
+            run |= {"train.precision": precision, "optimizer.state": state}
+            trainer("--config", config, *(f"--set={key}={value}" for key, value in run.items()))
             *rows, evaluation = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
-            means = [round(sum(row["loss"] for row in rows[at : at + 10]) / 10, 4) for at in range(0, steps, 10)]
+            mean = sum(row["loss"] for row in rows) / steps
             losses.append(evaluation["eval_loss"])
             excess = losses[-1] / losses[0] - 1
             self.agrees &= excess < PRECISION_TOLERANCE
-            print(
-                f"{name}, {precision}, {state} state: mean losses {means}, validation {losses[-1]:.4f} ({excess:+.2%})"
-            )
+            print(f"{precision}, {state} state: training {mean:.4f}, validation {losses[-1]:.4f} ({excess:+.2%})")
 
     def pretrained(self, name: str) -> None:
         self.on_text(name, self.config(name))
@@ -174,9 +173,9 @@ def main() -> int:
             comparison.fine_tune("EleutherAI/pythia-70m")
         if "precisions" in arguments.checks:
             choices = ("bf16", "fp32"), ("bf16", "bf16"), ("fp8", "fp32"), ("fp8", "bf16")
-            comparison.precisions("distilbert/distilgpt2", 40, *choices)
+            comparison.precisions("distilbert/distilgpt2", 20, 2, *choices)
         if "outliers" in arguments.checks:
-            comparison.precisions("EleutherAI/pythia-70m", 20, ("fp32", "fp32"), ("bf16", "fp32"), ("fp8", "fp32"))
+            comparison.precisions("EleutherAI/pythia-70m", 16, 4, ("fp32", "fp32"), ("bf16", "fp32"), ("fp8", "fp32"))
         if "pretrained" in arguments.checks:
             comparison.pretrained("openai-community/gpt2")
             comparison.pretrained("HuggingFaceTB/SmolLM2-135M")

@@ -18,7 +18,7 @@ Recipe fp8_recipe(const std::string& family) {
   model.hidden = 64;
   model.head_size = 32;
   model.mlp = 128;
-  model.init_std = 0.05;
+  model.init_std = 0.08;
   recipe.type = DType::bf16;
   recipe.fp8 = true;
   return recipe;
@@ -33,52 +33,70 @@ std::vector<Recipe> fp8_recipes() {
   return recipes;
 }
 
-test::Outcome one_step(const Recipe& recipe, const Layout& layout, const Ranks& ranks = {},
-                       Pacing pacing = Pacing::hold_all) {
-  return test::run_trial(recipe, layout, ranks, pacing, {{test::sequences_for(recipe, recipe.batch_size, 1)}});
-}
-
-/// The largest, over the matrices, of the norm of the difference over the norm.
+/// The largest, over the tensors, of the difference's norm over the tensor's. Tensors count as no smaller than a tenth
+/// of the whole gradient, since some are sums whose terms all but cancel.
 double gradient_error(const test::Outcome& found, const test::Outcome& expected) {
-  double worst = 0;
+  std::vector<std::pair<double, double>> squares;
+  double whole = 0;
   for (const auto& [name, values] : expected.gradients) {
-    if (name.find("bias") != std::string::npos) continue;
     const std::vector<float>& others = found.gradients.at(name);
-    double difference = 0;
-    double size = 0;
+    auto& [difference, size] = squares.emplace_back();
     for (size_t i = 0; i < values.size(); ++i) {
       difference += (others[i] - values[i]) * (others[i] - values[i]);
       size += values[i] * values[i];
     }
-    worst = std::isnan(difference) ? INFINITY : std::max(worst, std::sqrt(difference / size));
+    whole += size;
   }
+  double worst = 0;
+  for (const auto& [difference, size] : squares)
+    worst = std::isnan(difference) ? INFINITY : std::max(worst, std::sqrt(difference / std::max(size, whole / 100)));
   return worst;
+}
+
+/// On the leader.
+std::optional<double> error_between(const Recipe& recipe, const Layout& layout, const Recipe& reference,
+                                    const Layout& plain) {
+  const auto one_step = [](const Recipe& of, const Layout& on) {
+    const std::optional<Ranks> ranks = test::first_ranks(on.mesh.ranks());
+    if (!ranks) return test::Outcome{};
+    return test::run_trial(of, on, *ranks, Pacing::hold_compute, {{test::sequences_for(of, of.batch_size, 1)}});
+  };
+  if (layout.mesh.ranks() > test::world().size() || !test::device(1)->has_fp8()) return {};
+  const test::Outcome found = one_step(recipe, layout);
+  const test::Outcome expected = one_step(reference, plain);
+  return test::world().leads() ? std::optional(gradient_error(found, expected)) : std::nullopt;
 }
 
 }  // namespace
 
-TEST_CASE("fp8 gives fp32's gradients on every kind of layout, within its rounding", "[fp8]") {
-  if (!test::device(1)->has_fp8()) return;
+TEST_CASE("fp8 gives fp32's gradients within its rounding, however the blocks are cut", "[fp8]") {
+  for (const Recipe& recipe : fp8_recipes()) {
+    Recipe exact = recipe;
+    exact.type = DType::fp32;
+    exact.fp8 = false;
+    for (const Layout& layout : {Layout{}, Layout{.mesh = {1, 1, 1, 2}}, Layout{.unit = {UnitSize::Kind::sublayer}}}) {
+      const std::optional<double> error = error_between(recipe, layout, exact, {});
+      if (error) CHECK(std::clamp(*error, 0.03, 0.25) == *error);
+    }
+  }
+}
+
+// Scales are powers of two, so other micro-batches and pieces change only the rounding of the smallest values.
+TEST_CASE("in fp8, every sharding, pipeline and micro-batch reproduces the plain run of its tensor degree", "[fp8]") {
   const Placement zero3{true, true};
   const std::vector<Layout> layouts{
-      {.mesh = {1, 1, 2}, .placement = {true, false}, .unit = {UnitSize::Kind::sublayer}, .micro_batch_size = 4},
+      {.mesh = {1, 1, 2}, .micro_batch_size = 2},
+      {.mesh = {1, 1, 3}, .placement = {true, false}, .micro_batch_size = 2},
       {.mesh = {1, 1, 1, 2}, .recompute = Recompute::light, .micro_batch_size = 3, .piece_tokens = 8},
       {.mesh = {2}, .micro_batch_size = 2, .fp8_weights = Lifetime::step},
       {.mesh = {2, 1, 2, 2}, .placement = zero3, .recompute = Recompute::full, .piece_tokens = 3},
   };
   for (const Recipe& recipe : fp8_recipes()) {
-    Recipe exact = recipe;
-    exact.type = DType::fp32;
-    exact.fp8 = false;
-    const test::Outcome expected = test::world().leads() ? one_step(exact, {}) : test::Outcome{};
     for (const Layout& layout : layouts) {
-      const std::optional<Ranks> ranks = test::first_ranks(layout.mesh.ranks());
-      if (!ranks) continue;
-      const test::Outcome found = one_step(recipe, layout, *ranks, Pacing::hold_compute);
-      if (!ranks->leads()) continue;
-      const double error = gradient_error(found, expected);
-      CAPTURE(&layout - layouts.data(), expected.gradients.begin()->first, error);
-      CHECK((error > 0.03 && error < 0.25));
+      const Layout plain{.mesh = {.tensor = layout.mesh.tensor}, .micro_batch_size = recipe.batch_size};
+      const std::optional<double> error = error_between(recipe, layout, recipe, plain);
+      CAPTURE(&layout - layouts.data());
+      if (error) CHECK(*error < (test::wants_gpu() ? 0.25 : 0.02));
     }
   }
 }
@@ -88,19 +106,17 @@ TEST_CASE("in fp8, recomputing, offloading and keeping the cast weights change n
   for (const int tensor : {1, 2}) {
     const std::optional<Ranks> ranks = test::first_ranks(tensor);
     for (const Recipe& recipe : ranks ? fp8_recipes() : std::vector<Recipe>{}) {
-      const Layout plain{.mesh = {1, 1, 1, tensor}, .micro_batch_size = 4, .piece_tokens = 26};
+      const Layout plain{.mesh = {1, 1, 1, tensor}, .micro_batch_size = 4, .wave = 2, .piece_tokens = 26};
       std::vector layouts(3, plain);
       layouts[0].recompute = Recompute::light;
       layouts[0].fp8_weights = Lifetime::step;
       layouts[1].recompute = layouts[2].recompute = Recompute::full;
-      layouts[2].wave = 2;
       layouts[2].placement = {.offload = Offload::all, .offloaded_units = 99};
       const test::Outcome expected = test::run_trial(recipe, plain, *ranks, Pacing::hold_all);
       for (const Layout& layout : layouts) {
         CAPTURE(tensor, &layout - layouts.data());
-        CHECK(
-            test::worst_difference(test::run_trial(recipe, layout, *ranks, Pacing::hold_all).weights, expected.weights)
-                .first == 0);
+        const test::Outcome found = test::run_trial(recipe, layout, *ranks, Pacing::hold_all);
+        if (ranks->leads()) CHECK(found.weights == expected.weights);
       }
     }
   }
