@@ -11,6 +11,7 @@ void add_plan_command(CLI::App& app);
 void add_check_command(CLI::App& app);
 void add_eval_command(CLI::App& app);
 void add_export_command(CLI::App& app);
+void add_report_command(CLI::App& app);
 void add_generate_command(CLI::App& app);
 void add_prepare_command(CLI::App& app);
 void add_doctor_command(CLI::App& app);

@@ -14,6 +14,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/terminal.h"
 #include "failure.h"
 #include "launch_relay.h"
 
@@ -84,6 +85,7 @@ int count_gpus() {
 }
 
 int run_mpirun(std::vector<std::string> command) {
+  command.insert(command.begin() + 1, {"-x", std::format("{}={}", terminal::columns_variable, terminal::columns())});
   sigset_t awaited;
   sigemptyset(&awaited);
   for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGUSR1}) sigaddset(&awaited, signal);
@@ -108,6 +110,7 @@ int run_mpirun(std::vector<std::string> command) {
     if (signal < 0 || signal == SIGCHLD) continue;
     at_once = stop_requested && signal == SIGINT;
     kill(mpirun, at_once ? SIGTERM : SIGUSR1);
+    terminal::show_status("");
     if (!stop_requested) log::info("Stopping after a checkpoint. Ctrl-C now stops without one.");
     stop_requested = true;
   }

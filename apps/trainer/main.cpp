@@ -13,6 +13,7 @@ void add_commands(CLI::App& app) {
   add_eval_command(app);
   add_generate_command(app);
   add_export_command(app);
+  add_report_command(app);
   add_preview_command(app);
   add_tokenize_command(app);
   add_launch_command(app);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <sstream>
 
+#include "base/meter.h"
+
 namespace trainer {
 namespace {
 
@@ -60,21 +62,37 @@ void load_quantised(const Slice& slice, const ParamSpec& spec, const ParamSource
   staging.write_bytes(slice, bytes.data());
 }
 
+/// A quantised slice counts bytes, of about two weights each.
+int64_t weights_held(const Store& store) {
+  int64_t count = 0;
+  for (const int unit : store.units()) {
+    for (const Part::Kind kind : Part::kinds) {
+      for (const Slice& slice : store.slices(unit, kind))
+        count += (kind == Part::quantised ? 2 : 1) * slice.elements.size();
+    }
+  }
+  return count;
+}
+
 }  // namespace
 
 void load_weights(Store& store, std::span<const ParamSpec> parameters, const ParamSource& source, Device& device,
                   const Kernels& kernels, const Ranks& ranks) {
   ranks.together([&] {
     Staging staging(device, kernels);
+    Meter meter("Loading", weights_held(store), "weights");
     for (const int unit : store.units()) {
       for (const Part::Kind kind : {Part::trained, Part::frozen}) {
         for (const Slice& slice : store.slices(unit, kind)) {
-          staging.write(slice, Field::master,
-                        [&](Range elements, float* out) { source(parameters[slice.param], elements, out); });
+          staging.write(slice, Field::master, [&](Range elements, float* out) {
+            source(parameters[slice.param], elements, out);
+            meter.add(elements.size());
+          });
         }
       }
       for (const Slice& slice : store.slices(unit, Part::quantised)) {
         load_quantised(slice, parameters[slice.param], source, staging);
+        meter.add(2 * slice.elements.size());
       }
     }
   });

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/meter.h"
 #include "data/digest.h"
 #include "data/rows.h"
 
@@ -91,15 +92,11 @@ struct Draft {
 };
 
 void write_with_progress(const fs::path& folder, const std::vector<fs::path>& files, const Encoding& encoding) {
-  auto next_report = std::chrono::steady_clock::now() + 5s;
-  int64_t tokens = 0;
+  Meter meter("Tokenizing", std::nullopt, "tokens");
   TokenStore::write(folder, encoding.vocabulary, [&](const TokenSink& store) {
     encode_files(files, encoding, [&](const TokenRun& run) {
       store(run);
-      tokens += std::ssize(run.tokens);
-      if (std::chrono::steady_clock::now() < next_report) return;
-      log::info("tokenizing: {} tokens so far", format_count(tokens));
-      next_report = std::chrono::steady_clock::now() + 30s;
+      meter.add(std::ssize(run.tokens));
     });
   });
 }

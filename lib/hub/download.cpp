@@ -11,13 +11,13 @@
 
 #include "base/log.h"
 #include "base/machine.h"
+#include "base/meter.h"
 #include "base/sizes.h"
 #include "hub/names.h"
 
 namespace trainer::hub {
 namespace {
 
-using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
 constexpr int64_t announced_bytes = 1 << 20;
@@ -91,36 +91,13 @@ bool is_intact(const RemoteFile& file, const File& content) {
   return hex == file.etag;
 }
 
-/// Writes a line now and then, which suits a terminal and a batch job's log alike.
-class Progress {
- public:
-  Progress(const RemoteFile& file, int64_t done) : file_(file), done_(done) {
-    if (file.size < announced_bytes) return;
-    log::info("Downloading {} ({}){}", file.label, format_bytes(*file.size),
-              done > 0 ? ", resuming at " + format_bytes(done) : "");
-  }
-
-  void update(int64_t done) {
-    const std::chrono::duration<double> passed = Clock::now() - time_;
-    if (passed < 5s) return;
-    const double rate = std::max(1.0, static_cast<double>(done - done_) / passed.count());
-    const std::string rest = file_.size ? std::format(" of {}, {} left", format_bytes(*file_.size),
-                                                      format_duration(static_cast<double>(*file_.size - done) / rate))
-                                        : "";
-    log::info("  {}{}, {}/s", format_bytes(done), rest, format_bytes(static_cast<int64_t>(rate)));
-    time_ = Clock::now();
-    done_ = done;
-  }
-
- private:
-  const RemoteFile& file_;
-  int64_t done_;
-  Clock::time_point time_ = Clock::now();
-};
-
 /// Fills the rest of `partial`, trying again for as long as attempts get further. Returns a refusal.
 std::optional<Response> transfer(Http& http, const RemoteFile& file, const File& partial) {
-  Progress progress(file, partial.size());
+  if (file.size >= announced_bytes) {
+    log::info("Downloading {} ({}){}", file.label, format_bytes(*file.size),
+              partial.size() > 0 ? ", resuming at " + format_bytes(partial.size()) : "");
+  }
+  Meter meter("Downloading", file.size, "", partial.size());
   for (Retries retries(7); !file.size || partial.size() < file.size;) {
     const int64_t start = file.size ? partial.size() : 0;
     std::optional<int64_t> position;
@@ -130,7 +107,7 @@ std::optional<Response> transfer(Http& http, const RemoteFile& file, const File&
         throw InputError("the server sends more of {} than the {} bytes that it announced", file.label, *file.size);
       }
       partial.write(*position, piece.data(), std::ssize(piece));
-      progress.update(*position += std::ssize(piece));
+      meter.set(*position += std::ssize(piece));
     });
     if (response.ok() && (!file.size || partial.size() == file.size)) break;
     if (response.ok()) response.failure = "the transfer ended early";

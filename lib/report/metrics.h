@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <functional>
 #include <optional>
 
 #include "base/files.h"
@@ -19,22 +21,63 @@ struct StepMetrics {
   std::optional<double> epsilon;  ///< in a private run, which tells nothing else but `step` and `lr`
 };
 
-/// metrics.jsonl: one JSON object a line, each written whole as soon as it is known.
+/// The model's completion of one of report.prompts.
+struct Sample {
+  int64_t number = 0;  ///< of the prompt, from 1
+  std::string prompt, completion;
+};
+
+/// A figure that is plotted: its key in metrics.jsonl, and its tag in TensorBoard.
+struct Measure {
+  std::string_view key, tag;
+};
+
+constexpr std::array measures{
+    Measure{"loss", "train/loss"},
+    Measure{"grad_norm", "train/grad_norm"},
+    Measure{"lr", "train/learning_rate"},
+    Measure{"loss_scale", "train/loss_scale"},
+    Measure{"eval_loss", "eval/loss"},
+    Measure{"eval_perplexity", "eval/perplexity"},
+    Measure{"tokens_per_second", "speed/tokens_per_second"},
+    Measure{"peak_memory_bytes", "memory/peak_bytes"},
+    Measure{"epsilon", "privacy/epsilon"},
+};
+
+/// A line of a MetricsFile, as it is read back.
+struct MetricsRow {
+  int64_t step = 0;
+  std::array<std::optional<double>, measures.size()> values;  ///< those that it has, and that are finite
+  double tokens = 0;
+  double seconds = 0;
+  bool skipped = false;
+  std::optional<Sample> sample;
+};
+
+/// metrics.jsonl or samples.jsonl: one JSON object a line, each written whole as soon as it is known.
 class MetricsFile {
  public:
   /// Keeps the rows up to `step`, from which the run goes on, and drops the rest.
   MetricsFile(const fs::path& path, int64_t step);
 
-  void add_step(const StepMetrics& metrics);
-  void add_evaluation(int64_t step, double loss);
+  /// The time that the kept steps took.
+  double earlier_seconds() const { return earlier_seconds_; }
+
+  MetricsRow add_step(const StepMetrics& metrics);
+  MetricsRow add_evaluation(int64_t step, double loss);
+  MetricsRow add_sample(int64_t step, const Sample& sample);
   /// Another thread may call this.
   void sync() const { file_.sync(); }
 
  private:
-  void append(const std::string& line);
+  MetricsRow append(const std::string& object);
 
   File file_;
   int64_t size_ = 0;
+  double earlier_seconds_ = 0;
 };
+
+/// Visits the rows of a file that may still be growing. Lines that are no rows are passed over, with a warning.
+void read_metrics(const fs::path& path, const std::function<void(const MetricsRow&)>& visit);
 
 }  // namespace trainer

@@ -1,29 +1,44 @@
 #pragma once
 
+#include <vector>
+
+#include "report/facts.h"
 #include "report/metrics.h"
 
 namespace trainer {
 
-/// Turns steps into lines for the log: the first, the last, and one every few seconds between them.
+/// Turns steps into lines for the log, and into a bar. In a private run both depend on the steps' numbers alone.
 class Progress {
  public:
-  explicit Progress(int64_t last_step) : last_step_(last_step) {}
+  explicit Progress(RunFacts facts) : facts_(std::move(facts)) {}
 
-  /// A line if one is due. Its loss and speed are over the steps since the line before.
-  std::optional<std::string> add(const StepMetrics& metrics);
+  struct Update {
+    /// For the first step, the last, and now and then between them; its figures are over the steps since the last.
+    std::optional<std::string> line;
+    /// Its figures are over the latest steps.
+    std::optional<std::string> bar;
+  };
+  /// What is due after this step, on a terminal of `columns`; 0 stands for a log file.
+  Update add(const StepMetrics& metrics, int columns);
 
  private:
   struct Sums {
-    int64_t steps = 0;
-    int64_t skipped = 0;
-    int64_t tokens = 0;
+    double steps = 0, skipped = 0, tokens = 0, seconds = 0;
     double loss = 0;  ///< of the steps that were not skipped
-    double seconds = 0;
+
+    /// What was there before counts `kept` times.
+    void add(const StepMetrics& metrics, double kept);
   };
 
-  int64_t last_step_;
-  bool has_spoken_ = false;
-  Sums sums_;
+  std::vector<std::string> fields(const StepMetrics& metrics, const Sums& sums, std::string_view speed_unit) const;
+
+  RunFacts facts_;
+  int64_t seen_ = 0;
+  Sums since_line_, recent_;
+  double seconds_since_bar_ = 0;
 };
+
+/// Whether `step` ends one of up to `parts` equal parts of a run of `steps`.
+bool ends_part(int64_t step, int64_t steps, int64_t parts);
 
 }  // namespace trainer

@@ -1,10 +1,7 @@
 #include "train/generation.h"
 
-#include <set>
-
 #include "base/log.h"
-#include "model/json_config.h"
-#include "text/unicode.h"
+#include "train/prompting.h"
 #include "train/trained.h"
 
 namespace trainer {
@@ -54,29 +51,8 @@ class Continuation {
   std::vector<float> logits_;
 };
 
-/// Takes the whole characters off the front of `bytes`, and leaves what may yet become one.
-std::string take_characters(std::string& bytes) {
-  std::string whole;
-  for (;;) {
-    const size_t valid = std::min(text::find_invalid_utf8(bytes), bytes.size());
-    whole += bytes.substr(0, valid);
-    bytes.erase(0, valid);
-    if (bytes.empty()) return whole;
-    size_t begun = 1;
-    while (begun < bytes.size() && text::is_inner_byte(bytes[begun])) ++begun;
-    const bool unfinished = begun < text::char_size(bytes.front());
-    if (unfinished && begun == bytes.size()) return whole;
-    whole += "\uFFFD";
-    bytes.erase(0, unfinished ? begun : 1);
-  }
-}
-
 std::vector<int32_t> encode_prompt(const std::string& prompt, const ModelInputs& model) {
-  const Tokenizer& tokenizer = *model.tokenizer;
-  std::vector<int32_t> ids = tokenizer.encode(prompt);
-  // With neither text nor a BOS, the end of an earlier document is the only way to begin.
-  const auto opening = ids.empty() && !tokenizer.bos() ? tokenizer.eos() : tokenizer.bos();
-  if (opening && (ids.empty() || ids.front() != *opening)) ids.insert(ids.begin(), *opening);
+  std::vector<int32_t> ids = prompt_tokens(*model.tokenizer, prompt);
   if (ids.empty()) throw InputError("--prompt is empty, and the tokenizer has no token to begin with; give some text");
   const int64_t context = model.description.architecture.context;
   if (std::ssize(ids) >= context) {
@@ -87,20 +63,11 @@ std::vector<int32_t> encode_prompt(const std::string& prompt, const ModelInputs&
 }
 
 std::set<int64_t> stop_tokens(const ModelInputs& model, const std::vector<std::string>& named) {
-  std::set<int64_t> stops(model.description.eos_tokens.begin(), model.description.eos_tokens.end());
-  if (const auto eos = model.tokenizer->eos()) stops.insert(*eos);
+  std::set<int64_t> stops = end_tokens(model);
   for (const std::string& token : named) {
     const auto id = model.tokenizer->find(token);
     if (!id) throw InputError("--stop is \"{}\", which is not one token; spell it as the tokenizer's files do", token);
     stops.insert(*id);
-  }
-  if (!model.generation_config) return stops;
-  const std::string text = read_config_text(*model.generation_config);
-  try {
-    const auto listed = JsonConfig(text, model.generation_config->string()).integers("eos_token_id");
-    if (listed) stops.insert(listed->begin(), listed->end());
-  } catch (const SettingError& error) {
-    throw locate(error, *model.generation_config, text);
   }
   return stops;
 }

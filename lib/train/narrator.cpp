@@ -1,33 +1,82 @@
 #include "train/narrator.h"
 
-#include <chrono>
 #include <cmath>
+#include <iomanip>
+#include <sstream>
 #include <utility>
 
 #include "base/log.h"
+#include "base/terminal.h"
+#include "config/describe.h"
+#include "report/journal.h"
+#include "report/page.h"
 #include "report/progress.h"
 #include "train/results.h"
 
 namespace trainer {
+namespace {
 
 using Clock = std::chrono::steady_clock;
 
+/// Two for each weight of a product in the forward pass, two more where the backward pass comes by, and two more if the
+/// weight is trained. Attention counts as sequence x width trained weights a block. Recomputation does not count.
+double flops_per_token(const Blueprint& blueprint) {
+  const Decoder& decoder = blueprint.decoder;
+  const Architecture& shape = blueprint.recipe.architecture;
+  const int first_trained = decoder.first_trained_layer();
+  const int64_t untouched_blocks = std::max<int64_t>(decoder.layers.at(first_trained)->block, 0);
+  int64_t flops =
+      (6 * shape.layers - 4 * untouched_blocks) * blueprint.recipe.sequence_length * shape.heads * shape.head_size;
+  for (int layer = 1; layer < std::ssize(decoder.layers); ++layer) {
+    for (const int param : decoder.layers[layer]->parameters) {
+      const ParamSpec& spec = decoder.parameters[param];
+      if (!spec.is_vector()) flops += (spec.trained ? 6 : layer >= first_trained ? 4 : 2) * spec.size();
+    }
+  }
+  return static_cast<double>(flops);
+}
+
+RunFacts facts_of(const Session& session, int64_t steps) {
+  return {.steps = steps,
+          .ranks = session.ranks.size(),
+          .device = session.hardware.name,
+          .planned_memory = session.forecast.peak(),
+          .flops_per_token = flops_per_token(session.engine->blueprint()),
+          .peak_flops = session.ranks.size() * peak_flops(session.hardware, session.recipe.type).value_or(0)};
+}
+
+/// Between double quotes and on one line, as Python would read it.
+std::string in_quotes(const std::string& text) {
+  return terminal::printable((std::ostringstream() << std::quoted(text)).str());
+}
+
+}  // namespace
+
 struct Narrator::Outlets {
-  MetricsFile metrics;
-  Progress progress;
-  Clock::time_point last_end = Clock::now();
+  Outlets(const RunConfig& config, const fs::path& metrics, const RunFacts& facts, int64_t step)
+      : journal(metrics, {config.output, flatten(config), facts}, step,
+                config.privacy ? Journal::Clocks::ignored : Journal::Clocks::read),
+        progress(facts) {}
 
   void add(const StepMetrics& row) {
-    metrics.add_step(row);
-    if (const auto line = progress.add(row)) log::info("{}", *line);
+    journal.add_step(row);
+    const auto [line, new_bar] = progress.add(row, terminal::columns());
+    if (new_bar) terminal::show_status(bar = *new_bar);
+    if (line) log::info("{}", *line);
   }
+
+  Journal journal;
+  Progress progress;
+  std::string bar;
+  Clock::time_point last_end = Clock::now();
 };
 
 Narrator::Narrator(Session& session, const RunFolder& folder, const Course& course)
-    : session_(session), folder_(folder) {
+    : session_(session), folder_(folder), completer_(session) {
   session.ranks.together([&] {
     if (!session.ranks.leads()) return;
-    outlets_ = std::make_unique<Outlets>(MetricsFile(folder.metrics(), course.steps_done()), Progress(course.steps));
+    outlets_ = std::make_unique<Outlets>(session.config, folder.metrics(), facts_of(session, course.steps),
+                                         course.steps_done());
   });
 }
 
@@ -57,20 +106,49 @@ void Narrator::private_step(int64_t step, double lr, double epsilon) {
 }
 
 void Narrator::evaluation(int64_t step, std::optional<double> loss) {
-  if (!outlets_ || !loss) return;
-  log::info("step {}  validation loss {:.4f}  perplexity {:.2f}", step, *loss, std::exp(*loss));
-  if (step > 0 && std::isfinite(*loss)) outlets_->metrics.add_evaluation(step, *loss);
+  if (loss) log::info("step {}  validation loss {:.4f}  perplexity {:.2f}", step, *loss, std::exp(*loss));
+  if (loss && !std::isfinite(*loss)) return;
+  if (!session_.config.report.prompts.empty()) terminal::show_status("Completing the prompts");
+  const std::vector<Sample> samples = completer_.complete();
+  if (!outlets_) return;
+  for (const Sample& sample : samples)
+    log::info("step {}  {} -> {}", step, in_quotes(sample.prompt), in_quotes(sample.completion));
+  terminal::show_status(outlets_->bar);
+  folder_.check_lock();
+  // The metrics count steps from 1.
+  outlets_->journal.add_evaluation(step, step > 0 ? loss : std::nullopt, samples);
   outlets_->last_end = Clock::now();
 }
 
-void Narrator::sync() const { outlets_->metrics.sync(); }
+void Narrator::sync() const { outlets_->journal.sync(); }
 
 void Narrator::end() {
-  if (outlets_) sync();
+  if (!outlets_) return;
+  terminal::show_status("");
+  folder_.check_lock();
+  outlets_->journal.refresh_page();
+  sync();
 }
 
 void announce_result(const Session& session, const fs::path& result) {
-  log::info("The {} is in {}.", result_name(session.config), result.string());
+  const RunConfig& config = session.config;
+  // Our commands would take these for a flag, or for the home folder.
+  const std::string path = (result.string().find_first_of("-~") == 0 ? "." / result : result).string();
+  const std::string word = terminal::shell_word(path);
+  log::info("The {} is in {}.", result_name(config), result.string());
+  if (const fs::path page = result.parent_path() / page_name; fs::exists(page) && !is_foreign_page(page))
+    log::info("  Plots:      {}", page.string());
+  if (session.model.tokenizer) {
+    const std::vector<std::string>& prompts = config.report.prompts;
+    const bool suits = !prompts.empty() && prompts.front().size() <= 100 && !prompts.front().starts_with('-');
+    log::info("  Try it:     trainer generate --model {} --prompt {}", word,
+              terminal::shell_word(suits ? prompts.front() : "The"));
+  }
+  if (config.lora)
+    log::info("  Merge it:   trainer export --from {} --to {} --merge", word,
+              terminal::shell_word(fs::path(path).replace_filename("merged").string()));
+  log::info("  In Python:  {}ModelForCausalLM.from_pretrained({})", config.lora ? "peft.AutoPeft" : "transformers.Auto",
+            in_quotes(path));
 }
 
 }  // namespace trainer

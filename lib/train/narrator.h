@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "train/completer.h"
 #include "train/resuming.h"
 
 namespace trainer {
@@ -37,6 +38,7 @@ class Narrator {
 
   Session& session_;
   const RunFolder& folder_;
+  Completer completer_;
   std::unique_ptr<Outlets> outlets_;  ///< on the leader
 };
 

@@ -1,9 +1,13 @@
 #include "train/results.h"
 
 #include <algorithm>
+#include <set>
 
 #include "checkpoint/exporting.h"
 #include "checkpoint/loading.h"
+#include "config/describe.h"
+#include "config/load.h"
+#include "report/model_card.h"
 
 namespace trainer {
 namespace {
@@ -31,11 +35,45 @@ AdapterContents contents_of(const ExportedModel& exported) {
                           });
 }
 
+/// The ids in a list of data.train's kind.
+std::vector<std::string> hub_data_sets(const std::vector<std::string>& entries) {
+  constexpr std::string_view prefix = "hf://datasets/";
+  std::set<std::string> ids;
+  for (const std::string& entry : entries) {
+    if (!entry.starts_with(prefix)) continue;
+    const std::string rest = entry.substr(prefix.size());
+    ids.insert(rest.substr(0, rest.find_first_of("/@", rest.find('/') + 1)));
+  }
+  return {ids.begin(), ids.end()};
+}
+
+std::string card_for(const ExportedModel& exported, bool is_adapter) {
+  const ModelInputs& model = exported.model;
+  const std::optional<std::string> earlier = training_section_of(exported.earlier_card);
+  // Only the type of the numbers changes, unless an adapter is merged.
+  if (earlier && is_adapter == exported.config.lora.has_value()) return exported.earlier_card;
+  ModelCard card{is_adapter, model.tokenizer.has_value(), model.description.architecture.family};
+  for (const ParamSpec& spec : exported.parameters) card.parameters += spec.adapter ? 0 : spec.size();
+  card.training = earlier.value_or("");
+  bool is_pretrained = !model.is_random();
+  if (const CheckpointInfo* origin = exported.origin) {
+    const RunConfig run = parse_config(origin->config, "the config that the run recorded");
+    const std::string privacy =
+        origin->notes.contains(privacy_statement_note) ? origin->notes.at(privacy_statement_note) : "";
+    card.training = training_section({origin->step, origin->validation_loss, flatten(run), privacy});
+    if (!run.privacy) card.data_sets = hub_data_sets(run.data.train);
+    is_pretrained = model.repository && run.model.init == Init::pretrained;
+  }
+  if (is_pretrained) card.revision = model.repository->commit();
+  if (!card.revision.empty()) card.base_model = model.repository->name();
+  return model_card(card);
+}
+
 }  // namespace
 
 void write_model(const fs::path& folder, const ExportedModel& exported, DType type) {
   constexpr int64_t file_bytes = 5'000'000'000;
-  const auto& [model, config, parameters, weights, origin] = exported;
+  const auto& [model, config, parameters, weights, origin, earlier_card] = exported;
   ModelDescription description = model.description;
   Architecture& architecture = description.architecture;
   // An adapter on a tied head must not reach the embedding.
@@ -48,6 +86,7 @@ void write_model(const fs::path& folder, const ExportedModel& exported, DType ty
   write_folder(folder, [&](const fs::path& to) {
     write_tensors(to, shard_safetensors(declare_tensors(plain, type), file_bytes), plain, type, source);
     write_atomically(to / "config.json", exported_config(description, type, config.model.dropout));
+    write_atomically(to / "README.md", card_for(exported, false));
     if (model.generation_config) write_atomically(to / "generation_config.json", read_text(*model.generation_config));
     if (model.tokenizer) model.tokenizer->save(to);
   });
@@ -66,6 +105,7 @@ void write_adapter(const fs::path& folder, const ExportedModel& exported, DType 
   write_folder(folder, [&](const fs::path& to) {
     write_tensors(to, files, contents.parameters, type, contents.source);
     write_atomically(to / "adapter_config.json", exported_adapter_config(adapter, model.stored));
+    write_atomically(to / "README.md", card_for(exported, true));
     if (model.tokenizer) model.tokenizer->save(to);
     if (!model.is_random()) return;
     const RunConfig unadapted{.model = exported.config.model};

@@ -18,6 +18,7 @@ struct ExportedModel {
   std::span<const ParamSpec> parameters;
   const ParamSource& weights;
   const CheckpointInfo* origin = nullptr;  ///< the run that made the weights, if that is known
+  std::string earlier_card;                ///< else the README.md that came with them, if any
 };
 
 /// Writes a folder that Transformers loads, with any adapters merged in. It appears whole or not at all.

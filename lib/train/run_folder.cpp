@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "checkpoint/history.h"
+#include "report/journal.h"
 #include "train/results.h"
 
 namespace trainer {
@@ -58,8 +59,10 @@ void refuse_foreign_files(const fs::path& run) {
   if (!recorded) check(record_name);
   // Checkpoints that were copied here are enough to resume from.
   if (!recorded && read_history(run / checkpoints_name).empty()) {
-    for (const char* name : {config_name, metrics_name}) check(name);
-    if (!fs::is_directory(run / checkpoints_name) || !fs::is_empty(run / checkpoints_name)) check(checkpoints_name);
+    for (const char* name : {config_name, metrics_name, page_name}) check(name);
+    for (const char* name : {checkpoints_name, report_folder_name, events_folder_name}) {
+      if (!fs::is_directory(run / name) || !fs::is_empty(run / name)) check(name);
+    }
   }
   for (const char* name : result_names) {
     if (own_result(run, recorded) != run / name) check(name);
@@ -159,7 +162,8 @@ void RunFolder::lock() {
   if (!read_record(path_)) refuse_foreign_files(path_);
   lock_.emplace(path_);
   refuse_foreign_files(path_);
-  remove_partials(path_, {"model.", "adapter.", record_name, config_name});
+  remove_partials(path_, {"model.", "adapter.", record_name, config_name, page_name});
+  remove_partials(path_ / report_folder_name, {facts_name});
   remove_partials(checkpoints(), {"step-"});
 }
 

@@ -108,7 +108,11 @@ void export_subject(const ExportRequest& request) {
   const Recipe recipe = settle_recipe(config, model.description.architecture, Hardware{}, false);
   const Decoder decoder = build_decoder(recipe.architecture, recipe.tuning);
   const ParamSource weights = weights_of(subject, model, decoder.parameters, Ranks());
-  const ExportedModel exported{model, config, decoder.parameters, weights};
+  ExportedModel exported{model, config, decoder.parameters, weights};
+  if (subject.checkpoint) exported.origin = &subject.checkpoint->info();
+  if (const fs::path card = expand_home(subject.name) / "README.md"; !subject.checkpoint && fs::is_regular_file(card)) {
+    exported.earlier_card = read_text(card);
+  }
   const bool as_adapter = config.lora && !request.merge;
   if (as_adapter) {
     write_adapter(folder, exported, request.type.value_or(DType::fp32));

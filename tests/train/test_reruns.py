@@ -55,9 +55,11 @@ def test_a_finished_run_says_so_and_goes_on_with_more_steps(tmp_path):
 def test_a_lost_model_is_written_again_without_a_step(tmp_path):
     config, output = tiny_config(tmp_path, data={"validation": 0.2}), tmp_path / "run"
     train(config)
+    shutil.rmtree(output / "tensorboard")  # Each start writes it anew, with other times.
     before = contents(output)
     shutil.rmtree(output / "model")
     train(config)
+    shutil.rmtree(output / "tensorboard")
     assert contents(output) == before
 
 

@@ -1,0 +1,97 @@
+#include "report/model_card.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <format>
+#include <iomanip>
+#include <sstream>
+
+#include "base/sizes.h"
+
+namespace trainer {
+namespace {
+
+constexpr std::string_view signature = "<!-- A model card written by trainer. -->";
+constexpr std::string_view training_heading = "\n## Training\n";
+constexpr std::string_view privacy_heading = "\n## Privacy\n";
+
+bool is_shown(std::string_view key, bool is_private) {
+  constexpr std::array starts{
+      "data.sequence_length", "model.dropout",  "train.batch_size", "train.precision", "train.seed",
+      "train.freeze",         "train.unfreeze", "optimizer.",       "lora.",           "privacy."};
+  if (key == "data.packing" || key == "train.clip_norm") return !is_private;
+  return std::ranges::any_of(starts, [&](const char* start) { return key.starts_with(start); });
+}
+
+std::string yaml_string(const std::string& text) { return (std::ostringstream() << std::quoted(text)).str(); }
+
+std::string front_matter(const ModelCard& card) {
+  std::string yaml =
+      std::format("---\nlibrary_name: {}\npipeline_tag: text-generation\n", card.is_adapter ? "peft" : "transformers");
+  if (!card.base_model.empty()) yaml += std::format("base_model: {}\n", yaml_string(card.base_model));
+  if (!card.data_sets.empty()) yaml += "datasets:\n";
+  for (const std::string& id : card.data_sets) yaml += std::format("- {}\n", yaml_string(id));
+  yaml += std::format("tags:\n- {}\n", card.family);
+  if (card.is_adapter) yaml += "- lora\n";
+  if (card.training.find(privacy_heading) != std::string::npos) yaml += "- differential-privacy\n";
+  return yaml + "---\n";
+}
+
+std::string usage(const ModelCard& card) {
+  const char* loader = card.is_adapter ? "AutoPeftModelForCausalLM" : "AutoModelForCausalLM";
+  std::string code = std::format("from {} import {}\n", card.is_adapter ? "peft" : "transformers", loader);
+  if (card.has_tokenizer) code += "from transformers import AutoTokenizer\n";
+  code +=
+      std::format("\npath = \".\"  # this folder, or its id on the hub\nmodel = {}.from_pretrained(path)\n", loader);
+  if (card.has_tokenizer) {
+    code += R"(tokenizer = AutoTokenizer.from_pretrained(path)
+ids = tokenizer("The", return_tensors="pt").input_ids
+print(tokenizer.decode(model.generate(input_ids=ids, max_new_tokens=12)[0]))
+)";
+  }
+  return std::format("\n## Use\n\n```python\n{}```\n", code);
+}
+
+}  // namespace
+
+std::string training_section(const TrainingAccount& account) {
+  const bool is_private = account.config.contains("privacy.delta");
+  std::string text = std::format("{}\nTrained for {} step{}", training_heading, format_count(account.steps),
+                                 account.steps == 1 ? "" : "s");
+  if (account.validation_loss && !is_private) {
+    text += std::format(", to a validation loss of {:.4f} (perplexity {:.2f})", *account.validation_loss,
+                        std::exp(*account.validation_loss));
+  }
+  text += ", with these settings:\n\n```yaml\n";
+  for (const auto& [key, value] : account.config) {
+    if (is_shown(key, is_private) && value != "[]" && value != "null") text += std::format("{}: {}\n", key, value);
+  }
+  text += "```\n";
+  return account.privacy.empty() ? text : std::format("{}{}\n{}\n", text, privacy_heading, account.privacy);
+}
+
+std::optional<std::string> training_section_of(const std::string& card) {
+  if (card.find(signature) == std::string::npos) return {};
+  std::string text = card;
+  std::erase(text, '\r');
+  return text.substr(std::min(text.find(training_heading), text.size()));
+}
+
+std::string model_card(const ModelCard& card) {
+  const std::string base = card.base_model.empty() ? "" : card.base_model.substr(card.base_model.find('/') + 1);
+  const char* kind = card.is_adapter ? "LoRA adapter" : card.training.empty() ? "Model" : "Fine-tuned model";
+  std::string text = std::format("{}\n{}\n\n# {}\n\n", front_matter(card), signature,
+                                 !base.empty()     ? std::format("{} from {}", kind, base)
+                                 : card.is_adapter ? kind
+                                                   : "Language model");
+  text += std::format("{} causal language model of the `{}` family, with {} parameters.",
+                      card.is_adapter ? "An adapter for a" : "A", card.family, format_count(card.parameters));
+  if (!base.empty()) {
+    text += std::format(" It derives from `{}` at commit `{}`; see that model for its licence and its limits.",
+                        card.base_model, card.revision);
+  }
+  return text + '\n' + usage(card) + card.training;
+}
+
+}  // namespace trainer
