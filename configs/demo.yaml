@@ -1,5 +1,7 @@
+# yaml-language-server: $schema=schema.json
 # A small GPT-J learns this repository's C++ byte by byte, sharded with ZeRO-3. It downloads nothing.
 # Run it from the repository's root, or with scripts/run.sh.
+#   trainer plan --config configs/demo.yaml --ranks 2 --device cpu
 output: runs/demo
 
 model:

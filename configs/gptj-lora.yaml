@@ -1,4 +1,6 @@
+# yaml-language-server: $schema=schema.json
 # GPT-J-6B on WikiText-2 with LoRA. The frozen base takes 12 GB in 16 bits, so one 24 GB GPU is enough.
+#   trainer plan --config configs/gptj-lora.yaml --device rtx-4090
 output: runs/gptj-lora
 
 model:

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # GPT-J-6B on WikiText-2, for 8 x A100-40GB:
 #   trainer plan --config configs/gptj.yaml --ranks 8 --device a100-40gb
 #   mpirun -np 8 trainer --config configs/gptj.yaml

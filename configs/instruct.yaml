@@ -1,7 +1,9 @@
+# yaml-language-server: $schema=schema.json
 # Teaches SmolLM2-135M to follow instructions. A CPU is enough for a few hundred examples.
 # The templates fit the rows of Self-Instruct's seed_tasks.jsonl (github.com/yizhongw/self-instruct), such as
 #   {"instruction": "Sort the words.", "instances": [{"input": "pear apple", "output": "apple pear"}]}
 # `trainer preview --config configs/instruct.yaml` shows which tokens are learnt.
+#   trainer plan --config configs/instruct.yaml --device cpu
 output: runs/instruct
 
 model:

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Full fine-tuning of GPT-NeoX-20B, for 8 x A100-80GB:
 #   trainer plan --config configs/neox-20b.yaml --ranks 8 --device a100-80gb
 extends: gptj.yaml

@@ -24,6 +24,18 @@ std::string meaning_of(const Option& option) {
   return option.help + (option.condition.text.empty() ? "" : " Only with " + option.condition.text + ".");
 }
 
+/// Null passes everywhere, since it may remove what another file has set.
+std::string schema_of(const Option& option) {
+  const std::string description = std::format("{} Takes {}. {}", meaning_of(option), option.type.expects,
+                                              option.required ? "Required." : "Default: " + option.default_text());
+  return std::format(R"({{"description": "{}", "anyOf": [{}, {{"type": "null"}}]}})",
+                     escaped(description, "\"\\", '\\'), option.type.schema);
+}
+
+void add_member(std::string& members, int depth, std::string_view name, std::string_view value) {
+  members += std::format("{}\n{}\"{}\": {}", members.empty() ? "" : ",", std::string(2 * depth, ' '), name, value);
+}
+
 }  // namespace
 
 std::map<std::string, std::string> flatten(const RunConfig& config) {
@@ -34,9 +46,10 @@ std::map<std::string, std::string> flatten(const RunConfig& config) {
   return values;
 }
 
-std::string to_yaml(const RunConfig& config) {
-  auto values = flatten(config);
-  values["output"] = escaped(values["output"], "{}");  // it is filled in already
+std::string to_yaml(const RunConfig& config) { return to_yaml(flatten(config)); }
+
+std::string to_yaml(std::map<std::string, std::string> values) {
+  if (values.contains("output")) values["output"] = escaped(values["output"], "{}");  // it is filled in already
   std::string text;
   std::string_view open_section;
   for (const Option& option : all_options()) {
@@ -97,6 +110,38 @@ std::string options_markdown() {
                         option.affects == Affects::experiment ? "yes" : "");
   }
   return text;
+}
+
+std::string options_schema() {
+  std::string properties;
+  add_member(properties, 2, "extends",
+             R"({"description": "A config to start from, relative to this file.", "type": ["string", "null"]})");
+  std::map<std::string_view, std::string> sections;
+  std::string dotted;  // as patterns, which editors take but do not offer
+  for (const Option& option : all_options()) {
+    const std::string_view section = section_of(option.key);
+    if (section.empty()) {
+      add_member(properties, 2, option.key, schema_of(option));
+      continue;
+    }
+    const std::string name = option.key.substr(section.size() + 1);
+    add_member(sections[section], 3, name, schema_of(option));
+    add_member(dotted, 2, std::format("^{}[.]{}$", section, name),
+               std::format(R"({{"$ref": "#/properties/{}/properties/{}"}})", section, name));
+  }
+  for (const auto& [section, members] : sections) {
+    add_member(properties, 2, section,
+               R"({"type": ["object", "null"], "additionalProperties": false, "properties": {)" + members + "}}");
+  }
+  std::string top;
+  add_member(top, 1, "$schema", R"("http://json-schema.org/draft-07/schema#")");
+  add_member(top, 1, "$comment", R"("The output of `trainer options --json-schema`.")");
+  add_member(top, 1, "title", R"("A run config of trainer")");
+  add_member(top, 1, "type", R"("object")");
+  add_member(top, 1, "additionalProperties", "false");
+  add_member(top, 1, "properties", "{" + properties + "}");
+  add_member(top, 1, "patternProperties", "{" + dotted + "}");
+  return "{" + top + "\n}\n";
 }
 
 }  // namespace trainer

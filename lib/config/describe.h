@@ -16,6 +16,9 @@ std::map<std::string, std::string> flatten(const RunConfig& config);
 /// A file with those keys, which `load_config` reads back to the same config.
 std::string to_yaml(const RunConfig& config);
 
+/// A file with these keys alone. Each value is one line of YAML.
+std::string to_yaml(std::map<std::string, std::string> values);
+
 /// Why `current` is another experiment than `recorded`, in lines such as "optimizer.lr was 0.001 and is now 0.01".
 /// Layout, logging and run length do not count, nor does a value that `current` leaves for the run to work out.
 std::vector<std::string> experiment_differences(const RunConfig& recorded, const RunConfig& current);
@@ -25,5 +28,8 @@ std::string options_help(std::string_view prefix);
 
 /// The reference tables of docs/configuration.md.
 std::string options_markdown();
+
+/// configs/schema.json: a JSON Schema for editors. It judges each key alone, so a part of a config passes.
+std::string options_schema();
 
 }  // namespace trainer

@@ -9,15 +9,8 @@ namespace {
 /// The start of a value, for a message.
 std::string shown(const Yaml& value) {
   constexpr size_t longest = 80;
-  if (value.kind == Yaml::Kind::null) return "null";
-  std::string text = value.quoted ? yaml_scalar(value.text) : value.text;
-  for (const Yaml& item : value.items) {
-    if (text.size() > longest) break;
-    text += (text.empty() ? "" : ", ") + (value.kind == Yaml::Kind::map ? item.key + ": " : "") + shown(item);
-  }
-  if (text.size() > longest) text = text.substr(0, longest) + "...";
-  if (value.kind == Yaml::Kind::scalar) return text;
-  return value.kind == Yaml::Kind::list ? "[" + text + "]" : "{" + text + "}";
+  const std::string text = yaml_line(value);
+  return text.size() > longest ? text.substr(0, longest) + "..." : text;
 }
 
 RunConfig read_values(const Settings& settings) {

@@ -21,7 +21,7 @@ Option row(const char* key, std::type_identity_t<T& (*)(RunConfig&)> field, cons
   const auto read = [=](const Yaml& value, RunConfig& config) { return type.read(value, field(config)); };
   // `field` only finds the member, which is then read.
   const auto write = [=](const RunConfig& config) { return type.write(field(const_cast<RunConfig&>(config))); };
-  return {key, help, affects, {type.expects, read, write, type.absence}, condition};
+  return {key, help, affects, {type.expects, type.schema, read, write, type.absence}, condition};
 }
 
 Option required(Option option) {
@@ -255,13 +255,16 @@ std::vector<Option> cuda_options() {
 
 }  // namespace
 
-std::string Option::default_text() const { return type.write(RunConfig{.lora = LoraConfig{}, .privacy = PrivacyConfig{}}); }
+std::string Option::default_text() const {
+  return type.write(RunConfig{.lora = LoraConfig{}, .privacy = PrivacyConfig{}});
+}
 
 const std::vector<Option>& all_options() {
   static const std::vector<Option> options = [] {
     std::vector<Option> all;
-    for (const auto part : {top_options, model_options, data_options, train_options, optimizer_options,
-                            parallel_options, storage_options, report_options, cuda_options, lora_options, privacy_options}) {
+    for (const auto part :
+         {top_options, model_options, data_options, train_options, optimizer_options, parallel_options, storage_options,
+          report_options, cuda_options, lora_options, privacy_options}) {
       std::ranges::move(part(), std::back_inserter(all));
     }
     return all;

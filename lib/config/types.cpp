@@ -7,20 +7,49 @@
 namespace trainer::option_types {
 namespace {
 
-Type<double> number(std::string expects, bool (*allowed)(double)) {
+/// YAML 1.1 reads 2e-5 and 1e3 as text.
+constexpr const char* numeral_schema = R"({"type": "string", "pattern": "^[+]?[0-9.][0-9._]*([eE][-+]?[0-9]+)?$"})";
+
+std::string numbers_schema(std::string_view type, std::string_view limits) {
+  return std::format(R"({{"type": "{}", {}}}, {})", type, limits, numeral_schema);
+}
+
+std::string pattern_schema(std::string_view pattern) {
+  return std::format(R"({{"type": "string", "pattern": "^({})$"}})", pattern);
+}
+
+std::string any_case_schema(const std::vector<std::string>& words) {
+  std::string pattern;
+  for (const std::string& word : words) {
+    if (!pattern.empty()) pattern += '|';
+    for (const char c : word) {
+      pattern += std::islower(c) ? std::format("[{}{:c}]", c, std::toupper(c)) : std::string(1, c);
+    }
+  }
+  return pattern_schema(pattern);
+}
+
+Type<double> number(std::string expects, std::string schema, bool (*allowed)(double)) {
   const auto parse = [allowed](std::string_view text) {
     const auto value = parse_number(text);
     return value && allowed(*value) ? std::optional(*value + 0.0) : std::nullopt;  // the sum turns -0 into 0
   };
-  return scalar<double>(std::move(expects), parse, spell_number);
+  return scalar<double>(std::move(expects), std::move(schema), parse, spell_number);
 }
 
 }  // namespace
+
+std::string words_schema(const std::vector<std::string>& words) {
+  std::string offered;
+  for (const std::string& word : words) offered += std::format("{}\"{}\"", offered.empty() ? "" : ", ", word);
+  return std::format(R"({{"enum": [{}]}}, {})", offered, any_case_schema(words));
+}
 
 Type<bool> boolean() {
   auto type =
       choice<bool>({{"true", true}, {"false", false}, {"yes", true}, {"no", false}, {"on", true}, {"off", false}});
   type.expects = "true or false";
+  type.schema = R"({"type": "boolean"}, )" + any_case_schema({"true", "false", "yes", "no", "on", "off"});
   return type;
 }
 
@@ -30,25 +59,29 @@ Type<int64_t> whole(int64_t least, int64_t most) {
     if (!value || std::cmp_less(*value, least) || std::cmp_greater(*value, most)) return std::nullopt;
     return static_cast<int64_t>(*value);
   };
-  return scalar<int64_t>(std::format("a whole number from {} to {}", least, format_count(most)), parse,
+  return scalar<int64_t>(std::format("a whole number from {} to {}", least, format_count(most)),
+                         numbers_schema("integer", std::format(R"("minimum": {}, "maximum": {})", least, most)), parse,
                          [](int64_t value) { return std::to_string(value); });
 }
 
 Type<uint64_t> seed() {
-  return scalar<uint64_t>("a whole number from 0 to below 2^64", parse_whole,
-                          [](uint64_t value) { return std::to_string(value); });
+  return scalar<uint64_t>("a whole number from 0 to below 2^64",
+                          numbers_schema("integer", R"("minimum": 0, "exclusiveMaximum": 18446744073709551616)"),
+                          parse_whole, [](uint64_t value) { return std::to_string(value); });
 }
 
 Type<double> non_negative() {
-  return number("a number from 0 up", [](double x) { return x >= 0; });
+  return number("a number from 0 up", numbers_schema("number", R"("minimum": 0)"), [](double x) { return x >= 0; });
 }
 
 Type<double> positive() {
-  return number("a number above 0", [](double x) { return x > 0; });
+  return number("a number above 0", numbers_schema("number", R"("exclusiveMinimum": 0)"),
+                [](double x) { return x > 0; });
 }
 
 Type<double> fraction() {
-  return number("a number from 0 to below 1", [](double x) { return x >= 0 && x < 1; });
+  return number("a number from 0 to below 1", numbers_schema("number", R"("minimum": 0, "exclusiveMaximum": 1)"),
+                [](double x) { return x >= 0 && x < 1; });
 }
 
 Type<std::array<double, 2>> two_fractions() {
@@ -57,30 +90,40 @@ Type<std::array<double, 2>> two_fractions() {
     return value.kind == Yaml::Kind::list && value.items.size() == 2 && fraction().read(value.items[0], pair[0]) &&
            fraction().read(value.items[1], pair[1]);
   };
-  return {"a list of two numbers from 0 to below 1", read,
-          [](const Pair& pair) { return std::format("[{}, {}]", spell_number(pair[0]), spell_number(pair[1])); }};
+  return {"a list of two numbers from 0 to below 1",
+          std::format(R"({{"type": "array", "minItems": 2, "maxItems": 2, "items": {{"anyOf": [{}]}}}})",
+                      fraction().schema),
+          read, [](const Pair& pair) { return std::format("[{}, {}]", spell_number(pair[0]), spell_number(pair[1])); }};
 }
 
 Type<double> steps_or_fraction() {
   return number("a whole number of steps or a fraction below 1",
+                R"({"type": "integer", "minimum": 0, "maximum": 1e12}, )" + fraction().schema,
                 [](double x) { return x >= 0 && x <= 1e12 && (x < 1 || x == std::floor(x)); });
 }
 
 Type<double> duration() {
-  return scalar<double>("a duration with units, such as 90s or 3h50m", parse_duration, spell_duration);
+  return scalar<double>("a duration with units, such as 90s or 3h50m",
+                        pattern_schema("([0-9._eE+-]+ *([dDhHmMsS]|[mM][iI][nN]) *)+"), parse_duration, spell_duration);
 }
 
-Type<int64_t> bytes() { return scalar<int64_t>("a size with a unit, such as 38GiB", parse_bytes, spell_bytes); }
+Type<int64_t> bytes() {
+  const std::string with_unit = pattern_schema("[0-9._eE+]+ *([kKmMgGtT]([iI]?[bB])?|[bB]) *");
+  return scalar<int64_t>("a size with a unit, such as 38GiB",
+                         with_unit + ", " + numbers_schema("number", R"("minimum": 1048576)"), parse_bytes,
+                         spell_bytes);
+}
 
 Type<std::string> any_text() {
   const auto parse = [](const std::string& text) {
     return text.find('\0') == std::string::npos ? std::optional(text) : std::nullopt;
   };
-  return scalar<std::string>("text", parse, yaml_scalar);
+  return scalar<std::string>("text", R"({"type": ["string", "number", "boolean"]})", parse, yaml_scalar);
 }
 
 Type<std::string> text() {
-  return {"text", [](const Yaml& value, std::string& field) { return any_text().read(value, field) && !field.empty(); },
+  return {"text", R"({"type": ["string", "number", "boolean"], "minLength": 1})",
+          [](const Yaml& value, std::string& field) { return any_text().read(value, field) && !field.empty(); },
           [](const std::string& field) { return field.empty() ? "null" : yaml_scalar(field); }};
 }
 
@@ -102,7 +145,8 @@ Type<std::vector<std::string>> texts() {
     for (const std::string& item : field) items += (items.empty() ? "" : ", ") + yaml_scalar(item);
     return "[" + items + "]";
   };
-  return {"text or a list of texts", read, write, Absence::allowed};
+  return {"text or a list of texts", std::format(R"({0}, {{"type": "array", "items": {0}}})", text().schema), read,
+          write, Absence::allowed};
 }
 
 Type<DataConfig> validation() {
@@ -114,7 +158,10 @@ Type<DataConfig> validation() {
     if (data.validation_fraction > 0) return spell_number(data.validation_fraction);
     return data.validation.empty() ? "null" : texts().write(data.validation);
   };
-  return {"files as for data.train, or a fraction below 1 such as 0.05", read, write, Absence::allowed};
+  return {"files as for data.train, or a fraction below 1 such as 0.05",
+          R"({"type": ["string", "boolean", "array"], "minLength": 1, "items": )" + text().schema + "}, " +
+              fraction().schema,
+          read, write, Absence::allowed};
 }
 
 Type<UnitSize> unit_size() {
@@ -129,7 +176,10 @@ Type<UnitSize> unit_size() {
     if (unit.kind == Kind::parameters) return std::to_string(unit.parameters);
     return unit.kind == Kind::sublayer ? "sublayer" : "block";
   };
-  return scalar<UnitSize>("sublayer, block, or a number of parameters such as 500M", parse, write);
+  return scalar<UnitSize>("sublayer, block, or a number of parameters such as 500M",
+                          words_schema({"sublayer", "block"}) + ", " + pattern_schema("[0-9._eE+]+ *[kKmMbBgG] *") +
+                              ", " + numbers_schema("number", R"("minimum": 1)"),
+                          parse, write);
 }
 
 Type<CheckpointConfig> checkpoint_interval() {
@@ -144,7 +194,9 @@ Type<CheckpointConfig> checkpoint_interval() {
     if (checkpoint.every_steps) return std::to_string(*checkpoint.every_steps);
     return checkpoint.every_seconds ? spell_duration(*checkpoint.every_seconds) : "never";
   };
-  return {"a number of steps, a duration such as 30m, or never", read, write};
+  return {"a number of steps, a duration such as 30m, or never",
+          numbers_schema("integer", R"("minimum": 1)") + ", " + duration().schema + ", " + words_schema({"never"}),
+          read, write};
 }
 
 }  // namespace trainer::option_types

@@ -23,6 +23,7 @@ enum class Absence {
 template <class T>
 struct Type {
   std::string expects;                         ///< completes "it must be ..."
+  std::string schema;                          ///< the same as JSON Schemas between commas, of which one must hold
   std::function<bool(const Yaml&, T&)> read;   ///< false if the value is not what it expects; never sees null
   std::function<std::string(const T&)> write;  ///< one line of YAML
   Absence absence = Absence::never;
@@ -30,14 +31,17 @@ struct Type {
 
 /// A scalar that `parse` turns into an optional T.
 template <class T, class Parse, class Write>
-Type<T> scalar(std::string expects, const Parse& parse, const Write& write) {
+Type<T> scalar(std::string expects, std::string schema, const Parse& parse, const Write& write) {
   const auto read = [parse](const Yaml& value, T& field) {
     const std::optional<T> parsed = value.kind == Yaml::Kind::scalar ? parse(value.text) : std::nullopt;
     if (parsed) field = *parsed;
     return parsed.has_value();
   };
-  return {std::move(expects), read, write};
+  return {std::move(expects), std::move(schema), read, write};
 }
+
+/// Schemas that offer these words, and take them in any letter case.
+std::string words_schema(const std::vector<std::string>& words);
 
 /// One of several words, in any letter case. A value with several names is written with its first.
 template <class T>
@@ -49,7 +53,7 @@ Type<T> choice(const std::vector<std::pair<std::string, T>>& choices) {
     const auto found = std::ranges::find(choices, lower_case(text), &Choice::first);
     return found == choices.end() ? std::nullopt : std::optional(found->second);
   };
-  return scalar<T>(list_of(names), parse, [choices](const T& value) {
+  return scalar<T>(list_of(names), words_schema(names), parse, [choices](const T& value) {
     const auto found = std::ranges::find(choices, value, &Choice::second);
     return found == choices.end() ? "null" : found->first;
   });
@@ -58,7 +62,7 @@ Type<T> choice(const std::vector<std::pair<std::string, T>>& choices) {
 /// `type` or null.
 template <class T>
 Type<std::optional<T>> or_null(const Type<T>& type) {
-  return {type.expects,
+  return {type.expects, type.schema,
           [type](const Yaml& value, std::optional<T>& field) { return type.read(value, field.emplace()); },
           [type](const std::optional<T>& field) { return field ? type.write(*field) : "null"; }, Absence::allowed};
 }
@@ -71,7 +75,7 @@ Type<std::optional<T>> or_auto(const Type<T>& type, const char* word = "auto") {
     field.reset();
     return lower_case(value.text) == "auto";
   };
-  return {type.expects + ", or auto", read,
+  return {type.expects + ", or auto", type.schema + ", " + words_schema({"auto"}), read,
           [type, word](const std::optional<T>& field) { return field ? type.write(*field) : word; },
           Absence::automatic};
 }

@@ -130,6 +130,17 @@ std::string_view remedy_for(const std::string& complaint, const std::string& tex
          "brace";
 }
 
+/// The code point and length of the character at the start of `text`, if it is beyond ASCII and some YAML reader would
+/// refuse it or take it for a line break.
+std::optional<std::pair<int, size_t>> unprintable_at(std::string_view text) {
+  const auto byte = [&](size_t i) { return i < text.size() ? static_cast<unsigned char>(text[i]) : 0; };
+  if (byte(0) == 0xC2 && byte(1) >= 0x80 && byte(1) < 0xA0) return std::pair(byte(1), 2);
+  if ((byte(0) & 0xF0) != 0xE0 || (byte(1) & 0xC0) != 0x80 || (byte(2) & 0xC0) != 0x80) return std::nullopt;
+  const int code = (byte(0) & 0x0F) << 12 | (byte(1) & 0x3F) << 6 | (byte(2) & 0x3F);
+  if (code == 0x2028 || code == 0x2029 || code == 0xFEFF || code >= 0xFFFE) return std::pair(code, 3);
+  return std::nullopt;
+}
+
 }  // namespace
 
 Yaml parse_yaml(std::string text, const std::string& source) {
@@ -168,8 +179,12 @@ std::string yaml_scalar(std::string_view text) {
     return std::string(text);
   }
   std::string quoted = "\"";
-  for (const char c : text) {
-    if (c == '\n') {
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (const auto unprintable = unprintable_at(text.substr(i))) {
+      quoted += std::format("\\u{:04x}", unprintable->first);
+      i += unprintable->second - 1;
+    } else if (c == '\n') {
       quoted += "\\n";
     } else if (std::iscntrl(static_cast<unsigned char>(c))) {
       quoted += std::format("\\x{:02x}", static_cast<int>(c));
@@ -179,6 +194,21 @@ std::string yaml_scalar(std::string_view text) {
     }
   }
   return quoted + '"';
+}
+
+std::string yaml_line(const Yaml& value) {
+  const auto bare_or_quoted = [](const std::string& text, bool quoted) {
+    const bool printable = std::ranges::all_of(text, [](unsigned char c) { return c >= ' ' && c <= '~'; });
+    return printable && !quoted && !text.empty() ? text : yaml_scalar(text);
+  };
+  if (value.kind == Yaml::Kind::null) return "null";
+  if (value.kind == Yaml::Kind::scalar) return bare_or_quoted(value.text, value.quoted);
+  const bool is_map = value.kind == Yaml::Kind::map;
+  std::string items;
+  for (const Yaml& item : value.items) {
+    items += (items.empty() ? "" : ", ") + (is_map ? bare_or_quoted(item.key, false) + ": " : "") + yaml_line(item);
+  }
+  return is_map ? "{" + items + "}" : "[" + items + "]";
 }
 
 }  // namespace trainer

@@ -30,4 +30,7 @@ Yaml parse_yaml(std::string text, const std::string& source);
 /// A scalar that every YAML reader takes for exactly this text.
 std::string yaml_scalar(std::string_view text);
 
+/// A value on one line, in flow style.
+std::string yaml_line(const Yaml& value);
+
 }  // namespace trainer

@@ -104,7 +104,7 @@ TEST_CASE("a mistake is refused with its line and a remedy") {
       {"train.seed: -1", "a whole number from 0"},
       {"train.time_limit: 90", "with units"},
       {"train.time_limit: 3h50", "with units"},
-      {"train.precision: int8", "is int8; it must be fp32, bf16 or fp16, or auto"},
+      {"train.precision: int8", "is int8; it must be fp32, bf16, fp16 or fp8, or auto"},
       {"memory.limit: 38", "a size with a unit"},
       {"checkpoint.every: 0", "or never"},
       {"data.validation: 5%", "a fraction below 1"},
@@ -193,7 +193,7 @@ TEST_CASE("oversized YAML is refused, and a long list of files is not") {
 
 TEST_CASE("every option changes a field of its own, and survives config.yaml") {
   const Strings candidates{"3", "2", "0.25", "1e-6", "true", "false", "7m", "3GiB", "[0.5, 0.25]", "[a, b]"};
-  const std::vector<Strings> bases{{"lora={}"}, {new_model}, {"optimizer.name=sgd"}};
+  const std::vector<Strings> bases{{"lora={}"}, {new_model}, {"optimizer.name=sgd"}, {"privacy={epsilon: 8}"}};
   for (const Option& option : all_options()) {
     CAPTURE(option.key);
     Strings values = candidates;  // and the words of its description, among which are the choices
