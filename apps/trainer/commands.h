@@ -9,6 +9,8 @@ namespace trainer {
 void add_train_command(CLI::App& app);
 void add_plan_command(CLI::App& app);
 void add_check_command(CLI::App& app);
+void add_compare_command(CLI::App& app);
+void add_import_command(CLI::App& app);
 void add_eval_command(CLI::App& app);
 void add_export_command(CLI::App& app);
 void add_report_command(CLI::App& app);

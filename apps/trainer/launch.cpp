@@ -9,6 +9,7 @@
 #include "config/spelling.h"
 #include "config_command.h"
 #include "failure.h"
+#include "installation.h"
 #include "launch_binding.h"
 #include "launch_plan.h"
 #include "launch_process.h"
@@ -21,9 +22,7 @@ struct Flags : LaunchFlags {
 };
 
 Launch launch_here(const LaunchFlags& flags) {
-  // The path is relative in a build that travels with its own Open MPI.
-  const fs::path mpirun = fs::read_symlink("/proc/self/exe").parent_path() / TRAINER_MPIRUN;
-  Launch launch{.mpirun = mpirun, .ranks = flags.ranks, .as_root = geteuid() == 0};
+  Launch launch{.mpirun = mpirun_path(), .ranks = flags.ranks, .as_root = geteuid() == 0};
   if (flags.hostfile) launch.hosts = read_hostfile(*flags.hostfile);
   if (const char* nodes = std::getenv("SLURM_JOB_NUM_NODES")) launch.slurm_nodes = parse_whole(nodes).value_or(0);
   if (!flags.ranks) launch.gpus = count_gpus();
@@ -36,20 +35,19 @@ Launch launch_here(const LaunchFlags& flags) {
   return launch;
 }
 
-/// Flag and value are one word, so that mpirun cannot take a value for its own ":".
-std::vector<std::string> train_arguments(const LoadedConfig& loaded, const std::vector<std::string>& other_flags) {
-  std::vector<std::string> command{"train", "--config=" + loaded.file.string()};
-  for (const std::string& assignment : loaded.overrides) command.push_back("--set=" + assignment);
-  command.insert(command.end(), other_flags.begin(), other_flags.end());
-  return command;
-}
-
 }  // namespace
 
 void add_launch_flags(CLI::App& command, LaunchFlags& flags) {
   command.add_option("--ranks", flags.ranks, "How many, over all hosts; by default one a GPU, or one a CPU socket")
       ->check(CLI::Range(1, most_ranks));
   command.add_option("--hostfile", flags.hostfile, "Lines of NAME or NAME slots=N")->type_name("FILE");
+}
+
+std::vector<std::string> config_arguments(const std::string& command, const LoadedConfig& loaded) {
+  // Flag and value are one word, so that mpirun cannot take a value for its own ":".
+  std::vector<std::string> arguments{command, "--config=" + loaded.file.string()};
+  for (const std::string& assignment : loaded.overrides) arguments.push_back("--set=" + assignment);
+  return arguments;
 }
 
 std::vector<std::string> launch_command(const LaunchFlags& flags, const std::vector<std::string>& arguments,
@@ -66,8 +64,9 @@ void add_launch_command(CLI::App& app) {
     if (std::getenv("OMPI_COMM_WORLD_RANK") != nullptr) {
       throw InputError("launch starts mpirun itself; under mpirun, run trainer --config {}", loaded.file.string());
     }
-    const std::vector<std::string> command =
-        launch_command(*flags, train_arguments(loaded, app.get_subcommand("launch")->remaining()), loaded.config);
+    std::vector<std::string> arguments = config_arguments("train", loaded);
+    for (const std::string& other : app.get_subcommand("launch")->remaining()) arguments.push_back(other);
+    const std::vector<std::string> command = launch_command(*flags, arguments, loaded.config);
     if (!flags->dry_run) throw Exit{run_mpirun(command)};
     for (const std::string& word : command) std::cout << word << '\n';
   };

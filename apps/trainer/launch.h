@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "config/run_config.h"
+#include "config/load.h"
 
 namespace trainer {
 
@@ -17,6 +17,9 @@ struct LaunchFlags {
 
 /// Adds --ranks and --hostfile. `flags` outlives the command.
 void add_launch_flags(CLI::App& command, LaunchFlags& flags);
+
+/// The arguments with which `command` loads the same config again.
+std::vector<std::string> config_arguments(const std::string& command, const LoadedConfig& loaded);
 
 /// The command line of mpirun that runs this program with `arguments` on each rank.
 std::vector<std::string> launch_command(const LaunchFlags& flags, const std::vector<std::string>& arguments,

@@ -7,6 +7,8 @@ namespace {
 void add_commands(CLI::App& app) {
   add_train_command(app);
   add_plan_command(app);
+  add_compare_command(app);
+  add_import_command(app);
   add_check_command(app);
   add_options_command(app);
   add_prepare_command(app);

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "failure.h"
+#include "installation.h"
 #include "launch_binding.h"
 
 namespace trainer {
@@ -27,7 +28,7 @@ std::vector<std::string> with_command(CLI::App& app, std::vector<std::string> ar
 
 void run(std::vector<std::string> arguments, AddCommands add_commands) {
   CLI::App app("Fine-tunes large language models. Without a command, it trains.", "trainer");
-  app.set_version_flag("--version", TRAINER_VERSION);
+  app.set_version_flag("--version", version_text, "Names the program's version and its libraries'");
   app.require_subcommand(1);
   add_commands(app);
   arguments = with_command(app, std::move(arguments));
@@ -46,6 +47,7 @@ void run(std::vector<std::string> arguments, AddCommands add_commands) {
 
 int run_program(std::vector<std::string> arguments, AddCommands add_commands) {
   try {
+    complete_environment();
     take_share_of_cores();
     run(std::move(arguments), add_commands);
     if (!std::cout.flush()) throw Error("cannot write to standard output");

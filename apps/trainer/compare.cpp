@@ -1,0 +1,221 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "base/log.h"
+#include "base/sizes.h"
+#include "commands.h"
+#include "config/variants.h"
+#include "config_command.h"
+#include "failure.h"
+#include "launch.h"
+#include "launch_process.h"
+#include "session_command.h"
+#include "train/measuring.h"
+#include "train/session.h"
+
+namespace trainer {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+/// The hidden command that the ranks of one run execute. Its leader prints a line of this word and the run's JSON.
+const std::string trial_command = "compare-one";
+
+struct Flags {
+  std::vector<std::string> variations;
+  LaunchFlags launch;
+  Trial trial;
+  bool json = false;
+};
+
+std::string dumped(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+Json not_run(const char* status, const std::string& reason) { return {{"status", status}, {"reason", reason}}; }
+
+Json json_of(const Measurement& measurement, int ranks) {
+  using enum Measurement::Status;
+  if (measurement.status == refused) return not_run("refused", measurement.reason);
+  Json run = measurement.status == ok ? Json{{"status", "ok"}} : not_run("does_not_fit", measurement.reason);
+  run["fits"] = measurement.status == ok;
+  run["ranks"] = ranks;
+  run["planned_memory_bytes"] = measurement.planned_memory;
+  if (measurement.status == ok) {
+    run["peak_memory_bytes"] = measurement.peak_memory;
+    run["tokens_per_second"] = measurement.tokens_per_second;
+    run["step_seconds"] = measurement.step_seconds;
+  }
+  if (measurement.loss) run["loss"] = *measurement.loss;
+  run["layout"] = measurement.layout;
+  run["chosen"] = measurement.chosen;
+  return run;
+}
+
+/// The exit status of `run_mpirun`, and what the job wrote to standard output.
+std::pair<int, std::string> run_for_output(const std::vector<std::string>& command) {
+  const int output = memfd_create("output", MFD_CLOEXEC);
+  const int original = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
+  if (output < 0 || original < 0) throw Error("cannot collect a job's output: {}", std::strerror(errno));
+  dup2(output, STDOUT_FILENO);
+  log::set_level(log::Level::warning);  // A stop signal would have it promise a checkpoint.
+  const int status = run_mpirun(command);
+  log::set_level(log::Level::info);
+  dup2(original, STDOUT_FILENO);
+  close(original);
+  std::string text = read_text(std::format("/proc/self/fd/{}", output));
+  close(output);
+  return {status, std::move(text)};
+}
+
+Json run_in_new_job(const LoadedConfig& loaded, const Flags& flags) {
+  fill_caches(loaded.config, flags.trial);
+  std::vector<std::string> arguments = config_arguments(trial_command, loaded);
+  arguments.push_back(std::format("--steps={}", flags.trial.timed_steps));
+  if (flags.trial.made_up_data) arguments.emplace_back("--made-up-data");
+  const auto [status, output] = run_for_output(launch_command(flags.launch, arguments, loaded.config));
+  if (status == exit_status::stopped_early) return not_run("stopped", "a signal ended the comparison");
+  const size_t start = output.rfind(trial_command + " {");
+  if (status != exit_status::done || start == std::string::npos) {
+    return not_run(status == exit_status::bad_input ? "refused" : "failed", "its message is on standard error");
+  }
+  const std::string line = output.substr(start, output.find('\n', start) - start);
+  return Json::parse(line.substr(trial_command.size()));
+}
+
+LoadedConfig load_variant(const LoadedConfig& base, const Variant& variant) {
+  std::vector<std::string> overrides = base.overrides;
+  overrides.insert(overrides.end(), variant.begin(), variant.end());
+  return load_config(base.file, overrides);
+}
+
+/// One private run makes the data private for all: a run without noise would say even more of it.
+bool any_is_private(const LoadedConfig& base, const std::vector<Variant>& variants) {
+  const auto names_privacy = [](const std::string& setting) { return setting.starts_with("privacy"); };
+  return base.config.privacy || std::ranges::any_of(variants.front(), names_privacy);
+}
+
+Json run_variant(const LoadedConfig& base, const Variant& variant, const Flags& flags) {
+  Json run;
+  for (const std::string& setting : variant) {
+    const size_t equals = setting.find('=');
+    run["settings"][setting.substr(0, equals)] = setting.substr(equals + 1);
+  }
+  try {
+    run.update(run_in_new_job(load_variant(base, variant), flags));
+  } catch (const InputError& error) {
+    run.update(not_run("refused", error.what()));
+  }
+  return run;
+}
+
+std::vector<std::string> cells_of(const Json& run, bool with_loss) {
+  std::vector<std::string> cells;
+  for (const Json& value : run["settings"]) cells.push_back(value.get<std::string>());
+  const auto bytes = [&](const char* key) { return run.contains(key) ? format_bytes(run[key]) : "-"; };
+  std::string status = run["status"];
+  std::ranges::replace(status, '_', ' ');
+  cells.push_back(status == "ok" ? format_count(std::llround(run["tokens_per_second"].get<double>())) : status);
+  cells.push_back(bytes("peak_memory_bytes"));
+  cells.push_back(bytes("planned_memory_bytes"));
+  if (with_loss && !run.contains("loss")) {
+    cells.emplace_back("-");
+  } else if (with_loss) {
+    cells.push_back(run["loss"].is_null() ? "not finite" : std::format("{:.4f}", run["loss"].get<double>()));
+  }
+  cells.push_back(run.contains("ranks") ? dumped(run["ranks"]) : "-");
+  cells.push_back(run[status == "ok" ? "layout" : "reason"].get<std::string>());
+  return cells;
+}
+
+std::string table_of(const Json& runs, const Trial& trial) {
+  std::vector<std::vector<std::string>> rows(1);
+  for (const auto& setting : runs[0]["settings"].items()) rows[0].push_back(setting.key());
+  const size_t settings = rows[0].size();
+  rows[0].insert(rows[0].end(), {"tokens/s", "peak", "planned", "loss", "ranks", "layout"});
+  if (trial.made_up_data) std::erase(rows[0], "loss");
+  for (const Json& run : runs) rows.push_back(cells_of(run, !trial.made_up_data));
+
+  std::vector<size_t> widths(rows[0].size() - 1);
+  for (const auto& row : rows) {
+    for (size_t i = 0; i < widths.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    for (size_t i = 0; i < widths.size(); ++i) {
+      const std::string padding(widths[i] - row[i].size(), ' ');
+      text += (i < settings ? row[i] + padding : padding + row[i]) + "  ";
+    }
+    text += row.back() + '\n';
+  }
+  const int64_t last = Trial::warmup_steps + trial.timed_steps;
+  text +=
+      std::format("Speed is over steps {} to {}, and memory is the largest rank's. ", Trial::warmup_steps + 1, last);
+  if (!trial.made_up_data) return text + std::format("The loss is step {}'s.\n", last);
+  return text + "The data is private, so it was not read: these are made-up records of full length, with no loss.\n";
+}
+
+int compare(const LoadedConfig& base, Flags flags) {
+  if (std::getenv("OMPI_COMM_WORLD_RANK") != nullptr) {
+    throw InputError("compare starts mpirun itself, once for each run; start it alone, with --ranks N");
+  }
+  const std::vector<Variant> variants = cross_variants(flags.variations);
+  flags.trial.made_up_data = any_is_private(base, variants);
+  Json runs;
+  std::map<std::string, size_t> counts;
+  for (const Variant& variant : variants) {
+    log::info("Run {} of {}: {}", runs.size() + 1, variants.size(), list_of(variant, "and"));
+    runs.push_back(run_variant(base, variant, flags));
+    ++counts[runs.back()["status"].get<std::string>()];
+    if (counts["stopped"] > 0) break;
+  }
+  if (flags.json) {
+    std::cout << dumped({{"warmup_steps", Trial::warmup_steps},
+                         {"timed_steps", flags.trial.timed_steps},
+                         {"made_up_data", flags.trial.made_up_data},
+                         {"runs", runs}})
+              << '\n';
+  } else {
+    std::cout << table_of(runs, flags.trial);
+  }
+  if (counts["stopped"] + counts["failed"] > 0) return exit_status::failed;
+  return counts["refused"] == runs.size() ? exit_status::bad_input : exit_status::done;
+}
+
+void add_trial_command(CLI::App& app) {
+  const auto trial = std::make_shared<Trial>();
+  CLI::App& command = add_session_command(app, trial_command, "One run of compare", [trial](Session& session) {
+    if (session.ranks.leads()) log::set_level(log::Level::warning);
+    const Json run = json_of(measure(session, *trial), session.ranks.size());
+    if (session.ranks.leads()) std::cout << trial_command << ' ' << dumped(run) << '\n' << std::flush;
+  });
+  command.add_option("--steps", trial->timed_steps)->check(CLI::Range(1, 10'000));
+  command.add_flag("--made-up-data", trial->made_up_data);
+  command.group("");
+}
+
+}  // namespace
+
+void add_compare_command(CLI::App& app) {
+  const auto flags = std::make_shared<Flags>();
+  const auto action = [flags](const LoadedConfig& loaded) {
+    if (const int status = compare(loaded, *flags); status != exit_status::done) throw Exit{status};
+  };
+  CLI::App& command =
+      add_config_command(app, "compare", "Runs a few steps of several settings, and shows speed and memory", action);
+  command.add_option("--vary", flags->variations, "YAML values to try for a key; several of these are crossed")
+      ->type_name("KEY=A,B")
+      ->allow_extra_args(false)
+      ->required();
+  add_launch_flags(command, flags->launch);
+  command.add_option("--steps", flags->trial.timed_steps, "How many steps are timed, after two to warm up")
+      ->check(CLI::Range(1, 10'000))
+      ->capture_default_str();
+  command.add_flag("--json", flags->json, "Prints one JSON object");
+  add_trial_command(app);
+}
+
+}  // namespace trainer

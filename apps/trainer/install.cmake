@@ -1,0 +1,21 @@
+# `cmake --install` and `cpack`. The program and all that it loads go into a folder of their own, so that they shadow
+# nothing else under the prefix; bin/trainer is a link into it.
+set(bundle libexec/trainer)
+set(programs $<TARGET_FILE:trainer>)
+if(TRAINER_PARQUET)
+  list(APPEND programs $<TARGET_FILE:trainer_parquet>)
+endif()
+install(CODE "set(bundle ${bundle})\nset(programs \"${programs}\")\nset(mpirun \"${MPIEXEC_EXECUTABLE}\")")
+install(SCRIPT bundle.cmake)
+install(FILES ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/CHANGELOG.md DESTINATION share/trainer)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/configs ${PROJECT_SOURCE_DIR}/docs DESTINATION share/trainer)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/scripts/slurm DESTINATION share/trainer/scripts USE_SOURCE_PERMISSIONS)
+
+set(kind cpu)
+if(TRAINER_CUDA)
+  set(kind cuda)
+endif()
+set(CPACK_GENERATOR TGZ)
+set(CPACK_PACKAGE_FILE_NAME trainer-${PROJECT_VERSION}-${kind}-linux-${CMAKE_SYSTEM_PROCESSOR})
+set(CPACK_PACKAGE_DIRECTORY ${PROJECT_BINARY_DIR})
+include(CPack)
