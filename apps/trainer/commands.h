@@ -19,6 +19,7 @@ void add_prepare_command(CLI::App& app);
 void add_doctor_command(CLI::App& app);
 void add_launch_command(CLI::App& app);
 void add_options_command(CLI::App& app);
+void add_privacy_command(CLI::App& app);
 void add_preview_command(CLI::App& app);
 void add_tokenize_command(CLI::App& app);
 }  // namespace trainer

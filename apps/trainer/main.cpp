@@ -18,6 +18,7 @@ void add_commands(CLI::App& app) {
   add_report_command(app);
   add_preview_command(app);
   add_tokenize_command(app);
+  add_privacy_command(app);
   add_launch_command(app);
   add_doctor_command(app);
 }

@@ -3,6 +3,7 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "base/log.h"
 #include "commands.h"
 #include "config_command.h"
 #include "data/sampler.h"
@@ -32,12 +33,13 @@ void preview(const RunConfig& config, const PreviewFlags& flags) {
   ModelInputs model = open_model(config.model, Fetch::tokenizer);
   // A new model's byte tokenizer is only a default, which says nothing about rows of ids.
   if (config.model.path.empty() && !config.model.tokenizer) model.tokenizer.reset();
-  const DataSets sets =
-      open_data(config.data, model, config.train.seed, flags.validation ? Splits::validation : Splits::both);
+  const DataSets sets = open_data(config, model, flags.validation ? Splits::validation : Splits::both);
   const std::optional<Dataset>& data = flags.validation ? sets.validation : sets.train;
   if (!data) throw SettingError("data.validation", "is not set; set it, or leave out --validation");
 
-  const bool shuffle = config.data.shuffle && !flags.validation;
+  if (data->is_private())
+    log::warning("These are the first private records, as they are; a run draws its own in secret.");
+  const bool shuffle = config.data.shuffle && !flags.validation && !data->is_private();
   const std::vector<int64_t> indices = Sampler(data->size(), flags.count, shuffle, config.train.seed).batch(0);
   if (flags.json) return print_json(*data, indices);
   const Marks marks = ::isatty(STDOUT_FILENO) != 0 ? Marks{"\x1b[32m⟦", "⟧\x1b[0m"} : Marks{"⟦", "⟧"};

@@ -45,6 +45,9 @@ class Dataset {
   /// Of the content, not of paths or times.
   std::string fingerprint() const;
 
+  /// Whether each sequence is a private record. Of such data, nothing but `size` may be logged or written to a run.
+  bool is_private() const;
+
  private:
   int64_t held_out_position(int64_t stretch) const;
   int64_t position(int64_t index) const;
@@ -68,10 +71,14 @@ struct DataRequest {
   std::function<Tokenizer()> tokenizer;  ///< called at most once, on any thread, and only if some row holds text
   bool validation_only = false;
   Network network = Network::allowed;  ///< cache_only suits a rank that comes after the one that downloads
+  bool is_private = false;             ///< data.train holds private records, and data.validation must hold none of them
 };
 
 /// data.sequence_length, or its default, for a model that takes `context` tokens. A longer one is a SettingError.
 int64_t sequence_length(const DataConfig& config, int64_t context);
+
+/// For private data: a fraction in data.validation is a SettingError.
+void refuse_private_fraction(const DataConfig& config);
 
 /// Builds the token cache if need be, and logs a summary. A data set that is returned has at least one target.
 DataSets open_data(const DataConfig& config, const DataRequest& request);

@@ -60,7 +60,7 @@ class Feeder {
     Batch batch;
     try {
       for (size_t bytes = 0; bytes < batch_bytes && !files_.empty();) {
-        if (!reader_) reader_ = open_rows(files_.front(), wanted_);
+        if (!reader_) reader_ = open_rows(files_.front(), wanted_, encoding_->config.split_text);
         std::optional<Row> row = reader_->next();
         if (!row) {
           reader_.reset();
@@ -92,7 +92,7 @@ class Feeder {
     size_t cut = row.last ? held_.size() : encoding_->tokenizer().safe_cut(held_);
     if (cut == 0 && held_.size() > longest_uncut) {
       cut = character_start(held_, held_.size() - 1);
-      if (!std::exchange(warned_, true)) {
+      if (!encoding_->is_private && !std::exchange(warned_, true)) {
         log::warning("{} has over {} that the tokenizer sees as one word; it is cut, which may change the ids there",
                      place_of(files_.front(), row), format_bytes(longest_uncut));
       }

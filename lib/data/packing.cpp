@@ -29,10 +29,10 @@ void append_segment(Sequence& sequence, const TokenStore& store, Range range) {
 
 }  // namespace
 
-Packed::Packed(TokenStore store, Packing packing, int64_t length)
-    : store_(std::move(store)), length_(length), size_(ceil_div(store_.summary().tokens, length)) {
-  if (packing == Packing::concat) return;
-  const fs::path path = store_.folder() / std::format("documents-{}", length);
+Packed::Packed(TokenStore store, Form form, int64_t length)
+    : store_(std::move(store)), form_(form), length_(length), size_(ceil_div(store_.summary().tokens, length)) {
+  if (form == Form::concat) return;
+  const fs::path path = store_.folder() / std::format("{}-{}", form == Form::records ? "records" : "documents", length);
   if (!fs::exists(path)) write_index(path);
   index_.emplace(path, File::Mode::read);
   index_->read(0, &truncation_, header_size);
@@ -62,7 +62,7 @@ void Packed::write_index(const fs::path& path) const {
         truncation.tokens += boundaries[i] - kept.end;
         if (std::ranges::count(store_.ignored({kept.begin + 1, kept.end}), 0) == 0) ++truncation.emptied;
       }
-      if (kept.size() > room) {
+      if (kept.size() > room || form_ == Form::records) {
         starts.push_back(next);
         room = length_;
       }
@@ -71,7 +71,7 @@ void Packed::write_index(const fs::path& path) const {
     }
     flush();
   }
-  starts.push_back(next);
+  starts.assign(1 + (form_ == Form::records ? store_.summary().skipped : 0), next);
   flush();
   file.write(0, &truncation, header_size);
   file.sync();
@@ -91,6 +91,7 @@ Packed::Start Packed::start_of(int64_t index) const {
 Sequence Packed::sequence(int64_t index) const {
   const Start start = start_of(index);
   const Start end = start_of(index + 1);
+  if (start.tokens == end.tokens) return {{0}, {-1}, {0}};
   const auto boundaries =
       index_ ? store_.boundaries({start.document, end.document}) : std::vector{start.tokens, end.tokens};
   Sequence sequence;
@@ -105,7 +106,7 @@ int64_t Packed::tokens(Range sequences) const {
 }
 
 std::string Packed::fingerprint() const {
-  return Digest().add_run<char>(store_.summary().fingerprint).add(length_).add(int64_t{index_.has_value()}).hex();
+  return Digest().add_run<char>(store_.summary().fingerprint).add(length_).add(static_cast<int64_t>(form_)).hex();
 }
 
 }  // namespace trainer

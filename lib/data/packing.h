@@ -11,17 +11,22 @@ namespace trainer {
 /// A corpus laid out as sequences, in its own order.
 class Packed {
  public:
-  /// What `Packing::documents` did to documents longer than a sequence.
+  /// `records` has one sequence for each document, and then one with no target for each row that was skipped for want
+  /// of a completion: their number must not tell what the rows hold.
+  enum class Form { concat, documents, records };
+
+  /// What became of documents longer than a sequence.
   struct Truncation {
     int64_t documents = 0;
     int64_t tokens = 0;
     int64_t emptied = 0;  ///< documents left with no target
   };
 
-  /// For `Packing::documents`, keeps an index beside the store's files.
-  Packed(TokenStore store, Packing packing, int64_t length);
+  /// Except for `concat`, keeps an index beside the store's files.
+  Packed(TokenStore store, Form form, int64_t length);
 
   const TokenStore& store() const { return store_; }
+  Form form() const { return form_; }
   const Truncation& truncation() const { return truncation_; }
   int64_t size() const { return size_; }
   Sequence sequence(int64_t index) const;
@@ -34,6 +39,7 @@ class Packed {
   void write_index(const fs::path& path) const;
 
   TokenStore store_;
+  Form form_;
   int64_t length_;
   int64_t size_;
   Truncation truncation_;

@@ -1,5 +1,7 @@
 #include "data/rows.h"
 
+#include <utility>
+
 #include "base/error.h"
 #include "config/spelling.h"
 #include "data/characters.h"
@@ -25,6 +27,67 @@ class TextReader final : public RowReader {
   TextStream stream_;
 };
 
+/// Each line is a document, or each run of lines between blank ones. Its last line break is not a part of it.
+class SplitTextReader final : public RowReader {
+ public:
+  SplitTextReader(const fs::path& path, TextSplit split) : stream_(path), split_(split) {}
+
+  std::optional<Row> next() override {
+    constexpr size_t piece_size = 256 << 10;
+    std::string content;
+    bool ends = false;
+    while (!ends && content.size() < piece_size) ends = stream_.peek().empty() || read_on(content);
+    if (!in_document_) return std::nullopt;
+    in_document_ = !ends;
+    return Row{Row::Kind::text, std::move(content), {}, ends, line_, documents_};
+  }
+
+ private:
+  /// Reads to the end of the line, or of the text at hand, and tells whether a document ends there.
+  bool read_on(std::string& content) {
+    const std::string_view rest = stream_.peek();
+    const std::string_view part = rest.substr(0, rest.find('\n'));
+    if (line_has_text_) {
+      content += part;
+    } else if (trimmed(part).empty() && std::ssize(indent_) < largest_row) {
+      indent_ += part;
+    } else {
+      start_line(content);
+      content.append(indent_).append(part);
+    }
+    stream_.skip(std::min(part.size() + 1, rest.size()));
+    if (part.size() == rest.size()) return false;
+    indent_.clear();
+    const bool was_blank = !std::exchange(line_has_text_, false);
+    return in_document_ && (split_ == TextSplit::lines || was_blank);
+  }
+
+  void start_line(std::string& content) {
+    line_has_text_ = true;
+    if (std::exchange(in_document_, true)) return content.push_back('\n');
+    line_ = stream_.line();
+    ++documents_;
+  }
+
+  TextStream stream_;
+  TextSplit split_;
+  std::string indent_;  ///< of a line that may yet prove blank
+  bool line_has_text_ = false;
+  bool in_document_ = false;
+  int64_t line_ = 0;
+  int64_t documents_ = 0;
+};
+
+using Opener = std::unique_ptr<RowReader> (*)(const fs::path&, const WantedFields&);
+
+/// Null for a file that has no fields.
+Opener opener_of(const fs::path& path) {
+  const std::string extension = format_extension(path);
+  if (extension == ".json" || extension == ".jsonl" || extension == ".ndjson") return open_json;
+  if (extension == ".csv" || extension == ".tsv") return open_csv;
+  return extension == ".parquet" ? open_parquet : nullptr;
+}
+
 }  // namespace
 
 std::string place_of(const fs::path& path, const Row& row) {
@@ -39,14 +102,14 @@ std::vector<fs::path> files_behind(const fs::path& path) {
           fs::path(path).replace_extension(lower ? ".bin" : ".BIN")};
 }
 
-std::unique_ptr<RowReader> open_rows(const fs::path& path, const WantedFields& wanted) {
+bool is_plain_text(const fs::path& path) { return files_behind(path).size() == 1 && opener_of(path) == nullptr; }
+
+std::unique_ptr<RowReader> open_rows(const fs::path& path, const WantedFields& wanted, TextSplit split) {
   if (const auto files = files_behind(path); files.size() == 2) {
     return open_megatron(File(files[0], File::Mode::read), File(files[1], File::Mode::read));
   }
-  const std::string extension = format_extension(path);
-  if (extension == ".json" || extension == ".jsonl" || extension == ".ndjson") return open_json(path, wanted);
-  if (extension == ".csv" || extension == ".tsv") return open_csv(path, wanted);
-  if (extension == ".parquet") return open_parquet(path, wanted);
+  if (const Opener open = opener_of(path)) return open(path, wanted);
+  if (split != TextSplit::none) return std::make_unique<SplitTextReader>(path, split);
   return std::make_unique<TextReader>(path);
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/files.h"
+#include "config/sections.h"
 
 namespace trainer {
 
@@ -46,8 +47,11 @@ class RowReader {
   virtual std::optional<Row> next() = 0;
 };
 
-/// The reader for the file's extension. An extension that names no format stands for text.
-std::unique_ptr<RowReader> open_rows(const fs::path& path, const WantedFields& wanted);
+/// Whether the file's extension names no format, and so stands for text.
+bool is_plain_text(const fs::path& path);
+
+/// The reader for the file's extension. `split` cuts plain text into rows.
+std::unique_ptr<RowReader> open_rows(const fs::path& path, const WantedFields& wanted, TextSplit split);
 
 std::unique_ptr<RowReader> open_json(const fs::path& path, const WantedFields& wanted);
 std::unique_ptr<RowReader> open_csv(const fs::path& path, const WantedFields& wanted);

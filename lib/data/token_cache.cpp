@@ -39,6 +39,7 @@ std::string key_of(const std::vector<fs::path>& files, const Encoding& encoding)
                            &config.roles.assistant, &config.roles.tool}) {
     key.add(form->value_or(""));
   }
+  if (config.split_text != TextSplit::none) key.add(static_cast<int64_t>(config.split_text));
   for (const fs::path& file : files) {
     for (const fs::path& part : files_behind(file)) add_file(key, part);
   }
@@ -92,26 +93,61 @@ struct Draft {
 };
 
 void write_with_progress(const fs::path& folder, const std::vector<fs::path>& files, const Encoding& encoding) {
-  Meter meter("Tokenizing", std::nullopt, "tokens");
+  std::optional<Meter> meter;
+  if (!encoding.is_private) meter.emplace("Tokenizing", std::nullopt, "tokens");
   TokenStore::write(folder, encoding.vocabulary, [&](const TokenSink& store) {
     encode_files(files, encoding, [&](const TokenRun& run) {
       store(run);
-      meter.add(std::ssize(run.tokens));
+      if (meter) meter->add(std::ssize(run.tokens));
     });
   });
+}
+
+/// Keeps what `message` says of a row in the cache's `folder`, and gives the user its place alone.
+InputError without_content(std::string_view message, const fs::path& folder, const std::vector<fs::path>& files) {
+  std::string place = "the private data";
+  for (const fs::path& file : files) {
+    if (!message.starts_with(file.string() + ":")) continue;
+    place = message.substr(0, message.find_first_not_of("0123456789", file.string().size() + 1));
+    if (place.ends_with(':')) place.pop_back();
+  }
+  write_atomically(folder / "error", std::format("{}\n", message));
+  return InputError("{} cannot be used. The reason may quote a record, so it is in {}, which only you can read", place,
+                    (folder / "error").string());
+}
+
+/// Tokens give the text away, so only their owner may read them.
+void make_own_folder(const fs::path& folder, const DataConfig& config) {
+  std::error_code error;
+  fs::create_directories(folder.parent_path(), error);
+  if (!error && (::mkdir(folder.c_str(), 0700) == 0 || errno == EEXIST)) return;
+  throw SettingError("data.cache", "is {}, where no folder can be made: {}; name a writable folder", config.cache,
+                     error ? error.message() : std::strerror(errno));
 }
 
 TokenStore build_entry(const fs::path& folder, const std::vector<fs::path>& files, const Encoding& encoding) {
   const Draft draft(folder);
   fs::path entry = folder / "ids";
   Encoding watched = encoding;
+  bool tokenizer_failed = false;
   watched.tokenizer = [&] {
+    tokenizer_failed = true;
     Tokenizer tokenizer = encoding.tokenizer();
+    tokenizer_failed = false;
     entry = folder / name_for(tokenizer);
     const File marker(folder / "needs-tokenizer", File::Mode::write);
     return tokenizer;
   };
-  write_with_progress(draft.path, files, watched);
+  try {
+    write_with_progress(draft.path, files, watched);
+  } catch (const SettingError&) {
+    throw;
+  } catch (const InputError& error) {
+    if (!encoding.is_private) throw;
+    // This throws the tokenizer's own error, which says nothing of the rows.
+    if (tokenizer_failed) encoding.tokenizer();
+    throw without_content(error.what(), folder, files);
+  }
   if (fs::exists(entry) && !TokenStore::is_whole(entry)) fs::remove_all(entry);
   try {
     publish(draft.path, entry);
@@ -128,17 +164,17 @@ TokenStore cached_tokens(const std::vector<fs::path>& files, const Encoding& enc
   const fs::path folder = root / key_of(files, encoding);
   if (auto store = find_entry(folder, encoding)) return std::move(*store);
 
-  std::error_code error;
-  fs::create_directories(root, error);
-  // Tokens give the text away, so only their owner may read them.
-  if (error || (::mkdir(folder.c_str(), 0700) != 0 && errno != EEXIST)) {
-    throw SettingError("data.cache", "is {}, where no folder can be made: {}; name a writable folder",
-                       encoding.config.cache, error ? error.message() : std::strerror(errno));
-  }
+  make_own_folder(folder, encoding.config);
   const File lock = wait_for_other_builders(folder);
   if (auto store = find_entry(folder, encoding)) return std::move(*store);
   remove_abandoned(root);
   return build_entry(folder, files, encoding);
+}
+
+fs::path fingerprint_file(const DataConfig& config, const fs::path& output) {
+  const fs::path folder = expand_home(config.cache) / "tokens" / "runs";
+  make_own_folder(folder, config);
+  return folder / Digest().add(fs::canonical(output).string()).hex();
 }
 
 }  // namespace trainer

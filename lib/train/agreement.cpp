@@ -75,9 +75,13 @@ Facts facts_of(const ModelInputs& model) {
   return facts;
 }
 
-std::string summary_of(const std::optional<Dataset>& data) {
+/// Collective.
+std::string summary_of(const Ranks& ranks, const std::optional<Dataset>& data) {
+  const std::string fingerprint = data ? data->fingerprint() : "";
+  const bool is_leaders = fingerprint == ranks.broadcast(fingerprint);
   if (!data) return "absent";
-  return std::format("{} tokens with {}", format_count(data->tokens()), short_digest(data->fingerprint()));
+  if (data->is_private()) return std::format("{} {}records", format_count(data->size()), is_leaders ? "" : "other ");
+  return std::format("{} tokens with {}", format_count(data->tokens()), short_digest(fingerprint));
 }
 
 /// A network file system may take a moment to show a new file. Opening its folder makes the client look again.
@@ -113,9 +117,8 @@ void agree_on_config(const Ranks& ranks, const RunConfig& config) {
 void agree_on_inputs(const Ranks& ranks, const ModelInputs& model, const DataSets& data) {
   constexpr std::string_view remedy = "Copy the same files to every host, or keep them on a shared file system";
   agree(ranks, "another model", remedy, [&] { return facts_of(model); });
-  agree(ranks, "other data", remedy, [&] {
-    return Facts{{"data.train", summary_of(data.train)}, {"data.validation", summary_of(data.validation)}};
-  });
+  Facts facts{{"data.train", summary_of(ranks, data.train)}, {"data.validation", summary_of(ranks, data.validation)}};
+  agree(ranks, "other data", remedy, [&] { return facts; });
 }
 
 void require_shared_output(const Ranks& ranks, const fs::path& output) {

@@ -18,7 +18,8 @@ struct Crowd {
 Crowd crowd_of(const RunConfig& config, bool validates, Range steps, int64_t present) {
   const CheckpointConfig& checkpoint = config.checkpoint;
   const int64_t best = validates && (config.train.eval_every || present > 0) ? 1 : 0;
-  const bool never = !checkpoint.every_steps && !checkpoint.every_seconds;
+  const bool saves_to_evaluate = config.privacy && config.train.eval_every;
+  const bool never = !checkpoint.every_steps && !checkpoint.every_seconds && !saves_to_evaluate;
   const auto multiples = [&](int64_t every) { return (steps.end - 1) / every - steps.begin / every; };
   int64_t saves = steps.size();
   if (never) saves = 1;  // if it is told to stop

@@ -143,14 +143,54 @@ ParamSource initial_weights(const ModelInputs& model, std::span<const ParamSpec>
   };
 }
 
-DataSets open_data(const DataConfig& config, ModelInputs& model, uint64_t seed, Splits splits) {
+DataSets open_data(const RunConfig& config, ModelInputs& model, Splits splits) {
   const Architecture& architecture = model.description.architecture;
   const auto tokenizer = [&] {
     if (!model.tokenizer) model.tokenizer = open_tokenizer(model.config, model.network);
     return *model.tokenizer;
   };
-  return open_data(config, {sequence_length(config, architecture.context), architecture.vocabulary, seed, tokenizer,
-                            splits == Splits::validation, model.network});
+  return open_data(config.data,
+                   {sequence_length(config.data, architecture.context), architecture.vocabulary, config.train.seed,
+                    tokenizer, splits == Splits::validation, model.network, config.privacy.has_value()});
+}
+
+void check_privacy(const RunConfig& config) {
+  if (!config.privacy) return;
+  if (config.train.precision == Precision::fp8) {
+    throw SettingError("train.precision",
+                       "is fp8, whose scales would let one record change the others' gradients, which privacy "
+                       "forbids; use bf16");
+  }
+  refuse_private_fraction(config.data);
+  if (lies_in(expand_home(config.data.cache), config.output)) {
+    throw SettingError("data.cache", "is {}, which would put the private records in the output folder; name another",
+                       config.data.cache);
+  }
+}
+
+void check_records(const RunConfig& config, const DataSets& data) {
+  if (!config.privacy) return;
+  const int64_t records = data.train->size();
+  if (records < 2) {
+    throw SettingError("data.train", "has one record, and privacy needs a crowd; give each record a row of its own");
+  }
+  if (const double delta = config.privacy->delta; delta * static_cast<double>(records) >= 1 - 1e-12) {
+    throw SettingError("privacy.delta",
+                       "is {}, at which a run could publish one of the {} records outright; use {:.0e} or less", delta,
+                       format_count(records), 0.1 / static_cast<double>(records));
+  }
+  if (config.train.batch_size > records) {
+    throw SettingError("train.batch_size", "is {}, but a private run has only {} records to draw; use that or less",
+                       *config.train.batch_size, records);
+  }
+}
+
+bool lies_in(const fs::path& path, const fs::path& folder) {
+  std::error_code ignored;
+  const auto whole = [&](const fs::path& of) {
+    return (fs::weakly_canonical(fs::absolute(of), ignored) / "").string();
+  };
+  return whole(path).starts_with(whole(folder));
 }
 
 void prepare_inputs(RunConfig config) {
@@ -161,11 +201,12 @@ void prepare_inputs(RunConfig config) {
                          {.freeze = config.train.freeze, .unfreeze = config.train.unfreeze, .lora = config.lora});
   };
   // What config.json alone can refute is refused before the weights are downloaded.
+  check_privacy(config);
   const ModelInputs outline = open_model(config.model, Fetch::description);
   decoder_of(outline);
   ModelInputs model = open_model(outline.config, Fetch::everything);
   initial_weights(model, decoder_of(model).parameters, config.train.seed);
-  open_data(config.data, model, config.train.seed, Splits::both);
+  check_records(config, open_data(config, model, Splits::both));
   if (model.config.revision != config.model.revision) {
     log::info("{} of {} is commit {}.", config.model.revision, config.model.path, model.config.revision);
   }

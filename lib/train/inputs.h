@@ -45,7 +45,15 @@ enum class Splits { both, validation };
 
 /// Builds the token cache if need be. A new model that was given no tokenizer gets the byte tokenizer if a row has
 /// text.
-DataSets open_data(const DataConfig& config, ModelInputs& model, uint64_t seed, Splits splits);
+DataSets open_data(const RunConfig& config, ModelInputs& model, Splits splits);
+
+/// Refuses settings that no private run can have, whatever its data.
+void check_privacy(const RunConfig& config);
+/// Refuses a private run's delta or batch size if it is too large for the number of records.
+void check_records(const RunConfig& config, const DataSets& data);
+
+/// Whether `path` is `folder` or below it. Neither need exist.
+bool lies_in(const fs::path& path, const fs::path& folder);
 
 /// Downloads, tokenizes and checks all that a run reads, with no device and no other rank.
 void prepare_inputs(RunConfig config);

@@ -8,8 +8,12 @@
 #include "checkpoint/history.h"
 #include "checkpoint/saver.h"
 #include "data/sampler.h"
+#include "privacy/accountant.h"
+#include "privacy/poisson.h"
+#include "train/budget.h"
 #include "train/narrator.h"
 #include "train/profiling.h"
+#include "train/results.h"
 
 namespace trainer {
 namespace {
@@ -20,6 +24,18 @@ double seconds_since(Clock::time_point start) { return std::chrono::duration<dou
 
 bool falls_on(int64_t step, const std::optional<int64_t>& every) { return every && step % *every == 0; }
 
+/// From a step, counted from 0, to the sequences that it takes on every rank. Collective.
+std::function<std::vector<int64_t>(int64_t)> batches_of(const Session& session, const Course& course) {
+  const int64_t size = session.data.train->size();
+  if (course.ledger) {
+    const std::string key = session.ranks.broadcast(PoissonSampler::fresh_key());
+    return std::bind_front(&PoissonSampler::batch, PoissonSampler(size, course.ledger->mechanism().rate, key));
+  }
+  const RunConfig& config = session.config;
+  return std::bind_front(&Sampler::batch,
+                         Sampler(size, session.recipe.batch_size, config.data.shuffle, config.train.seed));
+}
+
 class Loop {
  public:
   Loop(Session& session, const RunFolder& folder, const Course& course, Clock::time_point began)
@@ -28,7 +44,8 @@ class Loop {
         config_(session.config),
         folder_(folder),
         course_(course),
-        sampler_(session.data.train->size(), session.recipe.batch_size, config_.data.shuffle, config_.train.seed),
+        batch_(batches_of(session, course)),
+        ledger_(course.ledger),
         now_(course.checkpoint ? course.checkpoint->info() : CheckpointInfo{}),
         began_(began),
         narrator_(session, folder, course),
@@ -39,6 +56,10 @@ class Loop {
     now_.notes = course.record.notes;
     session.ranks.together([&] {
       if (!session.ranks.leads()) return;
+      if (ledger_) {
+        const int64_t last = ledger_->steps + course.last_step - now_.step;
+        epsilon_.emplace(ledger_->mechanism(), last, ledger_->delta);
+      }
       const auto history = read_history(folder.checkpoints());
       if (const ListedCheckpoint* best = best_of(history)) best_loss_ = *best->info.validation_loss;
     });
@@ -46,11 +67,11 @@ class Loop {
 
   /// Step k + 1 is queued before step k's result is read, so the device never waits for the host.
   CheckpointInfo run() {
-    if (now_.step == 0 && config_.train.eval_every) measure_validation_loss();
-    if (now_.step == course_.steps && !now_.validation_loss) evaluate();
+    if (now_.step == 0 && config_.train.eval_every) narrator_.evaluation(0, validation_loss());
+    if (now_.step == course_.last_step && !now_.validation_loss) tell(evaluate());
     last_save_ = Clock::now();
-    const int64_t profiled = session_.profiler ? std::min(now_.step + profiled_step, course_.steps) : 0;
-    for (int64_t step = now_.step + 1; step <= course_.steps; ++step) {
+    const int64_t profiled = session_.profiler ? std::min(now_.step + profiled_step, course_.last_step) : 0;
+    for (int64_t step = now_.step + 1; step <= course_.last_step; ++step) {
       if (step == profiled) {
         profile_step(*session_.profiler, session_.ranks, folder_.path(), step, [&] { queue(step); });
       } else {
@@ -58,10 +79,15 @@ class Loop {
       }
       finish_steps(1);
       saver_.poll();
-      const bool evaluates = step == course_.steps || falls_on(step, config_.train.eval_every);
-      const bool is_best = evaluates && evaluate();
-      const auto [stops, saves] = agree(step, is_best);
+      const bool evaluates = step == course_.last_step || falls_on(step, config_.train.eval_every);
+      const Verdict verdict = evaluates ? evaluate() : Verdict{};
+      if (evaluates && !ledger_) tell(verdict);
+      const auto [stops, saves] = agree(step, verdict.is_best, evaluates && ledger_);
       if (stops || saves) save();
+      if (evaluates && ledger_) {
+        pay();
+        tell(verdict);
+      }
       if (stops) break;
     }
     finish_steps(0);
@@ -70,6 +96,7 @@ class Loop {
     if (now_.skipped_steps > 0) {
       log::info("{} of {} steps overflowed fp16 and were skipped.", now_.skipped_steps, now_.step);
     }
+    note_ledger();
     return now_;
   }
 
@@ -79,11 +106,16 @@ class Loop {
     bool saves;
   };
 
+  struct Verdict {
+    std::optional<double> loss;
+    bool is_best = false;  ///< the lowest so far, which only the leader knows
+  };
+
   double rate(int64_t step) const { return learning_rate(config_.optimizer, step - 1, course_.steps); }
 
   void queue(int64_t step) {
     std::vector<Sequence> sequences;
-    for (const int64_t index : sampler_.batch(step - 1)) sequences.push_back(session_.data.train->sequence(index));
+    for (const int64_t index : batch_(step - 1)) sequences.push_back(session_.data.train->sequence(index));
     engine_.train(sequences, step - 1, rate(step));
   }
 
@@ -95,6 +127,11 @@ class Loop {
     ++now_.step;
     now_.state = result.state;
     now_.validation_loss.reset();
+    if (ledger_) {
+      ++ledger_->steps;
+      if (epsilon_) ledger_->epsilon = epsilon_->after(ledger_->steps);
+      return narrator_.private_step(now_.step, rate(now_.step), ledger_->epsilon);
+    }
     narrator_.step(now_.step, rate(now_.step), result);
     if (result.state.skipped != 0) note_skipped(result);
   }
@@ -121,35 +158,36 @@ class Loop {
     throw Error("{}", reason);
   }
 
-  std::optional<double> measure_validation_loss() {
-    if (!session_.data.validation && config_.report.prompts.empty()) return {};
+  std::optional<double> validation_loss() {
     finish_steps(0);
-    std::optional<double> loss;
-    if (session_.data.validation) loss = session_.evaluate(*session_.data.validation).loss;
-    narrator_.evaluation(now_.step, loss);
-    return loss;
+    if (!session_.data.validation) return {};
+    return session_.evaluate(*session_.data.validation).loss;
   }
 
-  /// Whether this is the lowest loss so far, which only the leader knows.
-  bool evaluate() {
-    const std::optional<double> loss = measure_validation_loss();
-    if (!loss) return false;
-    if (!std::isfinite(*loss)) {
-      give_up(
-          std::format("step {} has validation loss {}; lower optimizer.lr, or add optimizer.warmup", now_.step, *loss));
-    }
+  Verdict evaluate() {
+    const std::optional<double> loss = validation_loss();
+    if (!loss || !std::isfinite(*loss)) return {loss};
     now_.validation_loss = loss;
-    if (!session_.ranks.leads()) return false;
-    return *loss < std::exchange(best_loss_, std::min(best_loss_, *loss));
+    return {loss, session_.ranks.leads() && *loss < std::exchange(best_loss_, std::min(best_loss_, *loss))};
   }
 
-  /// Signals and clocks differ between ranks, so what any of them wants, all do.
-  Decision agree(int64_t step, bool is_best) const {
+  void tell(const Verdict& verdict) {
+    const std::optional<double>& loss = verdict.loss;
+    narrator_.evaluation(now_.step, loss);
+    if (!loss || std::isfinite(*loss)) return;
+    give_up(
+        std::format("step {} has validation loss {}; lower optimizer.lr, or add optimizer.warmup", now_.step, *loss));
+  }
+
+  /// Signals and clocks differ between ranks, so what any of them wants, all do. A private run saves before it tells of
+  /// an evaluation, since the steps up to there must be paid for even if they are lost.
+  Decision agree(int64_t step, bool is_best, bool pays) const {
     const CheckpointConfig& checkpoint = config_.checkpoint;
     const bool stops = stop_signals::received() || seconds_since(began_) >= config_.train.time_limit.value_or(INFINITY);
-    const bool is_due = step == course_.steps || is_best || falls_on(step, checkpoint.every_steps) ||
+    const bool is_due = step == course_.last_step || is_best || falls_on(step, checkpoint.every_steps) ||
                         (!saver_.is_busy() && seconds_since(last_save_) >= checkpoint.every_seconds.value_or(INFINITY));
-    const bool saves = is_due && (checkpoint.every_steps || checkpoint.every_seconds);
+    const bool saves =
+        (is_due && (checkpoint.every_steps || checkpoint.every_seconds)) || (pays && step < course_.last_step);
     const std::vector<int64_t> votes = session_.ranks.largest({stops ? 1 : 0, saves ? 1 : 0});
     return {votes[0] != 0, votes[1] != 0};
   }
@@ -157,14 +195,31 @@ class Loop {
   void save() {
     finish_steps(0);
     engine_.drain();
+    // The checkpoint before may still be reading the notes.
+    saver_.finish();
+    note_ledger();
     saver_.start(now_);
     last_save_ = Clock::now();
   }
 
-  /// No checkpoint may outlast the metrics of its steps.
+  void note_ledger() {
+    if (!ledger_) return;
+    now_.notes[ledger_note] = ledger_->to_json();
+    now_.notes[privacy_statement_note] = ledger_->statement();
+  }
+
+  /// Makes the cost of the steps so far durable, before anything that depends on them is told or exported.
+  void pay() {
+    saver_.finish();
+    folder_.on_leader([&] { folder_.write_ledger(ledger_->to_json()); });
+  }
+
+  /// No checkpoint may outlast the metrics of its steps, or appear before they are paid for. A kill between the payment
+  /// and the checkpoint loses steps, so the payment comes last.
   void before_commit() const {
     folder_.check_lock();
     narrator_.sync();
+    if (course_.ledger) folder_.write_ledger(now_.notes.at(ledger_note));
   }
 
   Session& session_;
@@ -172,8 +227,10 @@ class Loop {
   const RunConfig& config_;
   const RunFolder& folder_;
   const Course& course_;
-  Sampler sampler_;
-  CheckpointInfo now_;  ///< after the last finished step
+  std::function<std::vector<int64_t>(int64_t)> batch_;
+  std::optional<Ledger> ledger_;           ///< of a private run, up to the last finished step
+  std::optional<RunningEpsilon> epsilon_;  ///< on its leader
+  CheckpointInfo now_;                     ///< after the last finished step
   double best_loss_ = INFINITY;
   Clock::time_point began_, last_save_;
   Narrator narrator_;

@@ -110,7 +110,7 @@ Measurement too_large(Session& session, const RunConfig& requested, const std::s
 
 void fill_caches(const RunConfig& config, const Trial& trial) {
   ModelInputs model = open_model(config.model, Fetch::everything);
-  if (!trial.made_up_data && !config.privacy) open_data(config.data, model, config.train.seed, Splits::both);
+  if (!trial.made_up_data && !config.privacy) open_data(config, model, Splits::both);
 }
 
 Measurement measure(Session& session, Trial trial) {

@@ -75,7 +75,7 @@ Narrator::Narrator(Session& session, const RunFolder& folder, const Course& cour
     : session_(session), folder_(folder), completer_(session) {
   session.ranks.together([&] {
     if (!session.ranks.leads()) return;
-    outlets_ = std::make_unique<Outlets>(session.config, folder.metrics(), facts_of(session, course.steps),
+    outlets_ = std::make_unique<Outlets>(session.config, folder.metrics(), facts_of(session, course.last_step),
                                          course.steps_done());
   });
 }

@@ -26,6 +26,7 @@ Hardware this_machine(std::optional<DeviceKind> kind, int ranks) {
 }  // namespace
 
 std::string describe_plan(RunConfig config, const PlanRequest& request) {
+  check_privacy(config);
   const Hardware hardware = request.device.empty() ? this_machine(config.device, request.ranks)
                                                    : named_hardware(request.device, request.ranks);
   const ModelInputs model = open_model(config.model, Fetch::description);

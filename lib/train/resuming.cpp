@@ -4,6 +4,8 @@
 
 #include "base/log.h"
 #include "data/sampler.h"
+#include "data/token_cache.h"
+#include "train/budget.h"
 #include "train/results.h"
 
 namespace trainer {
@@ -31,10 +33,8 @@ void refuse_to_move_inputs(const RunConfig& config, const RunFolder& folder) {
   for (const auto& paths : {config.data.train, config.data.validation}) {
     needed.insert(needed.end(), paths.begin(), paths.end());
   }
-  const std::string inside = fs::canonical(folder.path()) / "";
   for (const std::string& path : needed) {
-    std::error_code ignored;
-    if (path.empty() || !(fs::weakly_canonical(expand_home(path), ignored) / "").string().starts_with(inside)) continue;
+    if (path.empty() || !lies_in(expand_home(path), folder.path())) continue;
     throw SettingError("output", "is {}, which --restart would move, but the run needs {} in it; choose another output",
                        folder.path().string(), path);
   }
@@ -87,6 +87,65 @@ void find_checkpoint(Course& course, const Session& session, const RunFolder& fo
   announce_resume(course, session.config.optimizer);
 }
 
+/// A private run's record has only their number, so the token cache remembers the rest.
+void refuse_other_records(const Session& session, const RunFolder& folder) {
+  folder.on_leader([&] {
+    const fs::path file = fingerprint_file(session.config.data, folder.path());
+    if (!fs::exists(file)) {
+      return log::warning("The token cache does not know this run, so a change in its records would go unnoticed.");
+    }
+    if (read_text(file) == session.data.train->fingerprint()) return;
+    refuse_if_any({std::format("the tokens of data.train have changed, according to {}", file.string())}, folder);
+  });
+}
+
+[[noreturn]] void refuse_to_overspend(const Session& session, const Ledger& ledger, std::string_view consequence) {
+  throw SettingError("privacy.epsilon",
+                     "is {}, which this run's {} steps have spent, so {}. A new run, with another output or "
+                     "--restart, adds its own epsilon to that",
+                     *session.config.privacy->epsilon, ledger.steps, consequence);
+}
+
+/// Whether the earlier run has a result, and no budget is left to go on from it.
+bool has_spent_all(const Course& course, const Session& session, const EarlierRun& earlier) {
+  if (!course.ledger || !earlier.result_step || affordable_steps(session, *course.ledger, 1) > 0) return false;
+  if (course.steps <= std::stoll(earlier.record.note("steps"))) return true;
+  refuse_to_overspend(session, *course.ledger, "it cannot take more");
+}
+
+void take_up(Course& course, const Session& session, const RunFolder& folder, const EarlierRun& earlier) {
+  if (earlier.result_step >= course.steps || has_spent_all(course, session, earlier)) {
+    course.finished_at = earlier.result_step;
+    return;
+  }
+  if (course.ledger && folder.lacks_ledger()) {
+    throw InputError("{} is missing, so what the run has spent is unknown; put it back, or add --restart",
+                     folder.ledger().string());
+  }
+  find_checkpoint(course, session, folder, earlier);
+}
+
+/// Ends the course where the budget does, and makes durable what a resume will need to know.
+void keep_to_budget(Course& course, const Session& session, const RunFolder& folder) {
+  const Ledger& ledger = *course.ledger;
+  const int64_t done = course.steps_done();
+  course.last_step = done + affordable_steps(session, ledger, course.steps - done);
+  if (course.last_step == 0)
+    refuse_to_overspend(session, ledger, "it cannot start over now that no checkpoint is left");
+  if (ledger.steps > done) {
+    log::warning("{} steps that were released before are lost, and still count against the budget.",
+                 ledger.steps - done);
+  }
+  if (course.last_step < course.steps) {
+    log::warning("privacy.epsilon ends the run at step {} of {}.", course.last_step, course.steps);
+  }
+  folder.on_leader([&] {
+    announce_privacy(ledger, course.last_step - done);
+    write_atomically(fingerprint_file(session.config.data, folder.path()), session.data.train->fingerprint());
+    folder.write_ledger(ledger.to_json());
+  });
+}
+
 }  // namespace
 
 Course set_course(Session& session, RunFolder& folder, Rerun rerun) {
@@ -98,22 +157,23 @@ Course set_course(Session& session, RunFolder& folder, Rerun rerun) {
   } else {
     session.prepare(Splits::both);
   }
-  Course course{.steps = count_steps(session)};
-  course.record = record_of(session, requested, course.steps);
+  const int64_t steps = count_steps(session);
+  if (session.config.privacy) settle_noise(session, steps);
+  Course course{record_of(session, requested, steps), steps, steps};
 
   earlier = folder.claim();
-  if (!earlier) return course;
-  if (rerun == Rerun::restart) {
+  std::optional<Ledger> found = find_ledger(session, folder);
+  if (rerun == Rerun::restart && (earlier || (found && found->steps > 0))) {
     session.ranks.together([&] { refuse_to_move_inputs(session.config, folder); });
     folder.move_aside();
-    return course;
+    earlier.reset();
+    if (found) found = carried_over(*found);
   }
-  refuse_if_any(record_differences(earlier->record, course.record), folder);
-  if (earlier->result_step >= course.steps) {
-    course.finished_at = earlier->result_step;
-  } else {
-    find_checkpoint(course, session, folder, *earlier);
-  }
+  if (earlier) refuse_if_any(record_differences(earlier->record, course.record), folder);
+  if (earlier && session.config.privacy) refuse_other_records(session, folder);
+  course.ledger = open_ledger(session, folder, found);
+  if (earlier) take_up(course, session, folder, *earlier);
+  if (course.ledger && !course.finished_at) keep_to_budget(course, session, folder);
   return course;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "privacy/ledger.h"
 #include "train/run_folder.h"
 
 /// Decides what a run does about what its output folder holds. Every function is collective.
@@ -10,9 +11,11 @@ enum class Rerun { resume, restart };
 
 struct Course {
   RunRecord record;
-  int64_t steps = 0;                     ///< of the whole run
+  int64_t steps = 0;                     ///< of the whole run, as configured; the learning rate follows them
+  int64_t last_step = 0;                 ///< `steps`, unless the privacy budget runs out before
   std::optional<int64_t> finished_at;    ///< if the folder holds the result of that many steps already, or more
   std::optional<Checkpoint> checkpoint;  ///< to go on from
+  std::optional<Ledger> ledger;          ///< of a private run, before the steps that remain
 
   int64_t steps_done() const { return checkpoint ? checkpoint->info().step : 0; }
 };

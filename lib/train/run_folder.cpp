@@ -17,6 +17,7 @@ using Json = nlohmann::ordered_json;
 constexpr const char* record_name = "run.json";
 constexpr const char* config_name = "config.yaml";
 constexpr const char* metrics_name = "metrics.jsonl";
+constexpr const char* ledger_name = "privacy.json";
 constexpr const char* checkpoints_name = "checkpoints";
 constexpr std::array result_names{"model", "adapter"};
 
@@ -129,6 +130,7 @@ RunFolder::RunFolder(const RunConfig& config, Ranks ranks) : path_(config.output
 
 fs::path RunFolder::checkpoints() const { return path_ / checkpoints_name; }
 fs::path RunFolder::metrics() const { return path_ / metrics_name; }
+fs::path RunFolder::ledger() const { return path_ / ledger_name; }
 
 void RunFolder::on_leader(const std::function<void()>& work) const {
   ranks_.together([&] {
@@ -162,7 +164,7 @@ void RunFolder::lock() {
   if (!read_record(path_)) refuse_foreign_files(path_);
   lock_.emplace(path_);
   refuse_foreign_files(path_);
-  remove_partials(path_, {"model.", "adapter.", record_name, config_name, page_name});
+  remove_partials(path_, {"model.", "adapter.", record_name, config_name, page_name, ledger_name});
   remove_partials(path_ / report_folder_name, {facts_name});
   remove_partials(checkpoints(), {"step-"});
 }
@@ -233,6 +235,15 @@ void RunFolder::keep_last_checkpoint() const {
 
 void RunFolder::check_lock() const {
   if (lock_) lock_->check();
+}
+
+void RunFolder::write_ledger(const std::string& text) const {
+  check_lock();
+  write_atomically(ledger(), text);
+}
+
+bool RunFolder::lacks_ledger() const {
+  return !ask_leader([&] { return read_record(path_) && !fs::exists(ledger()) ? "yes" : ""; }).empty();
 }
 
 }  // namespace trainer

@@ -24,6 +24,8 @@ class RunFolder {
   const fs::path& path() const { return path_; }
   fs::path checkpoints() const;
   fs::path metrics() const;
+  /// A private run's.
+  fs::path ledger() const;
 
   bool exists() const;
   /// Makes and locks the folder, unless this job has done so, and clears away what a killed job left half written.
@@ -44,9 +46,15 @@ class RunFolder {
   /// Throws if another job has taken the folder over. Not collective, and any thread may call it.
   void check_lock() const;
 
- private:
+  /// Replaces the ledger, durably. On the leader only, from any thread.
+  void write_ledger(const std::string& text) const;
+  /// Whether a run began here, and yet there is no ledger.
+  bool lacks_ledger() const;
+
   void on_leader(const std::function<void()>& work) const;
   std::string ask_leader(const std::function<std::string()>& question) const;
+
+ private:
   void lock();
 
   fs::path path_;

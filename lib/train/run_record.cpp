@@ -62,9 +62,10 @@ std::string model_fingerprint(const ModelInputs& model, const Ranks& ranks) {
 }
 
 RunRecord record_of(const Session& session, const RunConfig& requested, int64_t steps) {
+  const Dataset& train = *session.data.train;
   return {to_yaml(session.config),
           {{"model", model_fingerprint(session.model, session.ranks)},
-           {"data.train", session.data.train->fingerprint()},
+           {"data.train", train.is_private() ? std::format("{} records", train.size()) : train.fingerprint()},
            {"data.validation", session.data.validation ? session.data.validation->fingerprint() : ""},
            {"steps", std::to_string(steps)},
            {"ranks", std::to_string(session.ranks.size())},
@@ -75,6 +76,9 @@ void adopt_experiment(RunConfig& config, const RunRecord& record) {
   const RunConfig recorded = record.parsed_config();
   if (!config.train.batch_size) config.train.batch_size = recorded.train.batch_size;
   if (!config.train.precision) config.train.precision = recorded.train.precision;
+  if (config.privacy && recorded.privacy && !config.privacy->noise_multiplier) {
+    config.privacy->noise_multiplier = recorded.privacy->noise_multiplier;
+  }
   if (config.model.path == recorded.model.path && config.model.revision == requested_config(record).model.revision) {
     config.model.revision = recorded.model.revision;
   }

@@ -23,7 +23,7 @@ RunRecord record_of(const Session& session, const RunConfig& requested, int64_t 
 /// Collective. A record has it as the note "model".
 std::string model_fingerprint(const ModelInputs& model, const Ranks& ranks);
 
-/// Gives `config` the recorded batch size, precision and hub commit, where it leaves them open.
+/// Gives `config` the recorded batch size, precision, noise multiplier and hub commit, where it leaves them open.
 void adopt_experiment(RunConfig& config, const RunRecord& record);
 
 /// Gives `config` the recorded layout if it asks for the same as then, on as many ranks: another would round otherwise.

@@ -45,6 +45,7 @@ void Session::open_hardware() {
 }
 
 void Session::prepare(Splits splits) {
+  if (splits == Splits::both) ranks.together([&] { check_privacy(config); });
   open_hardware();
   // The shape of the run is checked before anything large is downloaded or tokenized.
   ranks.together([&] {
@@ -58,11 +59,14 @@ void Session::prepare(Splits splits) {
   config.model.revision = ranks.broadcast(model.config.revision);
   once_per_cache(ranks, on_host, [&] {
     model = open_model(config.model, Fetch::everything, on_host.leads() ? Network::allowed : Network::cache_only);
-    data = open_data(config.data, model, config.train.seed, splits);
+    data = open_data(config, model, splits);
   });
   agree_on_inputs(ranks, model, data);
   settle(splits == Splits::both);
-  if (splits == Splits::both) remark_on_tuning(model, parameters());
+  if (splits == Splits::validation) return;
+  // Only now is a default batch size known.
+  check_records(config, data);
+  remark_on_tuning(model, parameters());
 }
 
 void Session::settle(bool trains) {

@@ -47,8 +47,8 @@ void log_summary(Session& session, int64_t steps) {
     log::info("model.dropout ({}) replaces the dropout rates of config.json.", config.model.dropout);
   }
   log_parameters(session);
-  log::info("Steps: {}, each of {} sequences of up to {} tokens", format_count(steps), session.recipe.batch_size,
-            session.recipe.sequence_length);
+  log::info("Steps: {}, each of {} {} of up to {} tokens", format_count(steps), session.recipe.batch_size,
+            config.privacy ? "records on average," : "sequences", session.recipe.sequence_length);
   const Plan plan{config, session.layout, session.forecast, true};
   log::info("{}", summary_text(plan, session.recipe, session.hardware));
 }
@@ -72,7 +72,7 @@ Outcome train(Session& session, Rerun rerun) {
               result_name(session.config), result.string());
     return Outcome::finished;
   }
-  check_disk_space(session, folder, {course.steps_done(), course.steps});
+  check_disk_space(session, folder, {course.steps_done(), course.last_step});
 
   ParamSource initial;
   session.ranks.together(
@@ -83,19 +83,19 @@ Outcome train(Session& session, Rerun rerun) {
     session.start(initial);
   }
   // Offloading has now claimed its space, perhaps on the same disk.
-  if (session.config.memory.offload_path) check_disk_space(session, folder, {course.steps_done(), course.steps});
-  log_summary(session, course.steps);
+  if (session.config.memory.offload_path) check_disk_space(session, folder, {course.steps_done(), course.last_step});
+  log_summary(session, course.last_step);
   stop_signals::defer();
   folder.begin(course.record);
 
   const CheckpointInfo reached = run_steps(session, folder, course, began);
-  if (reached.step < course.steps) {
+  if (reached.step < course.last_step) {
     log::info("Stopped at step {} of {}, with a checkpoint in {}. Run the same command again to go on.", reached.step,
-              course.steps, folder.checkpoints().string());
+              course.last_step, folder.checkpoints().string());
     return Outcome::stopped_early;
   }
   folder.keep_last_checkpoint();
-  folder.expect_result(course.record, course.steps);
+  folder.expect_result(course.record, course.last_step);
   export_result(session, result, initial, reached);
   if (!session.config.privacy) log_memory(session);
   announce_result(session, result);

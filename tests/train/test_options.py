@@ -13,6 +13,7 @@ NEW = "model={path: null, family: neox, layers: 1, hidden: 32, heads: 2}"
 LLAMA = "model={path: null, family: llama, layers: 1, hidden: 32, heads: 2}"
 PROMPT = 'data={prompt: "{title}", completion: "{text}"}'
 CHAT = "data={chat: chatml, sequence_length: 160}"
+TEXT = "data.train=lines.txt"
 SGD = "optimizer.name=sgd"
 FROZEN = "train.freeze=[transformer.h.*]"
 LORA = "lora.rank=2"
@@ -63,6 +64,7 @@ CHANGES = {
         "model.parallel_residual": "false",
     },
     LLAMA: {"model.kv_heads": 1},
+    TEXT: {"data.split_text": "lines"},
     PROMPT: {"data.prompt": '"{title}:"'},
     CHAT: {"data.messages_field": "other_messages"}
     | {f"data.{role}_template": '"<{content}>"' for role in ("system", "user", "assistant", "tool")},
@@ -85,6 +87,7 @@ def losses(tmp_path_factory):
         row = {"title": name, "messages": turns, "other_messages": turns[1:]}
         rows = (json.dumps(row | {"text": f"{name} has {7**i}"}) + "\n" for i in range(12))
         (folder / f"{name}.jsonl").write_text("".join(rows))
+    (folder / "lines.txt").write_text("one line\nand another\n" * 4)
     (folder / "merges").mkdir()
     (folder / "merges/merges.txt").write_text("b a\n")
     (folder / "merges/vocab.json").write_text(json.dumps(small_vocabulary()))
