@@ -76,8 +76,9 @@ double least_noise(double rate, int64_t steps, double epsilon, double delta) {
     if (high > 1e15) throw InputError("no noise reaches epsilon {} at delta {}; raise one of them", epsilon, delta);
   }
   double low = six_digits(high / (high > 1 ? 4 : 2));
-  for (; suffices(low); low = six_digits(low / 2)) {
+  while (suffices(low)) {
     high = low;
+    low = six_digits(low / 2);
     // A record that is drawn with a probability below delta needs no noise at all.
     if (high < 1e-9) return high;
   }

@@ -30,7 +30,7 @@ double epsilon_in(const Json& json) {
 
 std::string format_epsilon(double epsilon) {
   if (epsilon == 0 || !std::isfinite(epsilon)) return std::format("{}", epsilon);
-  const std::string nearest = std::format("{:.4g}", epsilon);
+  std::string nearest = std::format("{:.4g}", epsilon);
   if (std::stod(nearest) >= epsilon) return nearest;
   return std::format("{:.4g}", std::stod(nearest) + std::pow(10, std::floor(std::log10(epsilon)) - 3));
 }
