@@ -15,6 +15,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 void prepare_without_data(Session& session) {
+  session.ranks.together([&] { check_privacy(session.config); });
   // The noise for a budget depends on the number of records, and its size does not change what a step costs.
   if (std::optional<PrivacyConfig>& privacy = session.config.privacy) {
     privacy->noise_multiplier = privacy->noise_multiplier.value_or(1);
