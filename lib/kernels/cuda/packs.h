@@ -72,8 +72,6 @@ TRAINER_HD Value abs(Value a) { return by_lane([&](int i) { return fabsf(a.lane[
 TRAINER_HD Value max(Value a, Value b) { return by_lane([&](int i) { return fmaxf(a.lane[i], b.lane[i]); }); }
 TRAINER_HD Value sqrt(Value a) { return by_lane([&](int i) { return sqrtf(a.lane[i]); }); }
 TRAINER_HD Value exp(Value a) { return by_lane([&](int i) { return expf(a.lane[i]); }); }
-TRAINER_HD Value ln(Value a) { return by_lane([&](int i) { return logf(a.lane[i]); }); }
-TRAINER_HD Value sin(Value a) { return by_lane([&](int i) { return sinf(a.lane[i]); }); }
 TRAINER_HD float first_lane(Value a) { return a.lane[0]; }
 TRAINER_HD Value select(Mask mask, Value yes, Value no) {
   return by_lane([&](int i) { return mask.lane[i] ? yes.lane[i] : no.lane[i]; });
@@ -93,6 +91,15 @@ TRAINER_HD Bits bits_of(Value a) { return by_lane([&](int i) { return same_bits<
 TRAINER_HD Value from_bits(Bits a) { return by_lane([&](int i) { return same_bits<float>(a.lane[i]); }); }
 // clang-format on
 
+/// A cursor whose values are plain scalars. It reads and writes only fp32.
+struct OneColumn {
+  int64_t col;
+
+  TRAINER_HD uint32_t columns() const { return static_cast<uint32_t>(col); }
+  TRAINER_HD float load(op::Line line) const { return reinterpret_cast<const float*>(line.data)[col]; }
+  TRAINER_HD void store(op::Line line, float value) const { reinterpret_cast<float*>(line.data)[col] = value; }
+};
+
 /// `count` columns from `col` on. Eight aligned ones move in wide accesses; any others one by one.
 struct Cursor {
   using Value = cuda::Value;
@@ -108,10 +115,9 @@ struct Cursor {
     return by_lane([&](int i) { return static_cast<uint32_t>(col + i); });
   }
 
-  /// A cursor of one column stores only its first lane, so the compiler drops the work on the others.
   template <class Visit>
   TRAINER_HD void sparing_registers(Visit visit) const {
-    for (int i = 0; i < count; ++i) visit(Cursor{col + i, 1});
+    for (int i = 0; i < count; ++i) visit(OneColumn{col + i});
   }
 
   TRAINER_HD Value load(op::Line line) const {

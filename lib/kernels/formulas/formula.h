@@ -12,7 +12,7 @@
 ///   at.load(line), at.store(line, value)            values of any floating-point type, as a vector of fp32
 ///   at.load_bits(line), at.store_bits(line, bits)   8- or 16-bit words, as a vector of uint32
 ///   at.col, at.columns()                            the first column, and each lane's column as a vector of uint32
-///   at.sparing_registers(f)                         f(at), or on a GPU f for one lane after another
+///   at.sparing_registers(f)                         f(at), or on a GPU f for one column after another; fp32 only
 /// Vectors have arithmetic and comparisons, mix with scalars, and offer exp, ln, sin, sqrt, abs, max, select, bits_of,
 /// from_bits.
 namespace trainer::op {
@@ -82,6 +82,10 @@ TRAINER_HD Bits hashed(Bits index, uint64_t key) {
   hash = (hash ^ (hash >> 13)) * 0xC2B2AE35U;
   return hash ^ (hash >> 16);
 }
+
+// For cursors of one column.
+TRAINER_HD float from_bits(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+TRAINER_HD float ln(float x) { return logf(x); }
 
 /// The upper 23 bits, as a fraction in [0, 1).
 template <class Bits>

@@ -61,9 +61,10 @@ struct AddNoise : Map {
   Extent extent() const { return {tiles.rows, line_size}; }
   template <class Cursor>
   TRAINER_HD void apply(int64_t tile, const Cursor& columns) const {
-    columns.sparing_registers([&](const Cursor& at) {
+    columns.sparing_registers([&](const auto& at) {
       const auto counter = at.columns() + static_cast<uint32_t>((first_tile + tile) * line_size);
       chacha20(stream, counter, [&](int pair, auto high, auto middle, auto low, auto turn) {
+        using std::abs, std::sin, std::sqrt;
         constexpr float step = 0x1p-23F;
         constexpr float pi = 3.14159265F;
         const auto uniform =
