@@ -93,24 +93,25 @@ Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int6
 
   Packer packer(memory);
   Batch batch{.tokens = std::ssize(ids), .share = share, .decoding = decoding};
-  batch.by_id = packer.put_grouped(ids);
+  // What varies in length with the tokens comes last, so the rest keeps its addresses and its kernels can be replayed.
   batch.by_position = packer.put_grouped(positions);
-  batch.ids = batch.by_id.indices;
   batch.positions = batch.by_position.indices;
   batch.serials = packer.put(serials);
   batch.sequences = packer.put_boundaries(starts);
   starts.back() += past;
   batch.keys = packer.put_boundaries(starts);
-  batch.scored = packer.put(scored);
-  batch.targets = packer.put(targets);
-  batch.scored_serials = packer.put(scored_serials);
-  batch.score_of_row = packer.put(score_of_row);
   Words own = own_rows(share, batch.tokens);
   batch.records = packer.put_boundaries(records);
   batch.own_records = packer.put_boundaries(records, own);
   batch.scored_records = packer.put_boundaries(records, scored);
   for (int32_t& row : own) row = serials[row];
   batch.own_serials = packer.put(own);
+  batch.scored = packer.put(scored);
+  batch.targets = packer.put(targets);
+  batch.scored_serials = packer.put(scored_serials);
+  batch.score_of_row = packer.put(score_of_row);
+  batch.by_id = packer.put_grouped(ids);
+  batch.ids = batch.by_id.indices;
   return batch;
 }
 
