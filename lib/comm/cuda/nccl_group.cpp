@@ -2,6 +2,7 @@
 
 #include <nccl.h>
 
+#include <cstdlib>
 #include <cstring>
 
 #include "base/error.h"
@@ -76,6 +77,11 @@ class NcclGroup : public Group {
 
 }  // namespace
 
-std::unique_ptr<Group> open_nccl_group(const Ranks& ranks) { return std::make_unique<NcclGroup>(ranks); }
+std::unique_ptr<Group> open_nccl_group(const Ranks& ranks) {
+  // Groups on different streams run side by side, which can deadlock if two GPUs start them in opposite orders. With
+  // this they start in the order in which they were queued, on which all ranks agree.
+  setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*replace=*/0);
+  return std::make_unique<NcclGroup>(ranks);
+}
 
 }  // namespace trainer
