@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/cuda/CUDAGraph.h>
+#include <c10/core/AllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
@@ -169,6 +170,9 @@ class CudaDevice : public Device {
     check_cuda(cudaGetDeviceProperties(&properties_, gpu), "query the GPU");
     // LibTorch starts its allocator with the first tensor that it owns, but cuBLAS's workspace is needed before that.
     at::globalContext().lazyInitDevice(at::kCUDA);
+    // This undoes the environment's max_split_size_mb, under which LibTorch would not cut temporaries from the reserved
+    // block, and on a full card would free blocks whose addresses graphs hold.
+    c10::CachingAllocator::AcceleratorAllocatorConfig::instance().parseArgs("");
     for (size_t i = 0; i < streams_.size(); ++i) {
       const auto lane = static_cast<Lane>(i);
       streams_[i] = std::make_unique<CudaStream>(gpu, lane == Lane::transfer || lane == Lane::exchange, failure_);
