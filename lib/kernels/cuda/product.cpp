@@ -1,6 +1,7 @@
 // cuBLAS is column-major, where our matrices read as their transposes: it computes out' = right' * left'.
 
 #include <ATen/cuda/CUDAContextLight.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 #include <cublasLt.h>
 #include <cublas_v2.h>
@@ -27,9 +28,9 @@ void check(cublasStatus_t status, const Product& p) {
               p.right.cols(), name_of(p.left.matrix.type), cublasGetStatusString(status));
 }
 
-/// A product of fp8 factors. Its descriptors lie on the stack, and its workspace is the one that LibTorch keeps for the
-/// stream, so nothing is allocated or awaited, and a graph can capture it. Fast accumulation stays off: it leaves sums
-/// in the tensor cores' own format, which is shorter than fp32.
+/// A product of fp8 factors. Its descriptors lie on the stack, and its workspace is a temporary from LibTorch's cache,
+/// so nothing is awaited, and a graph can capture it. Fast accumulation stays off: it leaves sums in the tensor cores'
+/// own format, which is shorter than fp32.
 class ScaledProduct {
  public:
   explicit ScaledProduct(const Product& product) : product_(product) {
@@ -46,13 +47,17 @@ class ScaledProduct {
   void run() {
     const Product& p = product_;
     const float kept = p.accumulate ? 1.0F : 0.0F;
+    const c10::DataPtr workspace = c10::cuda::CUDACachingAllocator::get()->allocate(workspace_bytes);
     check(cublasLtMatmul(handle_, &operation_, &p.scale, p.right.matrix.data, &a_, p.left.matrix.data, &b_, &kept,
-                         p.out.data, &out_, p.out.data, &out_, &algorithm(), at::cuda::getCUDABlasLtWorkspace(),
-                         workspace_bytes_, c10::cuda::getCurrentCUDAStream()),
+                         p.out.data, &out_, p.out.data, &out_, &algorithm(), workspace.get(), workspace_bytes,
+                         c10::cuda::getCurrentCUDAStream()),
           p);
   }
 
  private:
+  /// What NVIDIA recommends for Hopper. LibTorch's own workspace for cuBLASLt may be as small as 1 MiB.
+  static constexpr uint64_t workspace_bytes = uint64_t{32} << 20;
+
   template <class T>
   void set(cublasLtMatmulDescAttributes_t attribute, const T& value) {
     check(cublasLtMatmulDescSetAttribute(&operation_, attribute, &value, sizeof(T)), product_);
@@ -76,7 +81,7 @@ class ScaledProduct {
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
       check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value), p);
     };
-    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes_);
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
     // A sum that is split over blocks is then joined in fp32 and in a fixed order, as recomputation needs.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     for (const auto matrix : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
@@ -93,7 +98,6 @@ class ScaledProduct {
 
   const Product& product_;
   cublasLtHandle_t handle_ = at::cuda::getCurrentCUDABlasLtHandle();
-  uint64_t workspace_bytes_ = at::cuda::getCUDABlasLtWorkspaceSize();
   cublasLtMatmulDescOpaque_t operation_{};
   cublasLtMatrixLayoutOpaque_t a_{}, b_{}, out_{};
 };
