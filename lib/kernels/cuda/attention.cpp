@@ -35,8 +35,11 @@ at::Tensor heads_of(const Tensor& tensor, const Attention& a) { return view(tens
 at::Tensor starts_of(const Boundaries& boundaries) { return view(boundaries.on_device).select(0, 0); }
 
 bool flash_serves(const Attention& a) {
-  return a.q.type != DType::fp32 && a.head_size % head_alignment == 0 && a.head_size <= 256 &&
-         at::cuda::getCurrentDeviceProperties()->major >= 8;
+  const cudaDeviceProp& gpu = *at::cuda::getCurrentDeviceProperties();
+  // LibTorch itself does not train these head sizes with flash on the cards that have less shared memory.
+  const bool is_small_card = (gpu.major == 8 && gpu.minor >= 6) || gpu.major == 12;
+  if (is_small_card && a.head_size > 192 && a.head_size <= 224) return false;
+  return a.q.type != DType::fp32 && a.head_size % head_alignment == 0 && a.head_size <= 256 && gpu.major >= 8;
 }
 
 /// LibTorch's copy moves one element at a time between tensors with gaps, where ours moves 16 bytes.
