@@ -61,8 +61,11 @@ class Profiler::Tap : public Forwarder {
     if (!log_->is_timing) return queue();
     const std::string name = item.name();
     const Event begin = behind_.stamp();
-    behind_.annotate(name, queue);
-    log_->stamps.emplace_back(begin, behind_.stamp());
+    // A replaying stream holds a kernel back until the stamp, so that belongs within the range.
+    behind_.annotate(name, [&] {
+      queue();
+      log_->stamps.emplace_back(begin, behind_.stamp());
+    });
     log_->profile.spans.push_back({lane_, item.kind, name, item.effort, log_->instruction});
   }
 
