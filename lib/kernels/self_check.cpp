@@ -159,7 +159,7 @@ void cross_entropy(Bench& b) {
   const Tensor joined = b.floats(b.rows, 2);
   b.kernels.run(op::SummarizeLogits{{}, logits, summaries.reshaped(b.rows, 2)});
   b.kernels.run(op::JoinSummaries{{}, summaries, joined});
-  b.kernels.run(op::CrossEntropyBackward{{}, logits, joined, 0.5F, &b.floats(1, 1, 1).at<float>(0, 0)});
+  b.kernels.run(op::CrossEntropyBackward{{}, logits, joined, b.matrix(), 0.5F, &b.floats(1, 1, 1).at<float>(0, 0)});
 }
 
 void optimizers(Bench& b) {

@@ -24,7 +24,7 @@ int64_t bytes(const op::Normalize& k) {
 int64_t bytes(const op::NormalizeBackward& k) { return total({k.in.x, k.d_out, k.d_residual, k.d_x}); }
 int64_t bytes(const op::SumColumns& k) { return total({k.d_out, k.norm.x, k.out}); }
 int64_t bytes(const op::SummarizeLogits& k) { return total({k.logits.values}); }
-int64_t bytes(const op::CrossEntropyBackward& k) { return 2 * total({k.logits.values}); }
+int64_t bytes(const op::CrossEntropyBackward& k) { return total({k.logits.values, k.out}); }
 int64_t bytes(const op::Sum& k) { return total({k.x}); }
 int64_t bytes(const op::CopyMaster& k) { return total({k.master.weight, k.master.rest, k.values}); }
 int64_t bytes(const op::Update& k) {

@@ -81,13 +81,12 @@ Tensor Head::score(const Pass& pass, const Tensor& normed, Goal goal) const {
     if (batch.decoding != nullptr) batch.decoding->watch(logits, serials);
     const Tensor joined = join(pass, logits);
     if (goal != Goal::loss) {
-      pass.kernels.run(
-          op::CrossEntropyBackward{{}, logits, joined, pass.step.target_weight, &pass.step.state->loss_scale});
       const Tensor d_logits = chunk(d_buffer);
+      pass.kernels.run(op::CrossEntropyBackward{
+          {}, logits, joined, d_logits, pass.step.target_weight, &pass.step.state->loss_scale});
       pass.sink.cover(batch.scored_records, begin);
-      pass.kernels.copy(d_logits, logits.values);
       projection.backward(pass, hidden.row_range(rows), serials, d_logits, d_hidden.row_range(rows));
-      pass.sink.add(bias, op::SumColumns{.d_out = logits.values});
+      pass.sink.add(bias, op::SumColumns{.d_out = d_logits});
       pass.sink.settle(pass.kernels, pass.views);
     }
     pass.scratch.rewind(mark);

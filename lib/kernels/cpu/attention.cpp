@@ -1,4 +1,4 @@
-// Attention over the library's GEMM, one tile of queries at a time. A tile meets only the keys that it can see, so
+// Attention as matrix products, one tile of queries at a time. A tile meets only the keys that it can see, so
 // masked work is skipped and memory is linear in the length.
 
 #include <omp.h>
@@ -10,11 +10,20 @@
 namespace trainer::cpu {
 namespace {
 
-constexpr int64_t tile_queries = 128;
+constexpr int64_t tile_queries = 128;  ///< at most
+constexpr int64_t block_keys = 512;    ///< whose scores stay in the second-level cache through the backward pass
+
+/// Whether this thread has a head to itself. If not, the GEMM library's threads share each product.
+bool works_alone() { return omp_in_parallel() != 0 || omp_get_max_threads() == 1; }
+
+void multiply_tiles(const Product& product) {
+  const bool suits = works_alone() && !product.right.transposed && product.out.rows > 1;
+  (suits ? drivers().multiply_tiles : multiply)(product);
+}
 
 /// A thread's working copies. They are dense and fp32, whatever the type and strides of the operands.
 struct Workspace {
-  Tile q, k, v, out, d_out, d_q, d_k, d_v, scores, gradients;
+  Tile q, k, v, out, d_out, d_q, d_k, d_v, k_transposed, v_transposed, scores, gradients;
   std::array<float, tile_queries> per_query{};
 };
 
@@ -41,9 +50,11 @@ void visit_tiles(const Attention& attention, int64_t sequence, int64_t kv_head, 
   const int64_t keys = attention.keys[sequence].size();
   const int64_t window = attention.window > 0 ? attention.window : keys;
   const int64_t group = attention.heads() / attention.kv_heads();
+  // A smaller tile has less that is masked, and a larger one reads the keys less often.
+  const int64_t size = !works_alone() ? tile_queries : keys > 1024 ? 96 : 48;
   for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-    for (int64_t first = queries.begin; first < queries.end; first += tile_queries) {
-      const Range rows{first, std::min(first + tile_queries, queries.end)};
+    for (int64_t first = queries.begin; first < queries.end; first += size) {
+      const Range rows{first, std::min(first + size, queries.end)};
       const int64_t position = keys - (queries.end - first);
       const Range seen{std::max<int64_t>(0, position + 1 - window), position + rows.size()};
       visit(QueryTile{head, rows, seen, {position - seen.begin, window}});
@@ -67,34 +78,32 @@ void spread_heads(const Attention& attention, Task task) {
 
 void store(const Tensor& to, const Tensor& from) { drivers().run(op::Combine{.out = to, .x = from}); }
 
-/// Rows begin on cache lines, and not a power of two apart.
-Tensor scores_for(Tile& memory, const QueryTile& tile) {
-  return memory.shaped(tile.rows.size(), round_up(tile.keys.size(), 32) + 16).col_range({0, tile.keys.size()});
-}
-
 }  // namespace
 
 int64_t attention_bytes(const Attention& a) {
   const int64_t keys = a.keys.longest + 48;
-  return size_of(DType::fp32) * (4 * (keys + tile_queries) * a.head_size + 2 * tile_queries * keys);
+  return size_of(DType::fp32) * ((6 * keys + 4 * tile_queries) * a.head_size + tile_queries * (keys + block_keys));
 }
 
 void attend(const Attention& a) {
   spread_heads(a, [&](int64_t sequence, int64_t kv_head) {
     Workspace& w = workspace();
+    // Generation has one query, for which copying the keys would cost more than it gains.
+    const bool in_place = a.k.type == DType::fp32 && a.queries[sequence].size() == 1;
     const auto keys_of = [&](Tile& memory, const Tensor& all) {
       const Tensor head = head_of(all, a, a.keys[sequence], kv_head);
-      return head.type == DType::fp32 && a.queries[sequence].size() <= tile_queries ? head : memory.copy_of(head);
+      return in_place ? head : memory.copy_of(head);
     };
     const Tensor k = keys_of(w.k, a.k);
     const Tensor v = keys_of(w.v, a.v);
+    const Factor k_transposed = in_place ? transposed(k) : Factor{w.k_transposed.transpose_of(k)};
     visit_tiles(a, sequence, kv_head, [&](const QueryTile& tile) {
       const Tensor q = w.q.copy_of(head_of(a.q, a, tile.rows, tile.head));
-      const Tensor scores = scores_for(w.scores, tile);
+      const Tensor scores = w.scores.staggered(q.rows, tile.keys.size());
       const Tensor out = w.out.shaped(q.rows, q.cols);
-      multiply({scores, {q}, transposed(k.row_range(tile.keys)), false, a.scale()});
+      multiply_tiles({scores, {q}, k_transposed.part({0, q.cols}, tile.keys), false, a.scale()});
       drivers().softmax({{}, scores, tile.mask, &a.log_sums.at<float>(tile.head, tile.rows.begin), w.per_query.data()});
-      multiply({out, {scores}, {v.row_range(tile.keys)}});
+      multiply_tiles({out, {scores}, {v.row_range(tile.keys)}});
       for (int64_t row = 0; row < out.rows; ++row) {
         const float reciprocal = w.per_query[row];
 #pragma omp simd
@@ -111,6 +120,8 @@ void attend_backward(const AttentionBackward& backward) {
     Workspace& w = workspace();
     const Tensor k = w.k.copy_of(head_of(a.k, a, a.keys[sequence], kv_head));
     const Tensor v = w.v.copy_of(head_of(a.v, a, a.keys[sequence], kv_head));
+    const Tensor k_transposed = w.k_transposed.transpose_of(k);
+    const Tensor v_transposed = w.v_transposed.transpose_of(v);
     const Tensor d_k = w.d_k.shaped(k.rows, k.cols);
     const Tensor d_v = w.d_v.shaped(v.rows, v.cols);
     store(d_k, {});
@@ -125,16 +136,20 @@ void attend_backward(const AttentionBackward& backward) {
         for (int64_t col = 0; col < out.cols; ++col) dot += out.at<float>(row, col) * d_out.at<float>(row, col);
         w.per_query[row] = dot;
       }
-      const Tensor scores = scores_for(w.scores, tile);
-      const Tensor gradients = scores_for(w.gradients, tile);
       const Tensor d_q = w.d_q.shaped(q.rows, q.cols);
-      multiply({scores, {q}, transposed(k.row_range(tile.keys)), false, a.scale()});
-      multiply({gradients, {d_out}, transposed(v.row_range(tile.keys))});
       const float* log_sums = &a.log_sums.at<float>(tile.head, tile.rows.begin);
-      drivers().softmax_backward({{}, scores, gradients, tile.mask, log_sums, w.per_query.data()});
-      multiply({d_v.row_range(tile.keys), transposed(scores), {d_out}, true});
-      multiply({d_k.row_range(tile.keys), transposed(gradients), {q}, true, a.scale()});
-      multiply({d_q, {gradients}, {k.row_range(tile.keys)}, false, a.scale()});
+      for (int64_t done = 0; done < tile.keys.size(); done += block_keys) {
+        const Range keys = Range{done, done + block_keys}.shifted(tile.keys.begin).overlap(tile.keys);
+        const Tensor scores = w.scores.staggered(q.rows, keys.size());
+        const Tensor gradients = w.gradients.staggered(q.rows, keys.size());
+        multiply_tiles({scores, {q}, {k_transposed.col_range(keys)}, false, a.scale()});
+        multiply_tiles({gradients, {d_out}, {v_transposed.col_range(keys)}});
+        const op::CausalMask mask{tile.mask.diagonal - done, tile.mask.window};
+        drivers().softmax_backward({{}, scores, gradients, mask, log_sums, w.per_query.data()});
+        multiply_tiles({d_v.row_range(keys), transposed(scores), {d_out}, true});
+        multiply_tiles({d_k.row_range(keys), transposed(gradients), {q}, true, a.scale()});
+        multiply_tiles({d_q, {gradients}, {k.row_range(keys)}, done > 0, a.scale()});
+      }
       store(head_of(backward.d_q, a, tile.rows, tile.head), d_q);
     });
     store(head_of(backward.d_k, a, a.keys[sequence], kv_head), d_k);

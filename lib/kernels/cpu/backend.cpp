@@ -1,5 +1,7 @@
 #include "kernels/cpu/backend.h"
 
+#include <xmmintrin.h>
+
 #include <array>
 
 #include "base/error.h"
@@ -74,6 +76,29 @@ Tensor Tile::copy_of(const Tensor& source) {
   const Tensor copy = shaped(source.rows, source.cols);
   drivers().run(op::Combine{.out = copy, .x = source});
   return copy;
+}
+
+Tensor Tile::transpose_of(const Tensor& source) {
+  const Tensor out = staggered(source.cols, source.rows);
+  const int64_t rows = source.rows / 16 * 16;
+  const int64_t cols = source.cols / 4 * 4;
+  // Sixteen rows at a time, so that whole cache lines are written.
+  for (int64_t band = 0; band < rows; band += 16) {
+    for (int64_t col = 0; col < cols; col += 4) {
+      for (int64_t row = band; row < band + 16; row += 4) {
+        const auto load = [&](int i) { return _mm_loadu_ps(&source.at<float>(row + i, col)); };
+        const auto store = [&](int i, __m128 values) { _mm_storeu_ps(&out.at<float>(col + i, row), values); };
+        __m128 a = load(0), b = load(1), c = load(2), d = load(3);
+        _MM_TRANSPOSE4_PS(a, b, c, d);
+        store(0, a), store(1, b), store(2, c), store(3, d);
+      }
+    }
+  }
+  for (int64_t row = 0; row < source.rows; ++row) {
+    for (int64_t col = row < rows ? cols : 0; col < source.cols; ++col)
+      out.at<float>(col, row) = source.at<float>(row, col);
+  }
+  return out;
 }
 
 // A type that the CPU cannot multiply is widened tile by tile, which costs a thousandth of the product's arithmetic.

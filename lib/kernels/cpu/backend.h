@@ -15,6 +15,7 @@ struct Drivers {
   void (*run)(const Op& op);
   void (*softmax)(const op::Softmax& op);
   void (*softmax_backward)(const op::SoftmaxBackward& op);
+  void (*multiply_tiles)(const Product& product);
 };
 
 /// Those that this CPU can run, the fastest first.
@@ -37,6 +38,10 @@ class Tile {
   Tensor shaped(int64_t rows, int64_t cols);
   /// A dense fp32 copy.
   Tensor copy_of(const Tensor& source);
+  /// The transpose of an fp32 tensor.
+  Tensor transpose_of(const Tensor& source);
+  /// Rows begin on cache lines, and not a power of two apart.
+  Tensor staggered(int64_t rows, int64_t cols) { return shaped(rows, round_up(cols, 32) + 16).col_range({0, cols}); }
 
  private:
   std::vector<float> values_;

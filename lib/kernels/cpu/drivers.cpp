@@ -8,7 +8,7 @@
 #include <cstring>
 
 #include "kernels/cpu/backend.h"
-#include "kernels/cpu/vectors.h"
+#include "kernels/cpu/tile_product.h"
 
 namespace trainer::cpu::TRAINER_ISA {
 namespace {
@@ -166,6 +166,6 @@ void drive(const Kernel& shared) {
 }  // namespace
 
 extern const Drivers table;
-constinit const Drivers table{TRAINER_ISA_NAME, run, drive<op::Softmax>, drive<op::SoftmaxBackward>};
+constinit const Drivers table{TRAINER_ISA_NAME, run, drive<op::Softmax>, drive<op::SoftmaxBackward>, multiply_tiles};
 
 }  // namespace trainer::cpu::TRAINER_ISA

@@ -41,9 +41,19 @@ TRAINER_HD Value select(Mask mask, Value yes, Value no) { return hn::IfThenElse(
 TRAINER_HD Value abs(Value a) { return hn::Abs(a.raw); }
 TRAINER_HD Value max(Value a, Value b) { return hn::Max(a.raw, b.raw); }
 TRAINER_HD Value sqrt(Value a) { return hn::Sqrt(a.raw); }
-/// Highway's turns NaN into zero, which would hide a broken model behind a finite loss.
+/// Within two units in the last place, and zero from -87 down. Highway's takes twice the instructions, and turns NaN
+/// into zero, which would hide a broken model behind a finite loss.
 TRAINER_HD Value exp(Value a) {
-  return select({hn::IsNaN(a.raw)}, a, hn::Exp(Floats{}, hn::Min(a.raw, Value(88.0F).raw)));
+  constexpr float shifter = 0x1.8p23F;  // adding it leaves the nearest integer in the lowest bits
+  const Value x = select(Value(88.0F) < a, 88.0F, a);
+  const Value shifted = x * 1.44269504F + shifter;
+  const Value n = shifted - shifter;
+  const Value r = x - n * 0.693359375F + n * 2.12194440e-4F;
+  const Value series =
+      1.0F +
+      r * (1.0F + r * (0.49999994F + r * (0.16666521F + r * (0.041668389F + r * (0.00836871F + r * 0.00138146F)))));
+  const auto power = hn::ShiftLeft<23>(hn::Add(hn::BitCast(Words{}, shifted.raw), hn::Set(Words{}, 127)));
+  return select(x < -87.0F, 0.0F, series * Value(hn::BitCast(Floats{}, power)));
 }
 TRAINER_HD Value ln(Value a) { return hn::Log(Floats{}, a.raw); }
 TRAINER_HD Value sin(Value a) { return hn::Sin(Floats{}, a.raw); }

@@ -60,10 +60,11 @@ struct JoinSummaries : Map {
   }
 };
 
-/// Replaces the logits by the gradient of weight * *loss_scale * cross-entropy.
+/// The gradient of weight * *loss_scale * cross-entropy.
 struct CrossEntropyBackward : Map {
   Logits logits;
   Tensor joined;
+  Tensor out;  ///< may be the logits
   float weight = 1;
   const float* loss_scale = nullptr;
 
@@ -72,7 +73,7 @@ struct CrossEntropyBackward : Map {
   TRAINER_HD void apply(int64_t row, const Cursor& at) const {
     const auto probability = exp(logits.load(row, at) - joined.at<float>(row, 0));
     const auto gradient = select(logits.is_target(row, at), probability - 1.0F, probability);
-    at.store(line(logits.values, row), gradient * (weight * *loss_scale));
+    at.store(line(out, row), gradient * (weight * *loss_scale));
   }
 };
 
