@@ -71,16 +71,35 @@ std::string counted(int64_t count, std::string_view noun) {
   return std::format("{} {}{}", format_count(count), noun, count == 1 ? "" : "s");
 }
 
+/// The same under each of a file's names.
+std::string identity_of(const fs::path& file) {
+  struct stat status{};
+  if (::stat(files_behind(file).front().c_str(), &status) != 0) return file.string();
+  return std::format("{} {}", status.st_dev, status.st_ino);
+}
+
+/// Refuses private files whose rows would not be one record each.
+void check_private_files(const std::string& key, const std::vector<fs::path>& files, TextSplit split) {
+  std::set<std::string> seen;
+  for (const fs::path& file : files) {
+    if (split == TextSplit::none && is_plain_text(file)) {
+      throw SettingError(key,
+                         "has the text file {}, which has no records to protect; set data.split_text to lines or "
+                         "paragraphs, or give each record a row of a .jsonl, .csv or .parquet file",
+                         file.string());
+    }
+    if (seen.insert(identity_of(file)).second) continue;
+    throw SettingError(key,
+                       "has {} more than once, so its records would be protected less than epsilon says; name each "
+                       "file once, and see that no globs overlap",
+                       file.string());
+  }
+}
+
 TokenStore open_store(const std::string& key, const std::vector<std::string>& entries, const Encoding& encoding,
                       Network network) {
   const std::vector<fs::path> files = find_data_files(key, entries, network);
-  const auto text = std::ranges::find_if(files, is_plain_text);
-  if (encoding.is_private && encoding.config.split_text == TextSplit::none && text != files.end()) {
-    throw SettingError(key,
-                       "has the text file {}, which has no records to protect; set data.split_text to lines or "
-                       "paragraphs, or give each record a row of a .jsonl, .csv or .parquet file",
-                       text->string());
-  }
+  if (encoding.is_private) check_private_files(key, files, encoding.config.split_text);
   TokenStore store = cached_tokens(files, encoding);
   if (store.summary().tokens > 0) return store;
   throw SettingError(key, "is empty: {} has no text, ids or completions", list_of(entries, "and"));
@@ -132,22 +151,18 @@ std::string check(const std::string& key, const Dataset& data) {
 
 /// Under whatever name. An evaluation needs no training files, so those that are not there are passed over.
 void refuse_shared_files(const DataConfig& config, const DataRequest& request) {
-  const auto identity = [](const fs::path& file) {
-    struct stat status{};
-    return ::stat(files_behind(file).front().c_str(), &status) == 0 ? std::format("{} {}", status.st_dev, status.st_ino)
-                                                                    : file.string();
-  };
   std::set<std::string> private_files;
   for (const std::string& entry : config.train) {
     try {
       const Network network = request.validation_only ? Network::cache_only : request.network;
-      for (const fs::path& file : find_data_files("data.train", {entry}, network)) private_files.insert(identity(file));
+      for (const fs::path& file : find_data_files("data.train", {entry}, network))
+        private_files.insert(identity_of(file));
     } catch (const InputError&) {
       if (!request.validation_only) throw;
     }
   }
   for (const fs::path& file : find_data_files("data.validation", config.validation, request.network)) {
-    if (!private_files.contains(identity(file))) continue;
+    if (!private_files.contains(identity_of(file))) continue;
     refuse_private_validation(std::format("has {}, which is also in the private data.train", file.string()));
   }
 }

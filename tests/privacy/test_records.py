@@ -157,6 +157,8 @@ def test_ranks_with_other_records_say_no_more_than_that(tmp_path):
     [
         ("data.train=book.txt", "has no records to protect; set data.split_text"),
         ("data.train=[train.jsonl, book.txt]", "has no records to protect"),
+        ("data.train=[train.jsonl, ./tr*.jsonl]", "train.jsonl more than once"),
+        ("data.train=[train.jsonl, link.jsonl]", "link.jsonl more than once"),
         ("data.train=one.jsonl", "has one record"),
         ("data.validation=0.1", "is a fraction of the private records"),
         ("data.validation=[validation.jsonl, ./tr*.jsonl]", "also in the private data.train"),
