@@ -24,7 +24,7 @@ Crowd crowd_of(const RunConfig& config, bool validates, Range steps, int64_t pre
   int64_t saves = steps.size();
   if (never) saves = 1;  // if it is told to stop
   if (checkpoint.every_steps) {
-    const bool evaluates = validates && config.train.eval_every;
+    const bool evaluates = saves_to_evaluate || (validates && config.train.eval_every);
     saves = 1 + multiples(*checkpoint.every_steps) + (evaluates ? multiples(*config.train.eval_every) : 0);
   }
   saves = std::min(saves, steps.size());
