@@ -7,9 +7,8 @@
 #include "base/signals.h"
 #include "checkpoint/history.h"
 #include "checkpoint/saver.h"
-#include "data/sampler.h"
 #include "privacy/accountant.h"
-#include "privacy/poisson.h"
+#include "train/batches.h"
 #include "train/budget.h"
 #include "train/narrator.h"
 #include "train/profiling.h"
@@ -24,18 +23,6 @@ double seconds_since(Clock::time_point start) { return std::chrono::duration<dou
 
 bool falls_on(int64_t step, const std::optional<int64_t>& every) { return every && step % *every == 0; }
 
-/// From a step, counted from 0, to the sequences that it takes on every rank. Collective.
-std::function<std::vector<int64_t>(int64_t)> batches_of(const Session& session, const Course& course) {
-  const int64_t size = session.data.train->size();
-  if (course.ledger) {
-    const std::string key = session.ranks.broadcast(PoissonSampler::fresh_key());
-    return std::bind_front(&PoissonSampler::batch, PoissonSampler(size, course.ledger->mechanism().rate, key));
-  }
-  const RunConfig& config = session.config;
-  return std::bind_front(&Sampler::batch,
-                         Sampler(size, session.recipe.batch_size, config.data.shuffle, config.train.seed));
-}
-
 class Loop {
  public:
   Loop(Session& session, const RunFolder& folder, const Course& course, Clock::time_point began)
@@ -44,7 +31,7 @@ class Loop {
         config_(session.config),
         folder_(folder),
         course_(course),
-        batch_(batches_of(session, course)),
+        batches_(course.ledger ? poisson_batches(session, course.ledger->mechanism().rate) : epoch_batches(session)),
         ledger_(course.ledger),
         now_(course.checkpoint ? course.checkpoint->info() : CheckpointInfo{}),
         began_(began),
@@ -113,11 +100,7 @@ class Loop {
 
   double rate(int64_t step) const { return learning_rate(config_.optimizer, step - 1, course_.steps); }
 
-  void queue(int64_t step) {
-    std::vector<Sequence> sequences;
-    for (const int64_t index : batch_(step - 1)) sequences.push_back(session_.data.train->sequence(index));
-    engine_.train(sequences, step - 1, rate(step));
-  }
+  void queue(int64_t step) { engine_.train(batches_(step - 1), step - 1, rate(step)); }
 
   void finish_steps(int64_t leave_unfinished) {
     while (engine_.unfinished() > leave_unfinished) count(engine_.finish());
@@ -227,7 +210,7 @@ class Loop {
   const RunConfig& config_;
   const RunFolder& folder_;
   const Course& course_;
-  std::function<std::vector<int64_t>(int64_t)> batch_;
+  Batches batches_;
   std::optional<Ledger> ledger_;           ///< of a private run, up to the last finished step
   std::optional<RunningEpsilon> epsilon_;  ///< on its leader
   CheckpointInfo now_;                     ///< after the last finished step

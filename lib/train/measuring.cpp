@@ -1,11 +1,9 @@
 #include "train/measuring.h"
 
 #include <chrono>
-#include <cmath>
 
-#include "base/random.h"
 #include "config/describe.h"
-#include "data/sampler.h"
+#include "train/batches.h"
 #include "train/plan_text.h"
 #include "train/session.h"
 
@@ -27,47 +25,15 @@ void prepare_without_data(Session& session) {
   session.settle(/*trains=*/true);
 }
 
-std::vector<Sequence> made_up_batch(const Recipe& recipe, int64_t step) {
-  const Random random = Random(recipe.seed, Purpose::sampling).fork(step);
-  std::vector<Sequence> batch(recipe.batch_size);
-  uint64_t drawn = 0;
-  for (Sequence& sequence : batch) {
-    sequence.tokens.resize(recipe.sequence_length);
-    for (int32_t& token : sequence.tokens) {
-      token = static_cast<int32_t>(random.bits(drawn++) % recipe.architecture.vocabulary);
-    }
-    sequence.targets.assign(sequence.tokens.begin() + 1, sequence.tokens.end());
-    sequence.targets.push_back(-1);
-    sequence.starts = {0};
-  }
-  return batch;
-}
-
-Sampler sampler_of(const Session& session) {
-  return {session.data.train->size(), session.recipe.batch_size, session.config.data.shuffle, session.recipe.seed};
-}
-
-std::vector<Sequence> batch_of(const Session& session, int64_t step) {
-  if (!session.data.train) return made_up_batch(session.recipe, step);
-  std::vector<Sequence> batch;
-  for (const int64_t index : sampler_of(session).batch(step)) batch.push_back(session.data.train->sequence(index));
-  return batch;
-}
-
-/// The steps that the learning rate's schedule spans.
-int64_t whole_run_steps(const Session& session) {
-  const TrainConfig& train = session.config.train;
-  if (train.steps || !session.data.train) return train.steps.value_or(0);
-  return std::llround(std::ceil(*train.epochs * static_cast<double>(sampler_of(session).steps_per_epoch())));
-}
-
 /// As in training, a step is queued before the last one's result is read.
 void take_steps(Session& session, const Trial& trial, Measurement& measurement) {
   const int64_t steps = Trial::warmup_steps + trial.timed_steps;
-  const int64_t whole_run = std::max(steps, whole_run_steps(session));
+  const bool has_data = session.data.train.has_value();
+  const int64_t whole_run = std::max(steps, has_data ? count_steps(session) : session.config.train.steps.value_or(0));
+  const Batches batches = has_data ? epoch_batches(session) : made_up_batches(session.recipe);
   Engine& engine = *session.engine;
   const auto queue = [&](int64_t step) {
-    engine.train(batch_of(session, step), step, learning_rate(session.config.optimizer, step, whole_run));
+    engine.train(batches(step), step, learning_rate(session.config.optimizer, step, whole_run));
   };
   Clock::time_point start;
   int64_t tokens = 0;
@@ -77,7 +43,7 @@ void take_steps(Session& session, const Trial& trial, Measurement& measurement) 
     const StepResult result = engine.finish();
     if (done == Trial::warmup_steps) start = Clock::now();
     if (done > Trial::warmup_steps) tokens += result.tokens;
-    if (session.data.train) measurement.loss = result.loss();
+    if (has_data) measurement.loss = result.loss();
   }
   const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
   engine.drain();

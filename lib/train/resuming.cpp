@@ -1,22 +1,13 @@
 #include "train/resuming.h"
 
-#include <cmath>
-
 #include "base/log.h"
-#include "data/sampler.h"
 #include "data/token_cache.h"
+#include "train/batches.h"
 #include "train/budget.h"
 #include "train/results.h"
 
 namespace trainer {
 namespace {
-
-int64_t count_steps(const Session& session) {
-  const TrainConfig& train = session.config.train;
-  if (train.steps) return *train.steps;
-  const Sampler sampler(session.data.train->size(), session.recipe.batch_size, false, 0);
-  return static_cast<int64_t>(std::ceil(*train.epochs * static_cast<double>(sampler.steps_per_epoch())));
-}
 
 void refuse_if_any(const std::vector<std::string>& differences, const RunFolder& folder) {
   if (differences.empty()) return;
