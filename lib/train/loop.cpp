@@ -54,43 +54,27 @@ class Loop {
 
   /// Step k + 1 is queued before step k's result is read, so the device never waits for the host.
   CheckpointInfo run() {
-    if (now_.step == 0 && config_.train.eval_every) narrator_.evaluation(0, validation_loss());
-    if (now_.step == course_.last_step && !now_.validation_loss) tell(evaluate());
-    last_save_ = Clock::now();
-    const int64_t profiled = session_.profiler ? std::min(now_.step + profiled_step, course_.last_step) : 0;
-    for (int64_t step = now_.step + 1; step <= course_.last_step; ++step) {
-      if (step == profiled) {
-        profile_step(*session_.profiler, session_.ranks, folder_.path(), step, [&] { queue(step); });
-      } else {
-        queue(step);
-      }
+    begin();
+    for (int64_t step = now_.step + 1; step <= course_.last_step && !stops_; ++step) {
+      queue(step);
       finish_steps(1);
       saver_.poll();
-      const bool evaluates = step == course_.last_step || falls_on(step, config_.train.eval_every);
-      const Verdict verdict = evaluates ? evaluate() : Verdict{};
-      if (evaluates && !ledger_) tell(verdict);
-      const auto [stops, saves] = agree(step, verdict.is_best, evaluates && ledger_);
-      if (stops || saves) save();
-      if (evaluates && ledger_) {
-        pay();
-        tell(verdict);
+      if (step == course_.last_step || falls_on(step, config_.train.eval_every)) {
+        evaluate_and_save(step);
+      } else {
+        save_if_due(step, Occasion::plain);
       }
-      if (stops) break;
     }
-    finish_steps(0);
-    saver_.finish();
-    narrator_.end();
-    if (now_.skipped_steps > 0) {
-      log::info("{} of {} steps overflowed fp16 and were skipped.", now_.skipped_steps, now_.step);
-    }
-    note_ledger();
+    end();
     return now_;
   }
 
  private:
-  struct Decision {
-    bool stops;
-    bool saves;
+  /// What may call for a checkpoint between the regular ones.
+  enum class Occasion {
+    plain,
+    best_loss,
+    release,  ///< a private run is about to pay for its steps, which a kill must then not lose
   };
 
   struct Verdict {
@@ -98,9 +82,33 @@ class Loop {
     bool is_best = false;  ///< the lowest so far, which only the leader knows
   };
 
+  /// Evaluates the starting weights, or those of a run that ended between its last checkpoint and its result.
+  void begin() {
+    if (now_.step == 0 && config_.train.eval_every) narrator_.evaluation(0, validation_loss());
+    if (now_.step == course_.last_step && !now_.validation_loss) tell(evaluate());
+    last_save_ = Clock::now();
+  }
+
+  void end() {
+    finish_steps(0);
+    saver_.finish();
+    narrator_.end();
+    if (now_.skipped_steps > 0) {
+      log::info("{} of {} steps overflowed fp16 and were skipped.", now_.skipped_steps, now_.step);
+    }
+    note_ledger();
+  }
+
   double rate(int64_t step) const { return learning_rate(config_.optimizer, step - 1, course_.steps); }
 
-  void queue(int64_t step) { engine_.train(batches_(step - 1), step - 1, rate(step)); }
+  void queue(int64_t step) {
+    const auto train_step = [&] { engine_.train(batches_(step - 1), step - 1, rate(step)); };
+    const bool is_profiled =
+        session_.profiler && step == std::min(course_.steps_done() + profiled_step, course_.last_step);
+    if (!is_profiled) return train_step();
+    finish_steps(0);
+    profile_step(*session_.profiler, session_.ranks, folder_.path(), step, train_step);
+  }
 
   void finish_steps(int64_t leave_unfinished) {
     while (engine_.unfinished() > leave_unfinished) count(engine_.finish());
@@ -162,17 +170,38 @@ class Loop {
         std::format("step {} has validation loss {}; lower optimizer.lr, or add optimizer.warmup", now_.step, *loss));
   }
 
-  /// Signals and clocks differ between ranks, so what any of them wants, all do. A private run saves before it tells of
-  /// an evaluation, since the steps up to there must be paid for even if they are lost.
-  Decision agree(int64_t step, bool is_best, bool pays) const {
+  /// A private run tells nothing until the steps behind it are saved and paid for.
+  void evaluate_and_save(int64_t step) {
+    const Verdict verdict = evaluate();
+    if (ledger_) {
+      save_if_due(step, Occasion::release);
+      pay();
+      tell(verdict);
+    } else {
+      tell(verdict);
+      save_if_due(step, verdict.is_best ? Occasion::best_loss : Occasion::plain);
+    }
+  }
+
+  bool wants_checkpoint(int64_t step, Occasion occasion) const {
     const CheckpointConfig& checkpoint = config_.checkpoint;
-    const bool stops = stop_signals::received() || seconds_since(began_) >= config_.train.time_limit.value_or(INFINITY);
-    const bool is_due = step == course_.last_step || is_best || falls_on(step, checkpoint.every_steps) ||
-                        (!saver_.is_busy() && seconds_since(last_save_) >= checkpoint.every_seconds.value_or(INFINITY));
-    const bool saves =
-        (is_due && (checkpoint.every_steps || checkpoint.every_seconds)) || (pays && step < course_.last_step);
-    const std::vector<int64_t> votes = session_.ranks.largest({stops ? 1 : 0, saves ? 1 : 0});
-    return {votes[0] != 0, votes[1] != 0};
+    if (occasion == Occasion::release && step < course_.last_step) return true;
+    if (!checkpoint.every_steps && !checkpoint.every_seconds) return false;
+    return step == course_.last_step || occasion == Occasion::best_loss || falls_on(step, checkpoint.every_steps) ||
+           (!saver_.is_busy() && seconds_since(last_save_) >= checkpoint.every_seconds.value_or(INFINITY));
+  }
+
+  bool wants_to_stop() const {
+    return stop_signals::received() || seconds_since(began_) >= config_.train.time_limit.value_or(INFINITY);
+  }
+
+  /// Also decides whether the run stops here. Signals and clocks differ between ranks, so what any of them wants, all
+  /// do.
+  void save_if_due(int64_t step, Occasion occasion) {
+    const std::vector<int64_t> votes =
+        session_.ranks.largest({wants_to_stop() ? 1 : 0, wants_checkpoint(step, occasion) ? 1 : 0});
+    stops_ = votes[0] != 0;
+    if (stops_ || votes[1] != 0) save();
   }
 
   void save() {
@@ -215,6 +244,7 @@ class Loop {
   std::optional<RunningEpsilon> epsilon_;  ///< on its leader
   CheckpointInfo now_;                     ///< after the last finished step
   double best_loss_ = INFINITY;
+  bool stops_ = false;
   Clock::time_point began_, last_save_;
   Narrator narrator_;
   Saver saver_;
