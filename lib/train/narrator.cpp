@@ -11,6 +11,7 @@
 #include "report/journal.h"
 #include "report/page.h"
 #include "report/progress.h"
+#include "train/plan_text.h"
 #include "train/results.h"
 
 namespace trainer {
@@ -48,6 +49,35 @@ RunFacts facts_of(const Session& session, int64_t steps) {
 /// Between double quotes and on one line, as Python would read it.
 std::string in_quotes(const std::string& text) {
   return terminal::printable((std::ostringstream() << std::quoted(text)).str());
+}
+
+void log_parameters(Session& session) {
+  std::array<int64_t, 2> all{};  // frozen, trained
+  std::array<int64_t, 2> here{};
+  for (const ParamSpec& spec : session.parameters()) all.at(spec.trained ? 1 : 0) += spec.size();
+  const Store& store = session.engine->store();
+  for (const int unit : store.units()) {
+    for (const Part::Kind kind : Part::kinds) {
+      for (const Slice& slice : store.slices(unit, kind)) {
+        const ParamSpec& spec = session.engine->blueprint().decoder.parameters[slice.param];
+        // A quantised slice counts bytes.
+        const double each = spec.quantised ? static_cast<double>(spec.local_elements().size()) /
+                                                 static_cast<double>(Nf4Layout(spec).bytes())
+                                           : 1;
+        here.at(spec.trained ? 1 : 0) += std::llround(each * static_cast<double>(slice.elements.size()));
+      }
+    }
+  }
+  std::string line = std::format("Parameters: {} trained, {} frozen", format_count(all[1]), format_count(all[0]));
+  if (session.ranks.size() > 1) {
+    line += std::format("; rank 0's shard has {} and {}", format_count(here[1]), format_count(here[0]));
+  }
+  log::info("{}", line);
+}
+
+void log_memory(const Session& session) {
+  const int64_t measured = session.ranks.largest({session.device->peak_memory()}).front();
+  log::info("Peak memory: {} measured, {} planned.", format_bytes(measured), format_bytes(session.forecast.peak()));
 }
 
 }  // namespace
@@ -130,8 +160,24 @@ void Narrator::end() {
   sync();
 }
 
+void announce_start(Session& session, int64_t steps) {
+  const RunConfig& config = session.config;
+  const Architecture& shape = session.recipe.architecture;
+  log::info("Model: {} ({}, {} layers of width {})", config.model.path.empty() ? "new" : config.model.path,
+            shape.family, shape.layers, shape.hidden);
+  if (session.model.description.has_dropout) {
+    log::info("model.dropout ({}) replaces the dropout rates of config.json.", config.model.dropout);
+  }
+  log_parameters(session);
+  log::info("Steps: {}, each of {} {} of up to {} tokens", format_count(steps), session.recipe.batch_size,
+            config.privacy ? "records on average," : "sequences", session.recipe.sequence_length);
+  const Plan plan{config, session.layout, session.forecast, true};
+  log::info("{}", summary_text(plan, session.recipe, session.hardware));
+}
+
 void announce_result(const Session& session, const fs::path& result) {
   const RunConfig& config = session.config;
+  if (!config.privacy) log_memory(session);
   // Our commands would take these for a flag, or for the home folder.
   const std::string path = (result.string().find_first_of("-~") == 0 ? "." / result : result).string();
   const std::string word = terminal::shell_word(path);

@@ -42,7 +42,11 @@ class Narrator {
   std::unique_ptr<Outlets> outlets_;  ///< on the leader
 };
 
-/// The last lines of a finished run: where its result is, and how to use it.
+/// The first lines of a started session: its model, its `steps` and its plan.
+void announce_start(Session& session, int64_t steps);
+
+/// The last lines of a finished run: its peak memory unless it is private, where its result is, and how to use it.
+/// Collective.
 void announce_result(const Session& session, const fs::path& result);
 
 }  // namespace trainer
