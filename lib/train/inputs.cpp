@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "data/tokenizer_source.h"
 #include "model/decoder.h"
+#include "train/privacy_rules.h"
 
 namespace trainer {
 namespace {
@@ -152,37 +153,6 @@ DataSets open_data(const RunConfig& config, ModelInputs& model, Splits splits) {
   return open_data(config.data,
                    {sequence_length(config.data, architecture.context), architecture.vocabulary, config.train.seed,
                     tokenizer, splits == Splits::validation, model.network, config.privacy.has_value()});
-}
-
-void check_privacy(const RunConfig& config) {
-  if (!config.privacy) return;
-  if (config.train.precision == Precision::fp8) {
-    throw SettingError("train.precision",
-                       "is fp8, whose scales would let one record change the others' gradients, which privacy "
-                       "forbids; use bf16");
-  }
-  refuse_private_fraction(config.data);
-  if (lies_in(expand_home(config.data.cache), config.output)) {
-    throw SettingError("data.cache", "is {}, which would put the private records in the output folder; name another",
-                       config.data.cache);
-  }
-}
-
-void check_records(const RunConfig& config, const DataSets& data) {
-  if (!config.privacy) return;
-  const int64_t records = data.train->size();
-  if (records < 2) {
-    throw SettingError("data.train", "has one record, and privacy needs a crowd; give each record a row of its own");
-  }
-  if (const double delta = config.privacy->delta; delta * static_cast<double>(records) >= 1 - 1e-12) {
-    throw SettingError("privacy.delta",
-                       "is {}, at which a run could publish one of the {} records outright; use {:.0e} or less", delta,
-                       format_count(records), 0.1 / static_cast<double>(records));
-  }
-  if (config.train.batch_size > records) {
-    throw SettingError("train.batch_size", "is {}, but a private run has only {} records to draw; use that or less",
-                       *config.train.batch_size, records);
-  }
 }
 
 bool lies_in(const fs::path& path, const fs::path& folder) {

@@ -47,11 +47,6 @@ enum class Splits { both, validation };
 /// text.
 DataSets open_data(const RunConfig& config, ModelInputs& model, Splits splits);
 
-/// Refuses settings that no private run can have, whatever its data.
-void check_privacy(const RunConfig& config);
-/// Refuses a private run's delta or batch size if it is too large for the number of records.
-void check_records(const RunConfig& config, const DataSets& data);
-
 /// Whether `path` is `folder` or below it. Neither need exist.
 bool lies_in(const fs::path& path, const fs::path& folder);
 

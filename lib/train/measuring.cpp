@@ -5,6 +5,7 @@
 #include "config/describe.h"
 #include "train/batches.h"
 #include "train/plan_text.h"
+#include "train/privacy_rules.h"
 #include "train/session.h"
 
 namespace trainer {

@@ -3,6 +3,7 @@
 #include "base/machine.h"
 #include "train/inputs.h"
 #include "train/plan_text.h"
+#include "train/privacy_rules.h"
 #include "train/profiling.h"
 #include "train/settling.h"
 

@@ -7,6 +7,7 @@
 #include "checkpoint/loading.h"
 #include "train/agreement.h"
 #include "train/fast_paths.h"
+#include "train/privacy_rules.h"
 #include "train/search.h"
 
 namespace trainer {

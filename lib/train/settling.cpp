@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "data/dataset.h"
+#include "train/privacy_rules.h"
 
 namespace trainer {
 namespace {
@@ -32,17 +33,6 @@ int shard_ranks(const ParallelConfig& parallel, const Hardware& hardware) {
                        hardware.ranks_per_host, divisors_of(hardware.ranks_per_host / parallel.tensor));
   }
   return static_cast<int>(shard);
-}
-
-void check_private_types(const RunConfig& config) {
-  if (config.parallel.reduce_dtype != Precision::fp32) {
-    throw SettingError("parallel.reduce_dtype",
-                       "rounds the sum of the clipped gradients, so one record could move it by more than "
-                       "privacy.clip_norm; use fp32");
-  }
-  if (config.train.precision == Precision::fp16 && config.privacy->method == Clipping::defer) {
-    throw SettingError("privacy.method", "is defer, whose scaled operands underflow in fp16; use keep, or auto");
-  }
 }
 
 }  // namespace
@@ -109,7 +99,7 @@ Recipe settle_recipe(RunConfig& config, const Architecture& architecture, const 
     throw SettingError("parallel.reduce_dtype",
                        "is fp16, in which gradients vanish without train.precision: fp16's loss scale; use bf16");
   }
-  if (config.privacy && trains) check_private_types(config);
+  if (trains) check_private_types(config);
   if (!train.batch_size) train.batch_size = std::max(8, hardware.ranks);
   config.data.sequence_length = sequence_length(config.data, architecture.context);
   return {.architecture = architecture,
