@@ -60,7 +60,6 @@ class ClippingSink : public GradientSink {
 
   std::vector<Operands> operands_of(int layer) const;
   Tensor formed(int param) const;
-  void clear_unwritten();
   Tensor row_squares(const Boundaries* records) const;
   void sum_pairs(const Operands& operands, const Tensor& left_tile, const Tensor& right_tile);
   void find_tied_rows(int layer, Lease& scratch);
