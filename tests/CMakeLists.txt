@@ -28,6 +28,7 @@ target_link_libraries(text_driver PRIVATE trainer_text nlohmann_json::nlohmann_j
 # Builds tests/FOLDER/NAME.cpp into a program through which Python tests reach the library FOLDER.
 function(trainer_probe folder name)
   add_executable(${name} ${folder}/${name}.cpp)
+  target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
   target_compile_options(${name} PRIVATE -O0)
   target_link_libraries(${name} PRIVATE trainer_${folder} nlohmann_json::nlohmann_json)
 endfunction()

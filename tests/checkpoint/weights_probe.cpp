@@ -4,9 +4,9 @@
 // Prints the name and type of each tensor that is left out.
 #include <iostream>
 
-#include "base/error.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/weight_files.h"
+#include "support/probe.h"
 
 namespace trainer {
 namespace {
@@ -51,11 +51,4 @@ void run(const std::vector<std::string>& arguments) {
 }  // namespace
 }  // namespace trainer
 
-int main(int count, char** arguments) {
-  try {
-    trainer::run({arguments + 1, arguments + count});
-  } catch (const trainer::InputError& error) {
-    std::cerr << error.what() << '\n';
-    return 2;
-  }
-}
+int main(int count, char** arguments) { return trainer::test::probe_main(count, arguments, trainer::run); }

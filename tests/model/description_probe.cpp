@@ -5,9 +5,9 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "base/error.h"
 #include "model/adapter_config.h"
 #include "model/description.h"
+#include "support/probe.h"
 
 namespace trainer {
 namespace {
@@ -58,11 +58,4 @@ void run(const std::vector<std::string>& arguments) {
 }  // namespace
 }  // namespace trainer
 
-int main(int count, char** arguments) {
-  try {
-    trainer::run({arguments + 1, arguments + count});
-  } catch (const trainer::InputError& error) {
-    std::cerr << error.what() << '\n';
-    return 2;
-  }
-}
+int main(int count, char** arguments) { return trainer::test::probe_main(count, arguments, trainer::run); }
