@@ -203,7 +203,7 @@ void clipping(Bench& b) {
   const Tensor ids = b.indices(5);
   const Tensor by_row = b.floats(1, b.rows, 1);
   const auto tile = [&] { return b.floats(b.rows - 1, b.rows - 1, 0); };
-  b.kernels.run(op::SumPairs{{}, tile(), tile(), {}, {}, starts, 1, 1, by_row});
+  b.kernels.run(op::SumPairs{{}, tile(), tile(), {}, {}, starts, 1, 1, by_row, b.floats(1, b.rows, 0), 0.25F});
   b.kernels.run(op::SumPairs{{}, {}, tile(), ids, {1, 4}, starts, 1, 1, by_row});
   b.kernels.run(op::SumCrossTerms{{}, b.random(b.type, b.rows, b.cols, 0), b.floats(b.rows, b.cols, 0), by_row});
   b.kernels.run(op::PickColumns{{}, b.random(b.type, 3, b.rows), b.random(b.type, 3, 3), ids, 1});
@@ -260,6 +260,8 @@ void fp8_products(Bench& b) {
 
 void products(Bench& b) {
   constexpr int64_t width = 24;
+  const Tensor rows = b.matrix();
+  b.kernels.multiply({b.floats(b.rows, b.rows), {rows}, transposed(rows), false, 0.5F});
   b.kernels.multiply({b.random(b.type, b.rows, width), {b.matrix()}, transposed(b.random(b.type, width, b.cols))});
   b.kernels.multiply({b.matrix(), {b.random(b.type, b.rows, width)}, {b.random(b.type, width, b.cols)}, true, 0.5F});
   b.kernels.multiply({b.floats(b.cols, width), transposed(b.matrix()), {b.random(b.type, b.rows, width)}, true});

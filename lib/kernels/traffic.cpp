@@ -33,6 +33,9 @@ int64_t bytes(const op::Update& k) {
 int64_t bytes(const op::WidenNf4& k) { return total({k.codes, k.scales, k.out}); }
 int64_t bytes(const op::Measure& k) { return total({k.x}); }
 int64_t bytes(const op::CastFp8& k) { return total({k.x, k.straight, k.transposed}); }
+int64_t bytes(const op::AddClipped& k) { return total({k.records, k.out, k.accumulate ? k.out : Tensor{}}); }
+int64_t bytes(const op::AddNoise& k) { return 2 * total({k.tiles}); }
+int64_t bytes(const op::ScaleRecords& k) { return k.x ? total({k.x, k.out}) : 0; }
 
 /// Any other kernel counts as reading and writing one fp32 number for each element.
 int64_t bytes(const auto& k) { return 8 * elements(k.extent()); }

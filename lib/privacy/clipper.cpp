@@ -8,7 +8,7 @@ Clipper::Clipper(const ClippingSink::Setup& setup, std::span<const Batch> batche
                  Device& device, const Mesh& mesh)
     : setup_(setup),
       batches_(batches),
-      clip_norm_(clip_norm),
+      clip_norm_(clip_norm / std::sqrt(1 + setup.plan.margin)),
       share_(1 / static_cast<double>(divisor)),
       device_(device),
       mesh_(mesh),

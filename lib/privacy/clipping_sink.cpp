@@ -45,7 +45,8 @@ void visit_tiles(const Boundaries& records, int64_t tile, Visit visit) {
 
 }  // namespace
 
-ClippingPlan::ClippingPlan(const Decoder& decoder, std::span<const Unit> units, Range layers, Clipping method)
+ClippingPlan::ClippingPlan(const Decoder& decoder, std::span<const Unit> units, Range layers, Clipping method,
+                           DType type)
     : parameters(decoder.parameters), head(static_cast<int>(decoder.layers.size()) - 1) {
   const auto uses = [&](int64_t layer, int param) {
     return std::ranges::count(decoder.layers[layer]->parameters, param) > 0;
@@ -58,7 +59,9 @@ ClippingPlan::ClippingPlan(const Decoder& decoder, std::span<const Unit> units, 
       const bool is_here = std::ranges::any_of(unit.layers, [&](int layer) {
         return layer > 0 && layer >= layers.begin && layer < layers.end && uses(layer, param);
       });
-      if (!is_here || (method == Clipping::defer && !spec.is_vector() && !spec.adapter)) continue;
+      const bool deferred = method == Clipping::defer && !spec.is_vector() && !spec.adapter;
+      if (deferred && type != DType::fp32) margin = 0x1p-6F;
+      if (!is_here || deferred) continue;
       int64_t& width = widths[index_of(spec.spread)];
       formed[param] = Range{0, span.size()}.shifted(width);
       width += span.size();
@@ -125,11 +128,19 @@ std::vector<ClippingSink::Operands> ClippingSink::operands_of(int layer) const {
   return all;
 }
 
-void ClippingSink::sum_pairs(const Operands& operands, const Tensor& left_tile, const Tensor& right_tile) {
+void ClippingSink::sum_pairs(const Operands& operands, const Tensor& left_tile, const Tensor& right_tile,
+                             const Tensor& lengths) {
   op::SumPairs sum{.starts = operands.records->on_device, .squares = row_squares(operands.records)};
   if (operands.scatter != nullptr) {
     sum.ids = operands.scatter->groups.indices;
     sum.id_range = setup_.plan.parameters[operands.entries.front().param].local;
+  } else if (const float margin = setup_.plan.margin; margin > 0) {
+    // Rounding moves each right row by at most u = 2^-8 of its length, so the error e of left' * right has e^2 at most
+    // u^2 times the sum that SumPairs adds. And (norm + e)^2 <= (1 + margin) (norm^2 + e^2 / margin).
+    sum.lengths = lengths;
+    sum.slack = 0x1p-16F / margin;
+    setup_.kernels.zero(lengths);
+    setup_.kernels.run(op::SumCrossTerms{{}, operands.right, operands.right, lengths});
   }
   visit_tiles(*operands.records, setup_.tile, [&](Range rows, Range keys) {
     const auto inner_products = [&](const Tensor& tile, const Tensor& side) {
@@ -181,7 +192,8 @@ bool ClippingSink::measure(int layer) {
   };
   const Tensor left_tile = tile();
   const Tensor right_tile = tile();
-  for (const Operands& operands : operands_of(layer)) sum_pairs(operands, left_tile, right_tile);
+  const Tensor lengths = scratch.take(DType::fp32, 1, batch_.tokens);
+  for (const Operands& operands : operands_of(layer)) sum_pairs(operands, left_tile, right_tile, lengths);
   if (setup_.plan.tied >= 0 && layer == setup_.plan.head) find_tied_rows(layer, scratch);
   return !held_[layer].empty();
 }

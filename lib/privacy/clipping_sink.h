@@ -9,13 +9,16 @@ namespace trainer {
 /// Which gradients of a stage are formed for each record, in a buffer: those of vectors and adapters, which are small,
 /// and with Clipping::keep all but an embedding's. The others' norms come from their operands, which are then held.
 struct ClippingPlan {
-  ClippingPlan(const Decoder& decoder, std::span<const Unit> units, Range layers, Clipping method);
+  ClippingPlan(const Decoder& decoder, std::span<const Unit> units, Range layers, Clipping method, DType type);
 
   std::span<const ParamSpec> parameters;
   std::map<int, Range> formed;      ///< columns of the buffer for the parameter's Spread
   std::array<int64_t, 2> widths{};  ///< of the two buffers
-  int head;                         ///< layer
-  int tied = -1;                    ///< a trained parameter that is both embedding and head, if this stage has either
+  /// With `defer` in bf16, a record's scaled operands are rounded. Squared norms then carry a bound on that error, and
+  /// are multiplied by 1 + margin, so that the rounded gradient keeps within the clip norm.
+  float margin = 0;
+  int head;       ///< layer
+  int tied = -1;  ///< a trained parameter that is both embedding and head, if this stage has either
 };
 
 /// The sink of one micro-batch under DP-SGD. It takes the gradients of its records' summed losses, finds each record's
@@ -61,7 +64,7 @@ class ClippingSink : public GradientSink {
   std::vector<Operands> operands_of(int layer) const;
   Tensor formed(int param) const;
   Tensor row_squares(const Boundaries* records) const;
-  void sum_pairs(const Operands& operands, const Tensor& left_tile, const Tensor& right_tile);
+  void sum_pairs(const Operands& operands, const Tensor& left_tile, const Tensor& right_tile, const Tensor& lengths);
   void find_tied_rows(int layer, Lease& scratch);
 
   Setup setup_;

@@ -48,7 +48,7 @@ Executor::Executor(const Blueprint& blueprint, Device& device, const Mesh& mesh,
   if (const auto& privacy = recipe.privacy) {
     ensure(privacy->noise_multiplier || device.is_dry(), "a private run knows its noise");
     const double deviation = privacy->noise_multiplier.value_or(0) * privacy->clip_norm;
-    clipping_.emplace(blueprint.decoder, blueprint.units, blueprint.layers, blueprint.layout.clipping);
+    clipping_.emplace(blueprint.decoder, blueprint.units, blueprint.layers, blueprint.layout.clipping, recipe.type);
     noise_.emplace(secret, deviation / static_cast<double>(recipe.batch_size), device, kernels);
   }
   const int64_t width = 2 * std::ssize(recipe.architecture.rotary_frequencies);

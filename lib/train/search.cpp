@@ -91,7 +91,8 @@ class Search {
                                                                         : std::vector{Clipping::defer, Clipping::keep});
   }
 
-  std::vector<int64_t> micro_batch_sizes() const {
+  std::vector<int64_t> micro_batch_sizes(const RunConfig& config) const {
+    if (recipe_.privacy && config.privacy->method == Clipping::keep) return {given_.train.micro_batch_size.value_or(1)};
     const int64_t enough_tokens = hardware_.kind == DeviceKind::cpu ? 2048 : 16384;
     const int64_t per_rank = ceil_div(recipe_.batch_size, data_);
     std::vector<int64_t> sizes;
@@ -127,7 +128,7 @@ class Search {
   }
 
   void try_batches(RunConfig config) {
-    for (const int64_t size : micro_batch_sizes()) {
+    for (const int64_t size : micro_batch_sizes(config)) {
       config.train.micro_batch_size = size;
       for (const int64_t wave : waves(config)) {
         config.memory.wave = wave;

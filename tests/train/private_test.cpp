@@ -88,6 +88,52 @@ TEST_CASE("adding any record moves the sum by at most the clip norm") {
   }
 }
 
+TEST_CASE("rounding scaled operands to bf16 keeps a record within the clip norm, even if its tokens cancel") {
+  if (!test::world().leads()) return;
+  const auto device = test::device(1, Pacing::threads);
+  const Kernels kernels(*device);
+  Recipe recipe = test::small_recipe("gptj");
+  recipe.tuning = {.freeze = {"*"}, .unfreeze = {"lm_head.weight"}};
+  const Blueprint blueprint(recipe, {}, 0);
+  const ClippingPlan plan(blueprint.decoder, blueprint.units, blueprint.layers, Clipping::defer, DType::bf16);
+  const int param = blueprint.units.back().parts[Part::trained].members.front().param;
+  const Mesh mesh = open_mesh({}, {}, device->kind());
+  Arena arena(*device);
+  const ArenaPlan slots{{{4096, {}, 0}, {4096, {}, 4096}, {4096, {}, 8192}, {4096, {}, 12288}}, 16384};
+  arena.reserve(slots.bytes);
+  const Buffer memory = device->allocate(4096, Tier::device);
+  std::vector<int32_t> words(batch_words(2));
+  const Sequence record{{1, 2}, {2, 3}, {0}};
+  const Batch batch = pack_batch({&record, 1}, 0, 2, {}, {words.data(), reinterpret_cast<int32_t*>(memory.get())});
+  device->compute().copy(memory.get(), words.data(), 4 * std::ssize(words));
+  const Tensor left = Tensor::dense(memory.get() + 1024, DType::bf16, 2, 1);
+  const Tensor right = Tensor::dense(memory.get() + 2048, DType::bf16, 2, 1);
+  ParamViews views{.gradients =
+                       std::vector(plan.parameters.size(), Tensor::dense(memory.get() + 3072, DType::fp32, 1, 1))};
+
+  // The gradient is 1 * (1 + 2^-7) - 1 * 1, a single step of bf16, which scaling may round to nothing or to twice
+  // itself.
+  const std::array<uint16_t, 4> bits{0x3F80, 0xBF80, 0x3F81, 0x3F80};
+  for (int i = 1; i < 64; ++i) {
+    const double clip_norm = 0x1p-8 * i / 64;
+    device->compute().copy(left.data, &bits[0], 4);
+    device->compute().copy(right.data, &bits[2], 4);
+    arena.replay(slots);
+    Clipper clipper({plan, kernels, arena, 2, 2, 0}, {&batch, 1}, clip_norm, 1, *device, mesh);
+    ClippingSink& sink = clipper.sink(0);
+    sink.cover(batch.records);
+    sink.add(param, GradientSink::Outer{left, right});
+    sink.measure(plan.head);
+    clipper.choose_factors();
+    views.written.assign(plan.parameters.size(), false);
+    sink.apply(plan.head, {}, clipper.factors(0), views);
+    float gradient = NAN;
+    device->compute().copy(&gradient, views.gradients[param].data, 4);
+    device->compute().synchronize();
+    CHECK(std::abs(gradient) <= clip_norm);
+  }
+}
+
 TEST_CASE("noise is libsodium's ChaCha20 stream, made Gaussian, wherever a slice begins") {
   if (!test::world().leads()) return;
   const auto device = test::device(2, Pacing::threads);

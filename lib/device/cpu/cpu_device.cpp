@@ -105,6 +105,13 @@ void prepare_team(int threads) {
   _mm_setcsr(_mm_getcsr() | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
 }
 
+/// Fresh pages cost far more than the writing, and each thread can take its own faults.
+void fill_in_parallel(std::byte* to, uint8_t byte, int64_t bytes) {
+  constexpr int64_t piece = int64_t{2} << 20;
+#pragma omp parallel for if (bytes > piece)
+  for (int64_t done = 0; done < bytes; done += piece) std::memset(to + done, byte, std::min(piece, bytes - done));
+}
+
 class CpuStream : public Stream {
  public:
   CpuStream(Queue::Runner runner, int threads) : queue_(std::make_shared<Queue>(runner)) {
@@ -124,7 +131,7 @@ class CpuStream : public Stream {
     if (bytes > 0) submit([=] { std::memcpy(to, from, bytes); });
   }
   void fill(void* to, uint8_t byte, int64_t bytes) override {
-    if (bytes > 0) submit([=] { std::memset(to, byte, bytes); });
+    if (bytes > 0) submit([=] { fill_in_parallel(static_cast<std::byte*>(to), byte, bytes); });
   }
   Event record() override { return Event(std::make_shared<Ticket>(queue_, queue_->pushed())); }
   Event stamp() override {

@@ -1,5 +1,6 @@
 #include "kernels/cpu/backend.h"
 
+#include <omp.h>
 #include <xmmintrin.h>
 
 #include <array>
@@ -101,8 +102,20 @@ Tensor Tile::transpose_of(const Tensor& source) {
   return out;
 }
 
+/// Whether it is x * x' for a few rows.
+static bool is_small_square(const Product& p) {
+  const Tensor& x = p.left.matrix;
+  return x.data == p.right.matrix.data && x.stride == p.right.matrix.stride && x.type == DType::fp32 &&
+         !p.left.transposed && p.right.transposed && !p.accumulate && p.out.rows == p.out.cols && x.rows <= 128;
+}
+
 // A type that the CPU cannot multiply is widened tile by tile, which costs a thousandth of the product's arithmetic.
 void multiply(const Product& product) {
+  if (is_small_square(product)) {
+#pragma omp parallel
+    drivers().multiply_by_transpose(product, omp_get_thread_num(), omp_get_num_threads());
+    return;
+  }
   if (library_multiplies(product.left.matrix.type)) return library_multiply(product);
   if (product.left.matrix.type == DType::e4m3) check_fp8_rules(product);
 

@@ -16,6 +16,7 @@ struct Drivers {
   void (*softmax)(const op::Softmax& op);
   void (*softmax_backward)(const op::SoftmaxBackward& op);
   void (*multiply_tiles)(const Product& product);
+  void (*multiply_by_transpose)(const Product& product, int thread, int threads);
 };
 
 /// Those that this CPU can run, the fastest first.

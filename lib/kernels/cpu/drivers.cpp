@@ -38,13 +38,6 @@ void spread(const Kernel& kernel, int64_t tasks, Task task) {
   }
 }
 
-template <class Visit>
-TRAINER_HD void visit_columns(int64_t begin, int64_t end, Visit visit) {
-  int64_t col = begin;
-  for (; col + lanes <= end; col += lanes) visit(Cursor<Fill::whole>{col});
-  if (col < end) visit(Cursor<Fill::partial>{col, end - col});
-}
-
 template <class Term>
 TRAINER_HD float sum_columns(int64_t begin, int64_t end, Term term) {
   Value sum = 0.0F;
@@ -166,6 +159,7 @@ void drive(const Kernel& shared) {
 }  // namespace
 
 extern const Drivers table;
-constinit const Drivers table{TRAINER_ISA_NAME, run, drive<op::Softmax>, drive<op::SoftmaxBackward>, multiply_tiles};
+constinit const Drivers table{TRAINER_ISA_NAME,     run, drive<op::Softmax>, drive<op::SoftmaxBackward>, multiply_tiles,
+                              multiply_by_transpose};
 
 }  // namespace trainer::cpu::TRAINER_ISA

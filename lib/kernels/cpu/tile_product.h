@@ -3,8 +3,8 @@
 #include "kernels/cpu/vectors.h"
 #include "kernels/ops.h"
 
-/// The products of attention, on one thread. Their operands lie in the cache already, and are so narrow that a GEMM
-/// library spends a third of its time rearranging them.
+/// Products whose operands are so narrow that a GEMM library spends a third of its time rearranging them: attention's,
+/// and the inner products of a record's rows.
 namespace trainer::cpu::TRAINER_ISA {
 
 /// A block of sums that stays in registers.
@@ -53,7 +53,7 @@ TRAINER_HD void multiply_block(const Product& p, int64_t row, int64_t col, Range
   }
 }
 
-/// All in fp32, and the right factor not transposed.
+/// On one thread, all in fp32, and the right factor not transposed.
 [[gnu::flatten]] inline void multiply_tiles(const Product& given) {
   constexpr int64_t depth = 128;  // rows of the right factor that stay in the first-level cache
   constexpr int64_t width = block_vectors * lanes;
@@ -65,6 +65,50 @@ TRAINER_HD void multiply_block(const Product& p, int64_t row, int64_t col, Range
         col + width <= p.out.cols ? multiply_block<Fill::whole>(p, row, col, inner)
                                   : multiply_block<Fill::partial>(p, row, col, inner);
       }
+    }
+  }
+}
+
+constexpr int square_edge = lanes == 16 ? 5 : 3;
+
+/// The inner products, over the columns `inner`, of the rows from `row` with the rows from `col`, and their mirror.
+TRAINER_HD void multiply_square(const Product& p, int64_t row, int64_t col, Range inner) {
+  const Tensor& x = p.left.matrix;
+  const auto line = [&](int64_t of) {
+    return op::Line{reinterpret_cast<std::byte*>(&x.at<float>(std::min(of, x.rows - 1), 0)), DType::fp32};
+  };
+  hn::Vec<Floats> sums[square_edge][square_edge] = {};
+  visit_columns(inner.begin, inner.end, [&](const auto& at) {
+    hn::Vec<Floats> right[square_edge];
+#pragma GCC unroll 5
+    for (int c = 0; c < square_edge; ++c) right[c] = at.load(line(col + c)).raw;
+#pragma GCC unroll 5
+    for (int r = 0; r < square_edge; ++r) {
+      const auto left = at.load(line(row + r)).raw;
+#pragma GCC unroll 5
+      for (int c = 0; c < square_edge; ++c) sums[r][c] = hn::MulAdd(left, right[c], sums[r][c]);
+    }
+  });
+#pragma GCC unroll 5
+  for (int r = 0; r < square_edge; ++r) {
+#pragma GCC unroll 5
+    for (int c = 0; c < square_edge; ++c) {
+      if (row + r >= x.rows || col + c > row + r) continue;
+      float& out = p.out.at<float>(row + r, col + c);
+      out = (inner.begin > 0 ? out : 0) + p.scale * hn::ReduceSum(Floats{}, sums[r][c]);
+      if (inner.end == x.cols) p.out.at<float>(col + c, row + r) = out;
+    }
+  }
+}
+
+/// One thread's share of out = scale * x * x', in fp32, for half the arithmetic of a general product.
+[[gnu::flatten]] inline void multiply_by_transpose(const Product& given, int thread, int threads) {
+  constexpr int64_t depth = 1024;
+  const Product p = given;
+  for (int64_t first = 0; first < p.left.cols(); first += depth) {
+    const Range inner{first, std::min(first + depth, p.left.cols())};
+    for (int64_t row = int64_t{thread} * square_edge; row < p.out.rows; row += int64_t{threads} * square_edge) {
+      for (int64_t col = 0; col <= row; col += square_edge) multiply_square(p, row, col, inner);
     }
   }
 }

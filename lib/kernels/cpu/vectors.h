@@ -145,4 +145,11 @@ struct Cursor {
   }
 };
 
+template <class Visit>
+TRAINER_HD void visit_columns(int64_t begin, int64_t end, Visit visit) {
+  int64_t col = begin;
+  for (; col + lanes <= end; col += lanes) visit(Cursor<Fill::whole>{col});
+  if (col < end) visit(Cursor<Fill::partial>{col, end - col});
+}
+
 }  // namespace trainer::cpu::TRAINER_ISA

@@ -28,6 +28,10 @@ struct SumPairs : PerRow {
   int64_t first_row = 0;
   int64_t first_key = 0;
   Tensor squares;  ///< fp32 [1, all rows]
+  /// If present, twice each row's squared length on the right. Each pair then also adds `slack` times the size of its
+  /// left product times the mean of its two squared lengths.
+  Tensor lengths;
+  float slack = 0;
 
   Extent extent() const { return {right.rows, right.cols}; }
   template <class Across>
@@ -45,7 +49,12 @@ struct SumPairs : PerRow {
         pair =
             select(bits_of(at.load({ids.address(0, first_key), DType::fp32})) == static_cast<uint32_t>(id), pair, zero);
       } else {
-        pair = pair * at.load(line(left, row));
+        const Value on_left = at.load(line(left, row));
+        pair = pair * on_left;
+        if (lengths) {
+          pair =
+              pair + abs(on_left) * (at.load(line(lengths, 0, first_key)) + lengths.at<float>(0, self)) * (slack / 4);
+        }
       }
       const auto key = at.columns();
       return select(key < begin, zero, select(key < diagonal, pair + pair, select(key == diagonal, pair, zero)));
