@@ -123,8 +123,10 @@ void Kernels::multiply(const Product& product) const {
          "a product's shapes agree");
   ensure(left.matrix.type == right.matrix.type, "a product's factors have one type");
   if (out.size() == 0) return;
+  // Each operand's traffic slows a product down, so the three edges count as one that is shorter than any of them.
+  const auto inverse = [](int64_t edge) { return 1 / static_cast<double>(std::max<int64_t>(edge, 1)); };
   const Effort effort{.product_flops = 2 * static_cast<double>(out.size()) * static_cast<double>(left.cols()),
-                      .shortest_edge = std::min({out.rows, out.cols, left.cols()}),
+                      .shortest_edge = std::llround(1 / (inverse(out.rows) + inverse(out.cols) + inverse(left.cols()))),
                       .in_fp8 = left.matrix.type == DType::e4m3};
   if (left.cols() > 0) {
     const auto operands = [&] { return bytes_of(backend_.product) + bytes_of(product); };

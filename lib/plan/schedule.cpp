@@ -102,8 +102,7 @@ class Emitter {
   void add_task(const Task& task) {
     const Range layers = outline_.stages[stage_];
     if (task.kind == Task::forward) {
-      const int64_t end =
-          rhythm_.goal == Rhythm::Goal::train ? std::min<int64_t>(layers.end, outline_.head()) : layers.end;
+      const int64_t end = Rhythm::trains(rhythm_.goal) ? std::min<int64_t>(layers.end, outline_.head()) : layers.end;
       for (int64_t layer = layers.begin; layer < end; ++layer) add(task.wave, layer, {Action::forward});
     } else {
       for (int64_t layer = layers.end - 1; layer >= std::max<int64_t>(layers.begin, outline_.first_trained); --layer) {

@@ -30,6 +30,21 @@ TEST_CASE("gathers are prefetched, and reductions overlap the backward pass") {
   CHECK(place(program, {Action::retire, 3}) > place(program, {Action::weight_gradient, 2}));
 }
 
+TEST_CASE("every round of a private step makes the passes of a plain one, and only the last updates") {
+  Recipe recipe = recipe_of("gptj", 4, 8);
+  const Program plain = Blueprint(recipe, {.micro_batch_size = 8}, 0).training;
+  recipe.privacy.emplace();
+  const Blueprint rounds(recipe, {.micro_batch_size = 3}, 0);
+  for (const Action action : {Action::forward, Action::backward, Action::weight_gradient}) {
+    CHECK(count(rounds.training, action) == count(plain, action));
+    CHECK(count(rounds.accumulating, action) == count(plain, action));
+  }
+  CHECK(count(rounds.training, Action::update) == count(plain, Action::update));
+  CHECK(count(rounds.accumulating, Action::update) == 0);
+  CHECK(rounds.rounds(0) == 1);
+  CHECK(rounds.rounds(10) == 4);
+}
+
 TEST_CASE("a sharded unit moves once a wave, and a resident gradient is reduced once a step") {
   const auto program = [](const Placement& placement, int wave) {
     return Blueprint(recipe_of("neox", 4, 8), {.mesh = {1, 1, 2}, .placement = placement, .wave = wave}, 0).training;
