@@ -60,7 +60,8 @@ class ScaledProduct {
 
   template <class T>
   void set(cublasLtMatmulDescAttributes_t attribute, const T& value) {
-    check(cublasLtMatmulDescSetAttribute(&operation_, attribute, &value, sizeof(T)), product_);
+    check(cublasLtMatmulDescSetAttribute(&operation_, attribute, static_cast<const void*>(&value), sizeof(T)),
+          product_);
   }
 
   void describe(cublasLtMatrixLayoutOpaque_t& layout, const Tensor& matrix) const {
