@@ -89,7 +89,7 @@ class Job:
         result = (
             (run / "model/model.safetensors").read_bytes(),
             [[row.get(key) for key in ("step", "loss", "grad_norm", "lr", "eval_loss")] for row in rows],
-            sorted(run.rglob("*")),
+            sorted(path for path in run.rglob("*") if path.parent.name != "tensorboard"),  # each start adds a file
         )
         shutil.rmtree(run)
         return result
