@@ -68,12 +68,12 @@ def activation_set() -> list[Job]:
 
 
 def parallel_set() -> list[Job]:
-    data = Job("data-parallel", BLOCKS, 512, 8, 2, ["train.micro_batch_size=1", "memory.recompute=none"], 4)
+    data = Job("data-parallel", BLOCKS, 512, 8, 2, ["train.micro_batch_size=1", "memory.recompute=none"], 6)
     return [
         data.but("data-parallel, ZeRO-1", "parallel.sharding=zero1"),
         data.but("data-parallel, ZeRO-3", "parallel.sharding=zero3"),
         data.but("tensor 2", "parallel.tensor=2"),
-        data.but("pipeline 2, zb-h1", "parallel.pipeline=2"),
+        data.but("pipeline 2, zb-h1", "parallel.pipeline=2", "parallel.schedule=zb-h1"),
         data.but("pipeline 2, 1f1b", "parallel.pipeline=2", "parallel.schedule=1f1b"),
         data.but("ZeRO-1, recompute full", "parallel.sharding=zero1", "memory.recompute=full"),
     ]
