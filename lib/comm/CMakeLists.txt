@@ -1,7 +1,7 @@
 pkg_check_modules(MPI REQUIRED IMPORTED_TARGET ompi-c)
 trainer_library(comm PUBLIC trainer_device PRIVATE PkgConfig::MPI)
 target_compile_definitions(trainer_comm PRIVATE OMPI_SKIP_MPICXX)
-target_compile_options(trainer_comm PRIVATE -O3)
+target_compile_options(trainer_comm PRIVATE -O3 -fopenmp-simd)
 if(TRAINER_CUDA)
   find_path(NCCL_INCLUDE nccl.h REQUIRED)
   find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 REQUIRED)

@@ -17,18 +17,24 @@ template <class Sum>
 void sum_in_order(std::byte* out, std::span<const std::byte* const> terms, DType type, int64_t count) {
   constexpr DType sum_type = sizeof(Sum) == 8 ? DType::fp64 : DType::fp32;
   constexpr int64_t block = 1024;
-  std::array<Sum, block> sum{};
+  std::array<Sum, block> partial{};
   std::array<Sum, block> widened{};
   for (int64_t done = 0; done < count; done += block) {
     const int64_t n = std::min(block, count - done);
     const int64_t offset = done * size_of(type);
-    convert(terms.front() + offset, type, sum.data(), sum_type, n);
-    for (const std::byte* term : terms.subspan(1)) {
-      if (type != sum_type) convert(term + offset, type, widened.data(), sum_type, n);
-      const Sum* values = type != sum_type ? widened.data() : reinterpret_cast<const Sum*>(term + offset);
-      for (int64_t i = 0; i < n; ++i) sum[i] += values[i];
+    const auto values_of = [&](const std::byte* term, Sum* room) {
+      if (type != sum_type) convert(term + offset, type, room, sum_type, n);
+      return type != sum_type ? room : reinterpret_cast<const Sum*>(term + offset);
+    };
+    const Sum* earlier = values_of(terms.front(), partial.data());
+    for (size_t t = 1; t < terms.size(); ++t) {
+      const Sum* values = values_of(terms[t], widened.data());
+      Sum* sum = type == sum_type && t + 1 == terms.size() ? reinterpret_cast<Sum*>(out + offset) : partial.data();
+#pragma omp simd
+      for (int64_t i = 0; i < n; ++i) sum[i] = earlier[i] + values[i];
+      earlier = sum;
     }
-    convert(sum.data(), sum_type, out + offset, type, n);
+    if (static_cast<const void*>(earlier) != out + offset) convert(earlier, sum_type, out + offset, type, n);
   }
 }
 

@@ -75,6 +75,9 @@ class Device {
   std::array<std::vector<std::unique_ptr<Stream>>, lane_names.size()> fronts_;
 };
 
+/// Host memory, in huge pages where the system grants them. It is resident only once it is written.
+Buffer map_pages(int64_t bytes);
+
 std::unique_ptr<Device> open_cpu(int threads, Pacing pacing = Pacing::threads);
 
 /// The device of a rank: the GPU that belongs to `local_rank`, or its share of the cores. `ranks_sharing_cores` counts

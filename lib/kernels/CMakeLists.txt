@@ -1,7 +1,7 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(hwy REQUIRED)
 trainer_library(kernels PUBLIC trainer_device PRIVATE OpenMP::OpenMP_CXX hwy::hwy)
-target_sources(trainer_kernels PRIVATE cpu/backend.cpp cpu/attention.cpp)
+target_sources(trainer_kernels PRIVATE cpu/backend.cpp cpu/attention.cpp cpu/product.cpp)
 
 # The CPU's drivers, once for each instruction set. The program picks one when it starts.
 function(cpu_drivers isa level)
@@ -20,11 +20,7 @@ if(TRAINER_ONEDNN)
   find_package(dnnl REQUIRED)
   target_sources(trainer_kernels PRIVATE cpu/onednn_product.cpp)
   target_link_libraries(trainer_kernels PRIVATE DNNL::dnnl)
-else()
-  # Apart from the other files, whose include folders may hold the headers of another LibTorch.
-  add_library(trainer_kernels_aten OBJECT cpu/aten_product.cpp)
-  target_link_libraries(trainer_kernels_aten PRIVATE trainer_device libtorch)
-  target_link_libraries(trainer_kernels PRIVATE trainer_kernels_aten)
+  set_property(SOURCE cpu/product.cpp APPEND PROPERTY COMPILE_DEFINITIONS TRAINER_ONEDNN)
 endif()
 
 if(TRAINER_CUDA)

@@ -44,6 +44,15 @@ struct Product {
   Factor left, right;
   bool accumulate = false;
   float scale = 1;
+
+  Product part(Range rows, Range cols) const {
+    const Range all{0, left.cols()};
+    return {out.row_range(rows).col_range(cols), left.part(rows, all), right.part(all, cols), accumulate, scale};
+  }
+  /// Some terms of each sum. Those after the first add to the earlier ones.
+  Product terms(Range some) const {
+    return {out, left.part({0, out.rows}, some), right.part(some, {0, out.cols}), accumulate || some.begin > 0, scale};
+  }
 };
 
 /// Where each sequence begins among the rows, and where the last ends: int32 [1, sequences + 1], in both memories.

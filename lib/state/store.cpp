@@ -147,10 +147,7 @@ void Store::tie(int unit) {
 }
 
 void Store::finish_gradient(int unit) {
-  for (const Slice& slice : own_share(unit, list_slices(unit, Part::trained, &Array::here))) {
-    if (setup_.gradient_squares != nullptr)
-      transfer_.run(op::Sum{.x = slice.gradient, .squares = true, .out = setup_.gradient_squares});
-  }
+  states_[unit].gradient_is_final = true;
   rest_gradient(states_[unit]);
 }
 
@@ -162,9 +159,15 @@ void Store::rest_gradient(State& state) {
   state.gradient_ready = state.stored = device_.outbound().record();
 }
 
+// The squares are summed here, since the CPU's transfer stream has one thread, and takes a core from the others.
 void Store::retire(int unit) {
-  device_.compute().wait(std::exchange(states_[unit].gradient_ready, {}));
-  states_[unit].reduction_leases.clear();
+  State& state = states_[unit];
+  device_.compute().wait(std::exchange(state.gradient_ready, {}));
+  if (std::exchange(state.gradient_is_final, false) && setup_.gradient_squares != nullptr) {
+    for (const Slice& slice : own_share(unit, list_slices(unit, Part::trained, &Array::here)))
+      compute_.run(op::Sum{.x = slice.gradient, .squares = true, .out = setup_.gradient_squares});
+  }
+  state.reduction_leases.clear();
 }
 
 void Store::load(int unit) {

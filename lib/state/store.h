@@ -106,6 +106,7 @@ class Store {
     std::shared_future<void> read;
     bool acquired = false;
     bool gradient_is_open = false;
+    bool gradient_is_final = false;
     bool shard_has_gradient = false;
 
     /// What an update changes.

@@ -169,13 +169,10 @@ class CpuDevice : public Device {
   int64_t peak_memory() const override { return machine::peak_resident_memory(); }
 
   Buffer allocate(int64_t bytes, Tier /*tier*/) override {
-    const size_t length = std::max<int64_t>(bytes, 1);
-    void* memory = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) throw Error("cannot allocate {} of host memory", format_bytes(bytes));
+    Buffer memory = map_pages(bytes);
     ++allocations_;
-    madvise(memory, length, MADV_HUGEPAGE);
-    if (poisons_released_memory()) std::memset(memory, 0xFF, length);
-    return {static_cast<std::byte*>(memory), [length](std::byte* data) { munmap(data, length); }};
+    if (poisons_released_memory()) std::memset(memory.get(), 0xFF, bytes);
+    return memory;
   }
 
  private:
@@ -185,6 +182,16 @@ class CpuDevice : public Device {
 };
 
 }  // namespace
+
+Buffer map_pages(int64_t bytes) {
+  // The system aligns a mapping to its huge pages only if it is a whole number of them.
+  constexpr int64_t huge_page = int64_t{2} << 20;
+  const size_t length = bytes > huge_page / 2 ? round_up(bytes, huge_page) : std::max<int64_t>(bytes, 1);
+  void* memory = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) throw Error("cannot allocate {} of host memory", format_bytes(bytes));
+  madvise(memory, length, MADV_HUGEPAGE);
+  return {static_cast<std::byte*>(memory), [length](std::byte* data) { munmap(data, length); }};
+}
 
 std::unique_ptr<Device> open_cpu(int threads, Pacing pacing) { return std::make_unique<CpuDevice>(threads, pacing); }
 

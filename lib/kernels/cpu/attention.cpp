@@ -4,6 +4,7 @@
 #include <omp.h>
 
 #include <array>
+#include <cstring>
 
 #include "kernels/cpu/backend.h"
 
@@ -18,7 +19,7 @@ bool works_alone() { return omp_in_parallel() != 0 || omp_get_max_threads() == 1
 
 void multiply_tiles(const Product& product) {
   const bool suits = works_alone() && !product.right.transposed && product.out.rows > 1;
-  (suits ? drivers().multiply_tiles : multiply)(product);
+  (suits ? drivers().multiply_in_place : multiply)(product);
 }
 
 /// A thread's working copies. They are dense and fp32, whatever the type and strides of the operands.
@@ -76,7 +77,7 @@ void spread_heads(const Attention& attention, Task task) {
   for (int64_t i = 0; i < tasks; ++i) task(i / kv_heads, i % kv_heads);
 }
 
-void store(const Tensor& to, const Tensor& from) { drivers().run(op::Combine{.out = to, .x = from}); }
+void store(const Tensor& head, const Tensor& copy) { drivers().step(op::StoreHead{{}, head, copy}); }
 
 }  // namespace
 
@@ -90,26 +91,19 @@ void attend(const Attention& a) {
     Workspace& w = workspace();
     // Generation has one query, for which copying the keys would cost more than it gains.
     const bool in_place = a.k.type == DType::fp32 && a.queries[sequence].size() == 1;
-    const auto keys_of = [&](Tile& memory, const Tensor& all) {
-      const Tensor head = head_of(all, a, a.keys[sequence], kv_head);
-      return in_place ? head : memory.copy_of(head);
-    };
-    const Tensor k = keys_of(w.k, a.k);
-    const Tensor v = keys_of(w.v, a.v);
+    const Tensor k = head_of(a.k, a, a.keys[sequence], kv_head);
+    const Tensor own_v = head_of(a.v, a, a.keys[sequence], kv_head);
     const Factor k_transposed = in_place ? transposed(k) : Factor{w.k_transposed.transpose_of(k)};
+    const Tensor v = in_place ? own_v : w.v.copy_of(own_v);
     visit_tiles(a, sequence, kv_head, [&](const QueryTile& tile) {
       const Tensor q = w.q.copy_of(head_of(a.q, a, tile.rows, tile.head));
       const Tensor scores = w.scores.staggered(q.rows, tile.keys.size());
       const Tensor out = w.out.shaped(q.rows, q.cols);
       multiply_tiles({scores, {q}, k_transposed.part({0, q.cols}, tile.keys), false, a.scale()});
-      drivers().softmax({{}, scores, tile.mask, &a.log_sums.at<float>(tile.head, tile.rows.begin), w.per_query.data()});
+      drivers().step(
+          op::Softmax{{}, scores, tile.mask, &a.log_sums.at<float>(tile.head, tile.rows.begin), w.per_query.data()});
       multiply_tiles({out, {scores}, {v.row_range(tile.keys)}});
-      for (int64_t row = 0; row < out.rows; ++row) {
-        const float reciprocal = w.per_query[row];
-#pragma omp simd
-        for (int64_t col = 0; col < out.cols; ++col) out.at<float>(row, col) *= reciprocal;
-      }
-      store(head_of(a.out, a, tile.rows, tile.head), out);
+      drivers().step(op::StoreHead{{}, head_of(a.out, a, tile.rows, tile.head), out, w.per_query.data()});
     });
   });
 }
@@ -119,23 +113,16 @@ void attend_backward(const AttentionBackward& backward) {
   spread_heads(a, [&](int64_t sequence, int64_t kv_head) {
     Workspace& w = workspace();
     const Tensor k = w.k.copy_of(head_of(a.k, a, a.keys[sequence], kv_head));
-    const Tensor v = w.v.copy_of(head_of(a.v, a, a.keys[sequence], kv_head));
     const Tensor k_transposed = w.k_transposed.transpose_of(k);
-    const Tensor v_transposed = w.v_transposed.transpose_of(v);
+    const Tensor v_transposed = w.v_transposed.transpose_of(head_of(a.v, a, a.keys[sequence], kv_head));
     const Tensor d_k = w.d_k.shaped(k.rows, k.cols);
-    const Tensor d_v = w.d_v.shaped(v.rows, v.cols);
-    store(d_k, {});
-    store(d_v, {});
+    const Tensor d_v = w.d_v.shaped(k.rows, k.cols);
+    for (const Tensor& sum : {d_k, d_v}) std::memset(sum.data, 0, sum.bytes());
     visit_tiles(a, sequence, kv_head, [&](const QueryTile& tile) {
       const Tensor q = w.q.copy_of(head_of(a.q, a, tile.rows, tile.head));
       const Tensor out = w.out.copy_of(head_of(a.out, a, tile.rows, tile.head));
       const Tensor d_out = w.d_out.copy_of(head_of(backward.d_out, a, tile.rows, tile.head));
-      for (int64_t row = 0; row < out.rows; ++row) {
-        float dot = 0;
-#pragma omp simd reduction(+ : dot)
-        for (int64_t col = 0; col < out.cols; ++col) dot += out.at<float>(row, col) * d_out.at<float>(row, col);
-        w.per_query[row] = dot;
-      }
+      drivers().step(op::ExpectGradients{{}, out, d_out, w.per_query.data()});
       const Tensor d_q = w.d_q.shaped(q.rows, q.cols);
       const float* log_sums = &a.log_sums.at<float>(tile.head, tile.rows.begin);
       for (int64_t done = 0; done < tile.keys.size(); done += block_keys) {
@@ -145,7 +132,7 @@ void attend_backward(const AttentionBackward& backward) {
         multiply_tiles({scores, {q}, {k_transposed.col_range(keys)}, false, a.scale()});
         multiply_tiles({gradients, {d_out}, {v_transposed.col_range(keys)}});
         const op::CausalMask mask{tile.mask.diagonal - done, tile.mask.window};
-        drivers().softmax_backward({{}, scores, gradients, mask, log_sums, w.per_query.data()});
+        drivers().step(op::SoftmaxBackward{{}, scores, gradients, mask, log_sums, w.per_query.data()});
         multiply_tiles({d_v.row_range(keys), transposed(scores), {d_out}, true});
         multiply_tiles({d_k.row_range(keys), transposed(gradients), {q}, true, a.scale()});
         multiply_tiles({d_q, {gradients}, {k.row_range(keys)}, done > 0, a.scale()});

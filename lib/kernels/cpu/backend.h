@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <span>
 #include <vector>
 
@@ -9,13 +10,26 @@
 /// The CPU's kernels. Each uses the calling thread's OpenMP team, or that thread alone inside a parallel region.
 namespace trainer::cpu {
 
-/// The fused kernels, compiled for one instruction set.
+/// Where a thread packs pieces of a product's factors.
+struct PackingRoom {
+  static constexpr int64_t depth = 768;         ///< the most terms of a piece
+  static constexpr int64_t band = 1056;         ///< the most rows of the left factor
+  static constexpr int64_t piece = depth * 64;  ///< the most elements of the right
+
+  std::array<float, piece> right;
+  std::array<float, band*(depth + 16)> left;
+};
+
+/// The kernels, compiled for one instruction set.
 struct Drivers {
   const char* name;
   void (*run)(const Op& op);
-  void (*softmax)(const op::Softmax& op);
-  void (*softmax_backward)(const op::SoftmaxBackward& op);
-  void (*multiply_tiles)(const Product& product);
+  void (*step)(const op::AttentionStep& step);
+  // These run on the calling thread. See block_product.h, packed_product.h and dot_product.h.
+  void (*pack)(const Tensor& to, const Factor& from);
+  void (*multiply_in_place)(const Product& product);
+  void (*multiply_packed)(const Product& product, PackingRoom& room);
+  void (*multiply_few_rows)(const Product& product);
   void (*multiply_by_transpose)(const Product& product, int thread, int threads);
 };
 
@@ -24,14 +38,12 @@ std::span<const Drivers> supported_drivers();
 inline const Drivers& drivers() { return supported_drivers().front(); }
 
 void multiply(const Product& product);
+/// On this thread, with our own kernels. The factors are not e4m3.
+void multiply_alone(const Drivers& with, const Product& product);
 void attend(const Attention& attention);
 void attend_backward(const AttentionBackward& attention);
 /// A thread's tiles.
 int64_t attention_bytes(const Attention& attention);
-
-/// The GEMM library's product. It takes fp32, and bf16 where `library_multiplies` says so.
-void library_multiply(const Product& product);
-bool library_multiplies(DType type);
 
 /// Growable fp32 memory for a thread's tiles, which are small beside the planned tensors.
 class Tile {
@@ -39,7 +51,7 @@ class Tile {
   Tensor shaped(int64_t rows, int64_t cols);
   /// A dense fp32 copy.
   Tensor copy_of(const Tensor& source);
-  /// The transpose of an fp32 tensor.
+  /// An fp32 transpose.
   Tensor transpose_of(const Tensor& source);
   /// Rows begin on cache lines, and not a power of two apart.
   Tensor staggered(int64_t rows, int64_t cols) { return shaped(rows, round_up(cols, 32) + 16).col_range({0, cols}); }

@@ -8,7 +8,8 @@
 #include <cstring>
 
 #include "kernels/cpu/backend.h"
-#include "kernels/cpu/tile_product.h"
+#include "kernels/cpu/dot_product.h"
+#include "kernels/cpu/packed_product.h"
 
 namespace trainer::cpu::TRAINER_ISA {
 namespace {
@@ -71,15 +72,37 @@ struct Across {
   }
 };
 
+/// Under this cursor a formula only prefetches what it would read and write.
+struct Scout : Cursor<Fill::whole> {
+  TRAINER_HD Value load(op::Line line) const {
+    __builtin_prefetch(line.data + col * size_of(line.type));
+    return 0.0F;
+  }
+  TRAINER_HD void store(op::Line line, Value /*value*/) const { load(line); }
+};
+
+/// The maps that pass over rows of activations, and write through their cursor alone.
+template <class Kernel>
+concept Scouted = std::disjunction_v<std::is_same<Kernel, op::Combine>, std::is_same<Kernel, op::Activate>,
+                                     std::is_same<Kernel, op::ActivateBackward>, std::is_same<Kernel, op::Rotate>,
+                                     std::is_same<Kernel, op::StoreHead>>;
+
+/// How many rows ahead the scout runs. The hardware prefetches only along a row.
+constexpr int64_t scout_rows(int64_t cols) { return std::min<int64_t>(ceil_div(1024, cols), 24); }
+
 template <std::derived_from<op::Map> Kernel>
 void drive(const Kernel& shared) {
   const op::Extent extent = shared.extent();
   const int64_t strips = ceil_div(extent.cols, strip);
+  [[maybe_unused]] const int64_t lead = scout_rows(extent.cols);
   spread(shared, extent.rows * strips, [=](const Kernel& kernel, int64_t task) {
     const int64_t row = task / strips;
     const int64_t begin = task % strips * strip;
     const int64_t end = std::min(begin + strip, extent.cols);
-    const auto apply = [&](const auto& at) { return kernel.apply(row, at); };
+    const auto apply = [&](const auto& at) {
+      if constexpr (Scouted<Kernel>) kernel.apply(std::min(row + lead, extent.rows - 1), Scout{{at.col}});
+      return kernel.apply(row, at);
+    };
     if constexpr (op::Measures<Kernel>) {
       const float largest = max_columns(begin, end, apply);
       if (kernel.largest != nullptr) op::raise_to(kernel.largest, largest);
@@ -122,15 +145,20 @@ void drive(const Kernel& shared) {
 
 template <std::derived_from<op::PerColumn> Kernel>
 void drive(const Kernel& shared) {
-  constexpr int64_t band = 512;  // columns whose sums stay in the first-level cache
   const op::Extent extent = shared.extent();
+  // At most the columns whose sums stay in the first-level cache.
+  const int64_t band = std::min(round_up(ceil_div(extent.cols, omp_get_max_threads()), lanes), strip / 2);
   spread(shared, ceil_div(extent.cols, band), [=](const Kernel& kernel, int64_t task) {
     const int64_t begin = task * band;
     const int64_t end = std::min(begin + band, extent.cols);
     const op::Line sums{kernel.out.data, DType::fp32};
     if (!kernel.accumulate) visit_columns(begin, end, [&](const auto& at) { at.store(sums, 0.0F); });
+    const int64_t lead = scout_rows(end - begin);
     for (int64_t row = 0; row < extent.rows; ++row) {
-      visit_columns(begin, end, [&](const auto& at) { at.store(sums, at.load(sums) + kernel.term(row, at)); });
+      visit_columns(begin, end, [&](const auto& at) {
+        kernel.term(std::min(row + lead, extent.rows - 1), Scout{{at.col}});
+        at.store(sums, at.load(sums) + kernel.term(row, at));
+      });
     }
   });
 }
@@ -152,14 +180,22 @@ void drive(const Kernel& shared) {
   for (const double sum : sums) *shared.out += sum;
 }
 
-[[gnu::flatten]] void run(const Op& op) {
+template <class Variant>
+[[gnu::flatten]] void run(const Variant& op) {
   std::visit([](const auto& kernel) { drive(kernel); }, op);
 }
 
 }  // namespace
 
 extern const Drivers table;
-constinit const Drivers table{TRAINER_ISA_NAME,     run, drive<op::Softmax>, drive<op::SoftmaxBackward>, multiply_tiles,
+constinit const Drivers table{TRAINER_ISA_NAME,
+                              run<Op>,
+                              run<op::AttentionStep>,
+
+                              pack,
+                              multiply_in_place,
+                              multiply_packed,
+                              multiply_few_rows,
                               multiply_by_transpose};
 
 }  // namespace trainer::cpu::TRAINER_ISA

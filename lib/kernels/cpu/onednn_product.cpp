@@ -1,7 +1,8 @@
+#include "kernels/cpu/onednn_product.h"
+
 #include <oneapi/dnnl/dnnl.hpp>
 
 #include "base/error.h"
-#include "kernels/cpu/backend.h"
 
 namespace trainer::cpu {
 namespace {
@@ -32,13 +33,13 @@ void multiply_with_primitive(const Product& product) {
 
 }  // namespace
 
-bool library_multiplies(DType type) {
+bool onednn_has_bf16() {
   constexpr auto needed = static_cast<unsigned>(dnnl::cpu_isa::avx512_core_bf16);
   static const bool has_bf16 = (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & needed) == needed;
-  return type == DType::fp32 || (type == DType::bf16 && has_bf16);
+  return has_bf16;
 }
 
-void library_multiply(const Product& product) {
+void onednn_multiply(const Product& product) {
   const auto& [out, left, right, accumulate, scale] = product;
   if (left.matrix.type != DType::fp32) return multiply_with_primitive(product);
   const dnnl_status_t status =

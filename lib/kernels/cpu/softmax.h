@@ -1,5 +1,7 @@
 #pragma once
 
+#include <variant>
+
 #include "kernels/formulas/formula.h"
 
 /// The steps between the products of the CPU's attention, on a tile of [queries, keys] scores.
@@ -57,5 +59,31 @@ struct SoftmaxBackward : Map {
     at.store(gradient, probability * (at.load(gradient) - expected[row]));
   }
 };
+
+/// Those expected gradients are the inner products of each row of the output with its gradient.
+struct ExpectGradients : PerRow {
+  Tensor out, d_out;
+  float* expected = nullptr;
+
+  Extent extent() const { return {out.rows, out.cols}; }
+  template <class Across>
+  TRAINER_HD void apply(int64_t row, const Across& across) const {
+    expected[row] = across.sum([&](const auto& at) { return at.load(line(out, row)) * at.load(line(d_out, row)); });
+  }
+};
+
+/// Writes a working copy to its head's columns, each row times its factor if there are any.
+struct StoreHead : Map {
+  Tensor head, copy;
+  const float* factors = nullptr;
+
+  Extent extent() const { return {head.rows, head.cols}; }
+  template <class Cursor>
+  TRAINER_HD void apply(int64_t row, const Cursor& at) const {
+    at.store(line(head, row), at.load(line(copy, row)) * (factors != nullptr ? factors[row] : 1.0F));
+  }
+};
+
+using AttentionStep = std::variant<Softmax, SoftmaxBackward, ExpectGradients, StoreHead>;
 
 }  // namespace trainer::op

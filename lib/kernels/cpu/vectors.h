@@ -72,6 +72,8 @@ TRAINER_HD Mask operator<(Bits a, Bits b) { return {hn::RebindMask(Floats{}, hn:
 TRAINER_HD Bits bits_of(Value a) { return hn::BitCast(Words{}, a.raw); }
 TRAINER_HD Value from_bits(Bits a) { return hn::BitCast(Floats{}, a.raw); }
 
+TRAINER_HD op::Line floats_at(float* first) { return {reinterpret_cast<std::byte*>(first), DType::fp32}; }
+
 enum class Fill { whole, partial };
 
 /// A register's worth of columns from `col` on; a partial one covers only `count`.
