@@ -96,8 +96,8 @@ void drive(const Kernel& shared) {
   const int64_t strips = ceil_div(extent.cols, strip);
   [[maybe_unused]] const int64_t lead = scout_rows(extent.cols);
   spread(shared, extent.rows * strips, [=](const Kernel& kernel, int64_t task) {
-    const int64_t row = task / strips;
-    const int64_t begin = task % strips * strip;
+    const int64_t row = strips == 1 ? task : task / strips;
+    const int64_t begin = (task - row * strips) * strip;
     const int64_t end = std::min(begin + strip, extent.cols);
     const auto apply = [&](const auto& at) {
       if constexpr (Scouted<Kernel>) kernel.apply(std::min(row + lead, extent.rows - 1), Scout{{at.col}});

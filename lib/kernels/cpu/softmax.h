@@ -20,25 +20,32 @@ struct CausalMask {
   }
 };
 
-/// Replaces scores by their exponentials, less the row's largest. The caller divides the far smaller output instead.
+/// Replaces scores by their exponentials, less the largest score that their row has had so far. The row's sum and its
+/// output so far are rescaled to match. The caller divides the output by the sum in the end.
 struct Softmax : PerRow {
-  Tensor scores;
+  Tensor scores, out;
   CausalMask mask;
-  float* log_sums = nullptr;
-  float* reciprocals = nullptr;
+  float* largest = nullptr;
+  float* sums = nullptr;
 
   Extent extent() const { return {scores.rows, scores.cols}; }
   template <class Across>
   TRAINER_HD void apply(int64_t row, const Across& across) const {
     const Line values{scores.address(row), DType::fp32};
-    const float largest = across.max([&](const auto& at) { return mask(row, at, at.load(values)); });
-    const float sum = across.sum([&](const auto& at) {
-      const auto weight = exp(mask(row, at, at.load(values)) - largest);
+    const float before = largest[row];
+    const float now = std::max(before, across.max([&](const auto& at) { return mask(row, at, at.load(values)); }));
+    if (now > before && before > -INFINITY) {
+      const Line earlier{out.address(row), DType::fp32};
+      const float factor = expf(before - now);
+      Across{out.cols}.each([&](const auto& at) { at.store(earlier, at.load(earlier) * factor); });
+      sums[row] *= factor;
+    }
+    largest[row] = now;
+    sums[row] += across.sum([&](const auto& at) {
+      const auto weight = exp(mask(row, at, at.load(values)) - now);
       at.store(values, weight);
       return weight;
     });
-    log_sums[row] = largest + logf(sum);
-    reciprocals[row] = 1 / sum;
   }
 };
 
