@@ -1,5 +1,7 @@
 #include "comm/ranks.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <chrono>
 #include <numeric>
@@ -43,7 +45,20 @@ int launched_tasks() {
   return 1;
 }
 
+bool was_launched() { return launched_tasks() != 1 || std::getenv("PMIX_RANK") != nullptr; }
+
 }  // namespace
+
+/// UCX, which some builds of MPI link, calls this as it loads, and then spends 0.4 s on hooking the C library. A
+/// process is spared that if it will not start MPI, or only over shared memory.
+extern "C" void ucm_set_global_opts(const void* options) {
+  const auto is = [](const char* name, std::string_view value) {
+    const char* set = std::getenv(name);
+    return set != nullptr && set == value;
+  };
+  if (!was_launched() || (is("OMPI_MCA_pml", "ob1") && is("OMPI_MCA_btl", "self,sm"))) return;
+  reinterpret_cast<void (*)(const void*)>(dlsym(RTLD_NEXT, "ucm_set_global_opts"))(options);
+}
 
 Ranks::Communicator::~Communicator() {
   if (handle != MPI_COMM_WORLD && mpi_is_running()) MPI_Comm_free(&handle);
@@ -151,8 +166,8 @@ void Ranks::together(const std::function<void()>& work) const {
 }
 
 Job::Job() {
+  if (!was_launched()) return;
   const int tasks = launched_tasks();
-  if (tasks == 1 && std::getenv("PMIX_RANK") == nullptr) return;
   int provided = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
   ranks_ = Ranks(std::make_shared<Ranks::Communicator>(std::make_shared<Waits>()));

@@ -20,6 +20,11 @@ using Op = std::variant<op::Combine, op::Activate, op::ActivateBackward, op::Rot
                         op::Measure, op::CastFp8, op::SumPairs, op::PickColumns, op::SumCrossTerms, op::SumRecords,
                         op::ChooseFactors, op::ScaleRecords, op::AddClipped, op::AddNoise>;
 
+/// The piece of `size` that begins at `first`, within `whole`.
+inline Range piece_of(int64_t whole, int64_t first, int64_t size) {
+  return {std::min(first, whole), std::min(first + size, whole)};
+}
+
 /// A factor of a matrix product.
 struct Factor {
   Tensor matrix;

@@ -76,8 +76,8 @@ Speeds speeds_of(const Hardware& hardware, DType type, bool offloads_to_disk) {
   const double network = network_speed / hardware.ranks_per_host;
   if (hardware.kind == DeviceKind::cpu) {
     const double products = 210e9 * hardware.threads;
-    const double memory = std::min(12e9 * hardware.threads, 100e9 / hardware.ranks_per_host);
-    return {products, 0.7 * products, 28, memory, 3e9, std::min(network, 1e9), offloads_to_disk ? disk : memory, 2e-6};
+    const double memory = std::min(20e9 * hardware.threads, 100e9 / hardware.ranks_per_host);
+    return {products, 0.75 * products, 16, memory, 3e9, std::min(network, 1e9), offloads_to_disk ? disk : memory, 2e-6};
   }
   const Gpu* known = find_gpu(hardware);
   const Gpu& gpu = known != nullptr ? *known : gpus.front();

@@ -14,11 +14,14 @@ std::vector<T> given_or(const std::optional<T>& given, std::vector<T> choices) {
   return given ? std::vector<T>{*given} : std::move(choices);
 }
 
-/// The fastest first. Estimates within a hundredth of the best count as equal, and of those the smallest leads.
+/// Estimates within this factor count as equal.
+constexpr double as_fast = 1.01;
+
+/// The fastest first, and of those that count as equal the smallest.
 void rank(std::vector<Plan>& plans) {
   std::ranges::stable_sort(plans, {}, [](const Plan& plan) { return plan.forecast.seconds; });
   const auto slower = std::ranges::find_if(
-      plans, [&](const Plan& plan) { return plan.forecast.seconds > 1.01 * plans.front().forecast.seconds; });
+      plans, [&](const Plan& plan) { return plan.forecast.seconds > as_fast * plans.front().forecast.seconds; });
   std::ranges::stable_sort(plans.begin(), slower, {}, [](const Plan& plan) { return plan.forecast.peak(); });
 }
 
@@ -63,7 +66,8 @@ class Search {
         return plan.config.parallel.sharding == sampled.config.parallel.sharding;
       };
       if (plans.size() == most || std::ranges::any_of(plans, alike)) continue;
-      if (const Plan plan = try_out(sampled.config, Detail::exact); plan.fits) plans.push_back(with_fp8_kept(plan));
+      if (const Plan plan = try_out(sampled.config, Detail::exact); plan.fits)
+        plans.push_back(with_fp8_kept(lightened(plan)));
     }
     if (plans.empty()) plans.push_back(try_out(smallest_->config, Detail::exact));
     return plans;
@@ -178,11 +182,24 @@ class Search {
     if (!given_.memory.recompute && !given_.memory.recomputed_blocks) lower(&MemoryConfig::recomputed_blocks);
   }
 
+  /// Recomputes the activation functions although all fits, if that saves far more memory than it costs time.
+  Plan lightened(const Plan& plan) const {
+    if (!recipe_.tuning.trains || given_.memory.recompute || plan.config.memory.recompute != Recompute::none)
+      return plan;
+    RunConfig config = plan.config;
+    config.memory.recompute = Recompute::light;
+    config.memory.recomputed_blocks = given_.memory.recomputed_blocks.value_or(recipe_.architecture.layers);
+    const Plan light = try_out(config, Detail::exact);
+    const bool pays = light.forecast.seconds <= as_fast * plan.forecast.seconds &&
+                      light.forecast.peak() < plan.forecast.peak() - plan.forecast.peak() / 25;
+    return pays ? light : plan;
+  }
+
   /// Spends memory that is left over on casting the weights once a step, which changes no bit of the result.
   Plan with_fp8_kept(const Plan& plan) const {
     if (!recipe_.fp8) return plan;
     const Plan kept = try_out(plan.config, Detail::exact, Fp8Weights::Lifetime::step);
-    return kept.fits && 1.01 * kept.forecast.seconds < plan.forecast.seconds ? kept : plan;
+    return kept.fits && as_fast * kept.forecast.seconds < plan.forecast.seconds ? kept : plan;
   }
 
   Plan try_out(const RunConfig& config, Detail detail, Fp8Weights::Lifetime fp8 = Fp8Weights::Lifetime::turn) const {

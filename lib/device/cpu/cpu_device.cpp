@@ -105,11 +105,13 @@ void prepare_team(int threads) {
   _mm_setcsr(_mm_getcsr() | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
 }
 
-/// Fresh pages cost far more than the writing, and each thread can take its own faults.
-void fill_in_parallel(std::byte* to, uint8_t byte, int64_t bytes) {
-  constexpr int64_t piece = int64_t{2} << 20;
-#pragma omp parallel for if (bytes > piece)
-  for (int64_t done = 0; done < bytes; done += piece) std::memset(to + done, byte, std::min(piece, bytes - done));
+constexpr int64_t huge_page = int64_t{2} << 20;
+
+/// Calls `visit(first, bytes)` for each huge page's worth, on all threads.
+template <class Visit>
+void visit_pages(std::byte* memory, int64_t bytes, Visit visit) {
+#pragma omp parallel for schedule(dynamic) if (bytes > huge_page)
+  for (int64_t done = 0; done < bytes; done += huge_page) visit(memory + done, std::min(huge_page, bytes - done));
 }
 
 class CpuStream : public Stream {
@@ -131,7 +133,10 @@ class CpuStream : public Stream {
     if (bytes > 0) submit([=] { std::memcpy(to, from, bytes); });
   }
   void fill(void* to, uint8_t byte, int64_t bytes) override {
-    if (bytes > 0) submit([=] { fill_in_parallel(static_cast<std::byte*>(to), byte, bytes); });
+    if (bytes > 0)
+      submit([=] {
+        visit_pages(static_cast<std::byte*>(to), bytes, [=](void* first, size_t n) { std::memset(first, byte, n); });
+      });
   }
   Event record() override { return Event(std::make_shared<Ticket>(queue_, queue_->pushed())); }
   Event stamp() override {
@@ -168,10 +173,17 @@ class CpuDevice : public Device {
   int64_t available_memory() const override { return machine::available_memory(); }
   int64_t peak_memory() const override { return machine::peak_resident_memory(); }
 
-  Buffer allocate(int64_t bytes, Tier /*tier*/) override {
+  Buffer allocate(int64_t bytes, Tier tier) override {
     Buffer memory = map_pages(bytes);
     ++allocations_;
     if (poisons_released_memory()) std::memset(memory.get(), 0xFF, bytes);
+    // Left to the kernels, threads would meet at the same fresh page, and each would wait for the system to clear it.
+    if (tier == Tier::device && bytes > 8 * huge_page) {
+      constexpr int populate = 23;  // MADV_POPULATE_WRITE, which a kernel before 5.14 ignores with an error
+      streams_[0]->submit([first = memory.get(), bytes] {
+        visit_pages(first, bytes, [](void* page, size_t length) { madvise(page, length, populate); });
+      });
+    }
     return memory;
   }
 
@@ -185,7 +197,6 @@ class CpuDevice : public Device {
 
 Buffer map_pages(int64_t bytes) {
   // The system aligns a mapping to its huge pages only if it is a whole number of them.
-  constexpr int64_t huge_page = int64_t{2} << 20;
   const size_t length = bytes > huge_page / 2 ? round_up(bytes, huge_page) : std::max<int64_t>(bytes, 1);
   void* memory = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) throw Error("cannot allocate {} of host memory", format_bytes(bytes));

@@ -117,15 +117,18 @@ TRAINER_HD void multiply_at(const Product& p, int64_t row, int64_t col, float* r
   multiply_block<block_rows, vectors, Fill::partial>(p, row, col, right, aheads);
 }
 
-/// For operands that are in the cache already, or are read only once. The right factor is not transposed.
+/// For operands that are in the cache already, or a single block's rows. The right factor is not transposed.
 [[gnu::flatten]] inline void multiply_in_place(const Product& whole) {
-  // Rows of the right factor that stay in the first-level cache, or that the hardware can prefetch side by side.
-  const int64_t depth = whole.out.rows > block_rows ? 128 : 16;
+  // A right factor that is read once streams by. Otherwise 128 rows of it stay in the first-level cache.
+  const bool streams = whole.out.rows <= block_rows;
+  const int64_t depth = streams ? beat : 128;
   for (int64_t first = 0; first < whole.left.cols(); first += depth) {
-    const Product p = whole.terms({first, std::min(first + depth, whole.left.cols())});
+    const Product p = whole.terms(piece_of(whole.left.cols(), first, depth));
+    const Tensor next = whole.right.matrix.row_range(piece_of(whole.left.cols(), first + depth, depth));
+    Lookaheads aheads{Lookahead(next, ceil_div(p.out.cols, block_cols))};
     for (int64_t col = 0; col < p.out.cols; col += block_cols) {
       for (int64_t row = 0; row < p.out.rows; row += block_rows)
-        multiply_at(p, row, col, &p.right.matrix.at<float>(0, col));
+        multiply_at(p, row, col, &p.right.matrix.at<float>(0, col), streams ? &aheads : nullptr);
     }
   }
 }

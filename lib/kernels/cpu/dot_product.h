@@ -14,7 +14,10 @@ TRAINER_HD void visit_inner_products(const Product& p, int64_t row, int64_t col,
   visit_columns(inner.begin, inner.end, [&](const auto& at) {
     hn::Vec<Floats> right[cols];
 #pragma GCC unroll 8
-    for (int c = 0; c < cols; ++c) right[c] = at.load(line(p.right.matrix, col + c)).raw;
+    for (int c = 0; c < cols; ++c) {
+      if constexpr (rows == 1) __builtin_prefetch(p.right.matrix.address(col + c + 2 * cols, at.col));
+      right[c] = at.load(line(p.right.matrix, col + c)).raw;
+    }
 #pragma GCC unroll 5
     for (int r = 0; r < rows; ++r) {
       const auto left = at.load(line(p.left.matrix, row + r)).raw;
@@ -52,7 +55,7 @@ TRAINER_HD void visit_inner_products(const Product& p, int64_t row, int64_t col,
   Product p = given;
   p.left.matrix.type = p.right.matrix.type = DType::fp32;  // as they are, but now the compiler knows
   for (int64_t first = 0; first < p.left.cols(); first += depth) {
-    const Range inner{first, std::min(first + depth, p.left.cols())};
+    const Range inner = piece_of(p.left.cols(), first, depth);
     for (int64_t row = int64_t{thread} * edge; row < p.out.rows; row += int64_t{threads} * edge) {
       for (int64_t col = 0; col <= row; col += edge) {
         visit_inner_products<edge, edge>(p, row, col, inner, [&](int64_t r, int64_t c, float sum) {

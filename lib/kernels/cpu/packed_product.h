@@ -61,11 +61,6 @@ TRAINER_HD void pack_panels(float* to, int64_t stride, int64_t panel_stride, con
   pack_panels(&to.at<float>(0, 0), to.stride, block_cols, from);
 }
 
-/// The piece of `size` that begins at `first`, within `whole`.
-TRAINER_HD Range piece_of(int64_t whole, int64_t first, int64_t size) {
-  return {std::min(first, whole), std::min(first + size, whole)};
-}
-
 /// The size of even pieces of at most `most`, in multiples of `grain`.
 TRAINER_HD int64_t even_size(int64_t whole, int64_t most, int64_t grain) {
   return round_up(ceil_div(whole, ceil_div(whole, most)), grain);

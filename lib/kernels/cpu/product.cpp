@@ -53,8 +53,7 @@ void sum_in_tiles(const Product& product, Tile& memory, Multiply multiply_tile) 
   constexpr int64_t edge = 1024;
   for (int64_t row = 0; row < product.out.rows; row += edge) {
     for (int64_t col = 0; col < product.out.cols; col += edge) {
-      Product tile =
-          product.part({row, std::min(row + edge, product.out.rows)}, {col, std::min(col + edge, product.out.cols)});
+      Product tile = product.part(piece_of(product.out.rows, row, edge), piece_of(product.out.cols, col, edge));
       const Tensor out = std::exchange(tile.out, memory.shaped(tile.out.rows, tile.out.cols));
       tile.accumulate = false;
       multiply_tile(tile);
@@ -69,7 +68,7 @@ void multiply_fp8(const Product& product) {
   sum_in_tiles(product, sums, [](const Product& tile) {
     constexpr int64_t depth = 1024;
     for (int64_t first = 0; first < tile.left.cols(); first += depth) {
-      const Product p = tile.terms({first, std::min(first + depth, tile.left.cols())});
+      const Product p = tile.terms(piece_of(tile.left.cols(), first, depth));
       multiply({p.out, decoded(left, p.left), decoded(right, p.right), p.accumulate, p.scale});
     }
   });
@@ -100,7 +99,7 @@ Product share_of(const Product& p, int thread, int threads) {
   }
   const auto part = [&](int64_t size, int64_t parts, int64_t grain, int64_t index) {
     const int64_t each = largest(size, parts, grain);
-    return Range{std::min(index * each, size), std::min((index + 1) * each, size)};
+    return piece_of(size, index * each, each);
   };
   return p.part(part(p.out.rows, threads / best, row_grain, thread / best),
                 part(p.out.cols, best, col_grain, thread % best));
