@@ -84,7 +84,7 @@ bool is_small_square(const Product& p) {
 /// A thread's part, in the grid of parts whose largest takes the least time to pack and multiply.
 Product share_of(const Product& p, int thread, int threads) {
   constexpr int64_t row_grain = 2;
-  constexpr int64_t col_grain = 16;
+  constexpr int64_t col_grain = 64;
   constexpr int64_t packing = 16;  // terms that take as long as packing one element
   const auto largest = [](int64_t size, int64_t parts, int64_t grain) {
     return round_up(ceil_div(size, parts), grain);
