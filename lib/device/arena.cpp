@@ -1,43 +1,78 @@
 #include "device/arena.h"
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "base/error.h"
 
 namespace trainer {
+namespace {
 
-// Largest first, each into the lowest gap among the slots that it meets. Those are found through buckets of time, so
-// that a program of many micro-batches costs time in proportion to its length.
+/// Bytes that are taken, as the fewest ranges, in order.
+struct Runs {
+  std::vector<Range> ranges;
+
+  void add(Range range) {
+    const auto first = std::ranges::lower_bound(ranges, range.begin, {}, &Range::end);
+    const auto last = std::ranges::upper_bound(ranges, range.end, {}, &Range::begin);
+    if (first != last) range = {std::min(range.begin, first->begin), std::max(range.end, std::prev(last)->end)};
+    ranges.insert(ranges.erase(first, last), range);
+  }
+};
+
+/// The slots that live during a stretch of time. Neighbours merge, so thousands of them cost no more than a few.
+struct Period {
+  static constexpr int64_t ticks = 256;
+
+  Range time;
+  Runs ever, throughout;
+  std::vector<const ArenaPlan::Slot*> in_part;
+
+  static Range bytes_of(const ArenaPlan::Slot& slot) { return Range{0, slot.bytes}.shifted(slot.offset); }
+
+  void add(const ArenaPlan::Slot& slot) {
+    ever.add(bytes_of(slot));
+    slot.lifetime.overlap(time) == time ? throughout.add(bytes_of(slot)) : in_part.push_back(&slot);
+  }
+
+  void list_taken(Range during, std::vector<Range>& taken) const {
+    const bool whole = during.overlap(time) == time;
+    std::ranges::copy((whole ? ever : throughout).ranges, std::back_inserter(taken));
+    if (whole) return;
+    for (const auto* slot : in_part) {
+      if (!slot->lifetime.overlap(during).empty()) taken.push_back(bytes_of(*slot));
+    }
+  }
+};
+
+}  // namespace
+
+// Largest first, each into the lowest gap among the slots that it meets.
 void pack(ArenaPlan& plan) {
-  constexpr int64_t bucket_ticks = 256;
   std::vector<ArenaPlan::Slot*> order;
   for (auto& slot : plan.slots) {
     if (slot.bytes > 0) order.push_back(&slot);
   }
   std::ranges::stable_sort(order, std::greater{}, &ArenaPlan::Slot::bytes);
 
-  std::vector<std::vector<const ArenaPlan::Slot*>> buckets;
+  std::vector<Period> periods;
   std::vector<Range> taken;
   plan.bytes = 0;
   for (auto* slot : order) {
-    const Range mine{slot->lifetime.begin / bucket_ticks, slot->lifetime.end / bucket_ticks + 1};
-    buckets.resize(std::max<size_t>(buckets.size(), mine.end));
+    const Range mine{slot->lifetime.begin / Period::ticks, ceil_div(slot->lifetime.end, Period::ticks)};
+    while (std::ssize(periods) < mine.end)
+      periods.push_back({Range{0, Period::ticks}.shifted(std::ssize(periods) * Period::ticks)});
+    const std::span met = std::span(periods).subspan(mine.begin, mine.size());
     taken.clear();
-    for (int64_t bucket = mine.begin; bucket < mine.end; ++bucket) {
-      for (const auto* other : buckets[bucket]) {
-        const Range common = other->lifetime.overlap(slot->lifetime);
-        if (!common.empty() && common.begin / bucket_ticks == bucket)
-          taken.push_back(Range{0, other->bytes}.shifted(other->offset));
-      }
-      buckets[bucket].push_back(slot);
-    }
+    for (const Period& period : met) period.list_taken(slot->lifetime, taken);
     std::ranges::sort(taken, {}, &Range::begin);
     slot->offset = 0;
     for (const Range range : taken) {
       if (slot->offset + slot->bytes <= range.begin) break;
       slot->offset = std::max(slot->offset, range.end);
     }
+    for (Period& period : met) period.add(*slot);
     plan.bytes = std::max(plan.bytes, slot->offset + slot->bytes);
   }
 }

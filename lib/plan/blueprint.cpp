@@ -22,8 +22,8 @@ Blueprint::Blueprint(Recipe given_recipe, const Layout& given_layout, int given_
   const auto attention_flops = static_cast<double>(2 * recipe.sequence_length * model.heads * model.head_size);
   const std::vector<Range> stages = balance_stages(decoder, layout.mesh.pipeline, attention_flops);
   units = form_units(decoder, layout.unit, stages);
+  layout.placement.has_rounds = recipe.privacy.has_value();
   place_units(units, layout.placement, stages);
-  for (Unit& unit : units) unit.gradient_outlasts_program = unit.offload != Offload::none || recipe.privacy;
   outline = outline_of(decoder, units, stages);
   for (int layer = 0; layer < outline.head(); ++layer) {
     outline.offloads_input[layer] = layout.placement.offload == Offload::all && recompute(layer) == Recompute::full;

@@ -28,13 +28,6 @@ double epsilon_in(const Json& json) {
 
 }  // namespace
 
-std::string format_epsilon(double epsilon) {
-  if (epsilon == 0 || !std::isfinite(epsilon)) return std::format("{}", epsilon);
-  std::string nearest = std::format("{:.4g}", epsilon);
-  if (std::stod(nearest) >= epsilon) return nearest;
-  return std::format("{:.4g}", std::stod(nearest) + std::pow(10, std::floor(std::log10(epsilon)) - 3));
-}
-
 Ledger::Cost Ledger::total() const {
   Cost sum{epsilon, delta};
   for (const Cost& run : earlier_runs) sum = {sum.epsilon + run.epsilon, sum.delta + run.delta};

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "base/epsilon.h"
 #include "privacy/loss_distribution.h"
 
 namespace trainer {
@@ -38,8 +39,5 @@ struct Ledger {
   /// The guarantee and its assumptions, as a paragraph of Markdown.
   std::string statement() const;
 };
-
-/// Four digits, rounded up.
-std::string format_epsilon(double epsilon);
 
 }  // namespace trainer

@@ -4,6 +4,7 @@
 #include <format>
 #include <set>
 
+#include "base/epsilon.h"
 #include "base/meter.h"
 #include "base/sizes.h"
 #include "base/terminal.h"
@@ -35,17 +36,18 @@ using Figures = std::vector<std::pair<std::string_view, std::string>>;
 
 /// The same titles for every run, with an empty text for what it lacks.
 Figures figures_of(const RunSummary& run) {
-  const auto latest = [&](std::string_view key, int digits) {
+  const auto latest = [&](std::string_view key) {
     const std::optional<double> value = run.curve(key).latest();
-    return value ? std::format("{:#.{}g}", *value, digits) : "";
+    return value ? std::format("{:#.4g}", *value) : "";
   };
+  const std::optional<double> epsilon = run.curve("epsilon").latest();
   const double speed = run.seconds > 0 ? run.tokens / run.seconds : 0;
   double memory = 0;
   for (const Curve::Stretch& stretch : run.curve("peak_memory_bytes").stretches())
     memory = std::max(memory, stretch.high);
-  return {{"Last loss", latest("loss", 4)},
-          {"Validation perplexity", latest("eval_perplexity", 4)},
-          {"Epsilon", latest("epsilon", 4)},
+  return {{"Last loss", latest("loss")},
+          {"Validation perplexity", latest("eval_perplexity")},
+          {"Epsilon", epsilon ? format_epsilon(*epsilon) : ""},
           {"Tokens", run.tokens > 0 ? rounded_count(static_cast<int64_t>(run.tokens)) : ""},
           {"Time in steps", run.seconds > 0 ? format_duration(run.seconds) : ""},
           {"Tokens a second", speed > 0 ? format_count(static_cast<int64_t>(speed)) : ""},

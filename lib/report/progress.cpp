@@ -2,6 +2,7 @@
 
 #include <format>
 
+#include "base/epsilon.h"
 #include "base/sizes.h"
 #include "base/terminal.h"
 
@@ -21,7 +22,7 @@ void Progress::Sums::add(const StepMetrics& metrics, double kept) {
 
 std::vector<std::string> Progress::fields(const StepMetrics& metrics, const Sums& sums,
                                           std::string_view speed_unit) const {
-  if (metrics.epsilon) return {std::format("lr {:.3g}", metrics.lr), std::format("epsilon {:.4g}", *metrics.epsilon)};
+  if (metrics.epsilon) return {std::format("lr {:.3g}", metrics.lr), "epsilon " + format_epsilon(*metrics.epsilon)};
   const double taken = sums.steps - sums.skipped;
   const double speed = sums.tokens / sums.seconds;
   std::vector<std::string> fields{std::format("loss {:.4f}", taken > 0.5 ? sums.loss / taken : metrics.loss),

@@ -112,7 +112,7 @@ void Store::reduce(int index, bool last) {
   Tensor earlier = std::exchange(state.shard_has_gradient, !last) ? gradient.here : Tensor{};
   // A round of a private step borrows alike whether or not it is the first.
   const Tensor room =
-      gradient.is_shelved && (earlier || setup_.has_rounds) ? borrow(DType::fp32, own.size()) : Tensor{};
+      gradient.is_shelved && (earlier || setup_.placement.has_rounds) ? borrow(DType::fp32, own.size()) : Tensor{};
   if (earlier && room) {
     earlier = room;
     bring(state, earlier, gradient);

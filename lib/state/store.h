@@ -43,7 +43,6 @@ class Store {
     int moments;
     StateType state_type;
     double* gradient_squares;  ///< on the device, if wanted; gains this rank's share of each finished gradient's
-    bool has_rounds;           ///< a step may run the same program several times
   };
 
   Store(const Setup& setup, Device& device, const Mesh& mesh, const Kernels& kernels, Arena& arena);

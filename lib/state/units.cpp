@@ -78,6 +78,7 @@ void place_units(std::span<Unit> units, const Placement& placement, std::span<co
     if (unit.offload == Offload::optimizer && !unit.trains()) unit.offload = Offload::none;
     unit.gathers_weights = placement.shard_weights || unit.offload == Offload::all;
     unit.scatters_gradient = placement.shard_gradients || unit.offload == Offload::all;
+    unit.gradient_outlasts_program = placement.has_rounds || unit.offload != Offload::none;
   }
 }
 

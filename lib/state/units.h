@@ -65,6 +65,7 @@ struct Placement {
   Offload offload = Offload::none;
   int64_t offloaded_units = INT64_MAX;
   std::optional<std::string> offload_folder;
+  bool has_rounds = false;  ///< a step may run the same program several times
 };
 
 void place_units(std::span<Unit> units, const Placement& placement, std::span<const Range> stages);

@@ -23,6 +23,25 @@ int64_t input_place(const Blueprint& blueprint, int layer, int micro_batch) {
   return offset;
 }
 
+// A private run clips each record instead of the sum, so it takes no norm of that, and no loss scale may depend on it.
+Optimizer optimizer_of(const Recipe& recipe, Device& device, const Kernels& kernels) {
+  if (recipe.privacy) return {recipe.optimizer, 0, LossScale::none, device, kernels};
+  return {recipe.optimizer, recipe.clip_norm, recipe.type == DType::fp16 ? LossScale::dynamic : LossScale::none, device,
+          kernels};
+}
+
+Store::Setup store_setup(const Blueprint& blueprint, op::StepState& state) {
+  const Recipe& recipe = blueprint.recipe;
+  return {.parameters = blueprint.decoder.parameters,
+          .units = blueprint.units,
+          .layers = blueprint.layers,
+          .placement = blueprint.layout.placement,
+          .type = recipe.type,
+          .moments = moments_of(recipe.optimizer),
+          .state_type = recipe.optimizer.state,
+          .gradient_squares = recipe.privacy ? nullptr : &state.gradient_squares};
+}
+
 }  // namespace
 
 Executor::Executor(const Blueprint& blueprint, Device& device, const Mesh& mesh, const Kernels& kernels,
@@ -32,15 +51,8 @@ Executor::Executor(const Blueprint& blueprint, Device& device, const Mesh& mesh,
       mesh_(mesh),
       kernels_(kernels),
       arena_(device),
-      optimizer_(
-          blueprint.recipe.optimizer, blueprint.recipe.privacy ? 0 : blueprint.recipe.clip_norm,
-          blueprint.recipe.type == DType::fp16 && !blueprint.recipe.privacy ? LossScale::dynamic : LossScale::none,
-          device, kernels),
-      store_({blueprint.decoder.parameters, blueprint.units, blueprint.layers, blueprint.layout.placement,
-              blueprint.recipe.type, moments_of(blueprint.recipe.optimizer), blueprint.recipe.optimizer.state,
-              blueprint.recipe.privacy ? nullptr : &optimizer_.state()->gradient_squares,
-              blueprint.recipe.privacy.has_value()},
-             device, mesh, kernels, arena_),
+      optimizer_(optimizer_of(blueprint.recipe, device, kernels)),
+      store_(store_setup(blueprint, *optimizer_.state()), device, mesh, kernels, arena_),
       inputs_(device, input_place(blueprint, static_cast<int>(blueprint.layers.end), 0),
               blueprint.layout.placement.offload_folder),
       step_{.type = blueprint.recipe.type, .state = optimizer_.state(), .logit_bytes = blueprint.layout.logit_bytes} {
@@ -167,10 +179,18 @@ Pass Executor::begin_pass(int layer, int micro_batch, GradientSink* sink) {
   own.saved.rewind();
   own.scratch.close();
   own.scratch = arena_.open();
-  own.sink.emplace(blueprint_.decoder.parameters);
+  if (sink == nullptr) sink = &own.sink.emplace(blueprint_.decoder.parameters);
   const Keep keep = blueprint_.recompute(layer) == Recompute::light ? Keep::products : Keep::all;
-  return {step_,          work_.batches[micro_batch],          kernels_, *mesh_.tensor, device_.exchange(),
-          store_.views(), sink != nullptr ? *sink : *own.sink, keep,     own.saved,     own.scratch};
+  return {step_,
+          work_.batches[micro_batch],
+          kernels_,
+          *mesh_.tensor,
+          device_.exchange(),
+          store_.views(),
+          *sink,
+          keep,
+          own.saved,
+          own.scratch};
 }
 
 void Executor::forward(int layer, int micro_batch) {

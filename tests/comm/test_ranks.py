@@ -23,6 +23,12 @@ def test_a_launcher_that_mpi_does_not_know_is_refused(variable):
     assert "the launcher started 4 tasks, but MPI sees 1" in trainer("doctor", env=environment, status=2).stderr
 
 
+def test_ucx_hooks_nothing_alone_or_over_shared_memory():
+    environment = os.environ | {"UCX_MEM_LOG_LEVEL": "debug"}
+    for done in (trainer("--version", env=environment), mpirun(1, "trainer", "--version", env=environment)):
+        assert "UCX" not in done.stdout + done.stderr
+
+
 # The act, the rank of two that performs it, and what the job ends with; None if it ends well.
 ACTS = [
     ("host-work", 0, None),

@@ -45,13 +45,13 @@ TEST_CASE("what a private run says depends on nothing but the step, its rate and
     std::string text;
     for (int64_t step = 1; step <= 1234; ++step) {
       const auto count = static_cast<int64_t>(noise * 1000);
-      const auto [line, bar] = progress.add({step, noise, noise, 0.5, count, noise, count, {}, false, 2.0}, columns);
+      const auto [line, bar] = progress.add({step, noise, noise, 0.5, count, noise, count, {}, false, 2.00001}, columns);
       text += line.value_or("") + bar.value_or("");
     }
     return text;
   };
   for (const int columns : {0, 80}) CHECK(said(0.001, columns) == said(100, columns));
-  CHECK(said(1, 0).starts_with("step 1/1234  lr 0.5  epsilon 2step 13/1234"));
+  CHECK(said(1, 0).starts_with("step 1/1234  lr 0.5  epsilon 2.001step 13/1234"));
 }
 
 }  // namespace

@@ -101,10 +101,11 @@ def test_a_long_run_makes_a_small_page_that_keeps_its_spikes(browser, tmp_path):
 
 
 def test_rows_of_a_private_run_plot_epsilon_and_nothing_else(browser, tmp_path):
-    trainer("report", write_run(tmp_path / "run", [{"step": 1, "lr": 0, "epsilon": 0.5}]), cwd=tmp_path)
+    trainer("report", write_run(tmp_path / "run", [{"step": 1, "lr": 0, "epsilon": 0.50001}]), cwd=tmp_path)
     show(browser, tmp_path / "report.html")
     assert each(browser, ".plot", "id") == ["epsilon", "lr"]
     assert each(browser, ".overview dt") == ["Epsilon"]
+    assert each(browser, ".overview dd") == ["0.5001"]
 
 
 def test_metrics_as_an_editor_saves_them_give_the_same_page(tmp_path):

@@ -62,6 +62,16 @@ def test_bytes_of_state_for_each_parameter(gptj, settings, weights, gradients, o
     assert found == pytest.approx([weights, gradients, optimizer], rel=1e-3)
 
 
+def test_auto_recomputes_activation_functions_where_that_is_nearly_free(gptj):
+    def recompute(*settings):
+        shape = ["model.layers=6", "model.hidden=1024", "model.heads=4", "train.batch_size=1", "memory.limit=64GiB"]
+        return plan(gptj, 1, "cpu", *shape, *settings)["config"]["memory"]["recompute"]
+
+    assert recompute("model.vocabulary=1024") == "light"
+    assert recompute("data.sequence_length=32") == "none"
+    assert recompute("model.vocabulary=1024", "memory.recompute=none") == "none"
+
+
 def test_auto_recomputes_only_the_blocks_that_it_must(gptj):
     settings = ["memory.limit=17.5GiB", "parallel.sharding=zero3", "train.micro_batch_size=1"]
     memory = plan(gptj, 8, "a100-40gb", *settings)["config"]["memory"]
