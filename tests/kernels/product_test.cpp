@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "kernels/cpu/backend.h"
+#include "kernels/cpu/onednn_product.h"
 #include "kernels/reference.h"
 
 /// The OpenMP runtime loses a few kilobytes when a team changes its size.
@@ -68,6 +69,9 @@ TEST_CASE("every instruction set's products are exact on small integers") {
       CAPTURE(drivers.name);
       REQUIRE((after(p.out, [&] { cpu::multiply_alone(drivers, p); }) == expected));
     }
+#ifdef TRAINER_ONEDNN
+    if (type == DType::fp32) REQUIRE((after(p.out, [&] { cpu::onednn_multiply(p); }) == expected));
+#endif
     const auto device = open_cpu(static_cast<int>(draws.among({2, 3, 7})));
     const auto with_threads = [&] {
       Kernels(*device).multiply(p);
