@@ -40,7 +40,7 @@ int ask_driver_for_gpus() {
   return initialize != nullptr && get_count != nullptr && initialize(0) == 0 && get_count(&count) == 0 ? count : 0;
 }
 
-pid_t start_mpirun(std::vector<std::string>& command, const sigset_t& blocked, int errors) {
+pid_t start_mpirun(std::vector<std::string>& command, const sigset_t& blocked, std::array<int, 2> errors) {
   if (access(command.front().c_str(), X_OK) != 0) {
     throw Error("cannot run {}: {}; run scripts/setup.sh again", command.front(), std::strerror(errno));
   }
@@ -48,7 +48,10 @@ pid_t start_mpirun(std::vector<std::string>& command, const sigset_t& blocked, i
   for (size_t i = 0; i < command.size(); ++i) arguments[i] = command[i].data();
   return start_child([&, parent = getpid()] {
     setsid();  // out of reach of the terminal's Ctrl-C, on which mpirun would kill the ranks
-    dup2(errors, STDERR_FILENO);
+    dup2(errors[1], STDERR_FILENO);
+    // Each of our threads that dies may send the SIGTERM below. mpirun remarks on a second one, and if its pipe had no
+    // reader left, it would then exit before it has ended the ranks.
+    fcntl(errors[0], F_SETFD, 0);
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     for (const int signal : {SIGTERM, SIGUSR1}) std::signal(signal, SIG_DFL);
     sigprocmask(SIG_UNBLOCK, &blocked, nullptr);
@@ -92,7 +95,7 @@ int run_mpirun(std::vector<std::string> command) {
   pthread_sigmask(SIG_BLOCK, &awaited, nullptr);
   std::array<int, 2> errors{};
   if (pipe2(errors.data(), O_CLOEXEC) != 0) throw Error("cannot make a pipe: {}", std::strerror(errno));
-  const pid_t mpirun = start_mpirun(command, awaited, errors[1]);
+  const pid_t mpirun = start_mpirun(command, awaited, errors);
   close(errors[1]);
   const Relay relay(errors[0]);
 

@@ -77,6 +77,6 @@ def test_the_docs_table_of_a_block_is_what_the_plan_counts():
         r"^\| `(.+?)`.*?\| (\d+) \| *([\d.]*) *\| *([\d.]*) *\|", (ROOT / "docs/gpu.md").read_text(), re.M
     )
     documented = {name: (int(calls), float(flops or 0) + float(size or 0) / 1e3) for name, calls, flops, size in rows}
-    assert documented.keys() == {name for name, (calls, _) in block.items() if calls} - {"Update", "Sum on transfer"}
+    assert documented.keys() == {name for name, (calls, _) in block.items() if calls} - {"Update", "Sum"}
     for name, figures in documented.items():
         assert figures == pytest.approx(block[name], rel=2e-3, abs=2e-3), name

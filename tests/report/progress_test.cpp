@@ -45,7 +45,8 @@ TEST_CASE("what a private run says depends on nothing but the step, its rate and
     std::string text;
     for (int64_t step = 1; step <= 1234; ++step) {
       const auto count = static_cast<int64_t>(noise * 1000);
-      const auto [line, bar] = progress.add({step, noise, noise, 0.5, count, noise, count, {}, false, 2.00001}, columns);
+      const auto [line, bar] =
+          progress.add({step, noise, noise, 0.5, count, noise, count, {}, false, 2.00001}, columns);
       text += line.value_or("") + bar.value_or("");
     }
     return text;

@@ -73,7 +73,11 @@ struct Across {
 };
 
 /// Under this cursor a formula only prefetches what it would read and write.
-struct Scout : Cursor<Fill::whole> {
+struct Scout {
+  using Value = TRAINER_ISA::Value;
+  int64_t col;
+
+  TRAINER_HD Bits columns() const { return Cursor<Fill::whole>{col}.columns(); }
   TRAINER_HD Value load(op::Line line) const {
     __builtin_prefetch(line.data + col * size_of(line.type));
     return 0.0F;
@@ -100,7 +104,7 @@ void drive(const Kernel& shared) {
     const int64_t begin = (task - row * strips) * strip;
     const int64_t end = std::min(begin + strip, extent.cols);
     const auto apply = [&](const auto& at) {
-      if constexpr (Scouted<Kernel>) kernel.apply(std::min(row + lead, extent.rows - 1), Scout{{at.col}});
+      if constexpr (Scouted<Kernel>) kernel.apply(std::min(row + lead, extent.rows - 1), Scout{at.col});
       return kernel.apply(row, at);
     };
     if constexpr (op::Measures<Kernel>) {
@@ -156,7 +160,7 @@ void drive(const Kernel& shared) {
     const int64_t lead = scout_rows(end - begin);
     for (int64_t row = 0; row < extent.rows; ++row) {
       visit_columns(begin, end, [&](const auto& at) {
-        kernel.term(std::min(row + lead, extent.rows - 1), Scout{{at.col}});
+        kernel.term(std::min(row + lead, extent.rows - 1), Scout{at.col});
         at.store(sums, at.load(sums) + kernel.term(row, at));
       });
     }
