@@ -14,9 +14,9 @@ namespace trainer::cpu {
 struct PackingRoom {
   static constexpr int64_t depth = 768;         ///< the most terms of a piece
   static constexpr int64_t band = 1056;         ///< the most rows of the left factor
-  static constexpr int64_t piece = depth * 64;  ///< the most elements of the right
+  static constexpr int64_t piece = depth * 64;  ///< elements of the right; the last may have one more panel
 
-  std::array<float, piece> right;
+  std::array<float, 2 * piece> right;
   std::array<float, band*(depth + 16)> left;
 };
 

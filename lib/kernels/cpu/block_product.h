@@ -73,7 +73,7 @@ template <int rows, int vectors, Fill fill>
       if (done < rows * beat)
         each_vector([&](int, const auto& to) { __builtin_prefetch(&out.at<float>(row + done / beat, col + to.col)); });
 #pragma GCC unroll 6
-      for (int r = 0; r < rows; ++r) __builtin_prefetch(starts[r] + rows * next + at, 0, 2);
+      for (int r = 0; r < rows; ++r) __builtin_prefetch(starts[r] + rows * next + at);
     }
     const int64_t end = std::min(done + beat, depth) * step;
     do {

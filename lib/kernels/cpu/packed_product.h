@@ -93,21 +93,23 @@ TRAINER_HD void multiply_piece(const Product& p, const Factor& unpacked, const T
   const int64_t width = even_size(whole.out.cols, PackingRoom::piece / depth / block_cols * block_cols, block_cols);
   const bool packs_left = whole.left.transposed || whole.left.matrix.type != DType::fp32;
   const int64_t band = packs_left ? even_size(whole.out.rows, PackingRoom::band, 48) : whole.out.rows;
+  // A few columns that are left over join the last piece, and so need no pass of their own over the left factor.
+  const auto cols_from = [&](int64_t col) {
+    return piece_of(whole.out.cols, col, whole.out.cols - col < width + block_cols ? width + block_cols : width);
+  };
   for (int64_t row = 0; row < whole.out.rows; row += band) {
     for (int64_t first = 0; first < all_terms; first += depth) {
       const Range terms = piece_of(all_terms, first, depth);
-      for (int64_t col = 0; col < whole.out.cols; col += width) {
-        const Range cols = piece_of(whole.out.cols, col, width);
+      for (Range cols = cols_from(0); !cols.empty(); cols = cols_from(cols.end)) {
         Product p = whole.terms(terms).part(piece_of(whole.out.rows, row, band), cols);
-        const Factor unpacked = packs_left && col == 0 ? p.left : Factor{};
+        const Factor unpacked = packs_left && cols.begin == 0 ? p.left : Factor{};
         pack_panels(room.right.data(), block_cols, block_cols * round_up(terms.size(), beat), p.right);
         p.right = {Tensor::dense(room.right.data(), DType::fp32, terms.size(), block_cols)};
         if (packs_left)
           p.left = {Tensor::dense(room.left.data(), DType::fp32, band, depth + beat).col_range({0, terms.size()})};
         const Factor next = cols.end < whole.out.cols
-                                ? whole.right.part(terms, piece_of(whole.out.cols, cols.end, width))
-                                : whole.right.part(piece_of(all_terms, terms.end % all_terms, depth),
-                                                   piece_of(whole.out.cols, 0, width));
+                                ? whole.right.part(terms, cols_from(cols.end))
+                                : whole.right.part(piece_of(all_terms, terms.end % all_terms, depth), cols_from(0));
         multiply_piece(p, unpacked, next.matrix);
       }
     }
