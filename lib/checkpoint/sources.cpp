@@ -1,5 +1,7 @@
 #include "checkpoint/sources.h"
 
+#include <omp.h>
+
 #include <algorithm>
 #include <set>
 
@@ -59,8 +61,26 @@ struct StoredParam {
     return {sums.begin(), sums.end()};
   }
 
+  /// Copying from the page cache, converting and transposing take a core longer than a disk takes to read.
+  void read_with_threads(Range wanted, float* out) const {
+    const int64_t parts = std::clamp<int64_t>(wanted.size() * spec.cols >> 16, 1, std::min(omp_get_max_threads(), 16));
+    std::vector<std::exception_ptr> failures(parts);
+#pragma omp parallel for if (parts > 1)
+    for (int64_t part = 0; part < parts; ++part) {
+      const Range own = even_part(wanted.size(), parts, part);
+      try {
+        read_rows(own.shifted(wanted.begin), out + own.begin * spec.cols);
+      } catch (...) {
+        failures[part] = std::current_exception();
+      }
+    }
+    for (const std::exception_ptr& failure : failures) {
+      if (failure) std::rethrow_exception(failure);
+    }
+  }
+
   void read_whole_rows(Range wanted, float* out) const {
-    read_rows(wanted.overlap({0, rows}), out);
+    read_with_threads(wanted.overlap({0, rows}), out);
     if (wanted.end <= rows) return;
     const std::vector<float> mean = mean_row();
     for (int64_t row = std::max(rows, wanted.begin); row < wanted.end; ++row) {

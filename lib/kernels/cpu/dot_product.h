@@ -13,21 +13,21 @@ TRAINER_HD void visit_inner_products(const Product& p, int64_t row, int64_t col,
   hn::Vec<Floats> sums[rows][cols] = {};
   visit_columns(inner.begin, inner.end, [&](const auto& at) {
     hn::Vec<Floats> right[cols];
-#pragma GCC unroll 8
+#pragma GCC unroll 5
     for (int c = 0; c < cols; ++c) {
-      if constexpr (rows == 1) __builtin_prefetch(p.right.matrix.address(col + c + 2 * cols, at.col));
+      if constexpr (rows == 1) __builtin_prefetch(p.right.matrix.address(col + 4, at.col));
       right[c] = at.load(line(p.right.matrix, col + c)).raw;
     }
 #pragma GCC unroll 5
     for (int r = 0; r < rows; ++r) {
       const auto left = at.load(line(p.left.matrix, row + r)).raw;
-#pragma GCC unroll 8
+#pragma GCC unroll 5
       for (int c = 0; c < cols; ++c) sums[r][c] = hn::MulAdd(left, right[c], sums[r][c]);
     }
   });
 #pragma GCC unroll 5
   for (int r = 0; r < rows; ++r) {
-#pragma GCC unroll 8
+#pragma GCC unroll 5
     for (int c = 0; c < cols; ++c) {
       if (row + r < p.out.rows && col + c < p.out.cols)
         take(row + r, col + c, p.scale * hn::ReduceSum(Floats{}, sums[r][c]));
@@ -37,11 +37,10 @@ TRAINER_HD void visit_inner_products(const Product& p, int64_t row, int64_t col,
 
 /// For a few rows, as in generation, whose speed is that at which the right factor can be read. Into fp32.
 [[gnu::flatten]] inline void multiply_few_rows(const Product& given) {
-  constexpr int cols = 4;
   const Product p = given;
-  for (int64_t col = 0; col < p.out.cols; col += cols) {
+  for (int64_t col = 0; col < p.out.cols; ++col) {
     for (int64_t row = 0; row < p.out.rows; ++row) {
-      visit_inner_products<1, cols>(p, row, col, {0, p.left.cols()}, [&](int64_t r, int64_t c, float sum) {
+      visit_inner_products<1, 1>(p, row, col, {0, p.left.cols()}, [&](int64_t r, int64_t c, float sum) {
         p.out.at<float>(r, c) = p.accumulate ? p.out.at<float>(r, c) + sum : sum;
       });
     }
