@@ -192,14 +192,7 @@ template <class Variant>
 }  // namespace
 
 extern const Drivers table;
-constinit const Drivers table{TRAINER_ISA_NAME,
-                              run<Op>,
-                              run<op::AttentionStep>,
-
-                              pack,
-                              multiply_in_place,
-                              multiply_packed,
-                              multiply_few_rows,
-                              multiply_by_transpose};
+constinit const Drivers table{TRAINER_ISA_NAME,  run<Op>,         run<op::AttentionStep>, pack,
+                              multiply_in_place, multiply_packed, multiply_few_rows,      multiply_by_transpose};
 
 }  // namespace trainer::cpu::TRAINER_ISA

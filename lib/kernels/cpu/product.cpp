@@ -13,9 +13,10 @@ namespace trainer::cpu {
 namespace {
 
 #ifdef TRAINER_ONEDNN
-/// oneDNN has bf16 where the hardware does, and fp32 on the processors on which our kernels were never timed.
+/// In fp32 our kernels beat oneDNN on AMD with AVX-512. They do not with AVX2, and were never timed on Intel.
 bool onednn_takes(DType type) {
-  return type == DType::fp32 ? !__builtin_cpu_is("amd") : type == DType::bf16 && onednn_has_bf16();
+  if (type != DType::fp32) return type == DType::bf16 && onednn_has_bf16();
+  return !__builtin_cpu_is("amd") || !__builtin_cpu_supports("x86-64-v4");
 }
 #endif
 
