@@ -61,7 +61,7 @@ struct StoredParam {
     return {sums.begin(), sums.end()};
   }
 
-  /// Copying from the page cache, converting and transposing take a core longer than a disk takes to read.
+  /// For a file in the page cache, the time goes into copying, converting and transposing.
   void read_with_threads(Range wanted, float* out) const {
     const int64_t parts = std::clamp<int64_t>(wanted.size() * spec.cols >> 16, 1, std::min(omp_get_max_threads(), 16));
     std::vector<std::exception_ptr> failures(parts);

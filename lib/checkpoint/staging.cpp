@@ -52,11 +52,12 @@ void Staging::move(const Slice& slab_slice, Field field, Direction direction, vo
 }
 
 void Staging::write(const Slice& slice, Field field, const std::function<void(Range, float*)>& produce) {
-  kernels_.stream().synchronize();
   visit_slabs(slice, [&](const Slice& part) {
     const op::Master home = place_of(part, field);
-    if (!on_device_ && home.weight.type == DType::fp32 && !part.shelf->holds(home.weight))
+    if (!on_device_ && home.weight.type == DType::fp32 && !part.shelf->holds(home.weight)) {
+      kernels_.stream().synchronize();  // It may still be zeroing the moments.
       return produce(part.elements, &home.weight.at<float>(0, 0));
+    }
     produce(part.elements, reinterpret_cast<float*>(on_host_.get()));
     move(part, field, Direction::write, on_host_.get());
   });

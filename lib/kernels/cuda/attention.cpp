@@ -17,7 +17,7 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include "base/error.h"
-#include "kernels/aten_view.h"
+#include "kernels/cuda/aten_view.h"
 #include "kernels/cuda/backend.h"
 
 namespace trainer::cuda {
