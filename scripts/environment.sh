@@ -25,6 +25,7 @@ environment() (
   set -euo pipefail
   local list packages=() from_conda from_pip prefix installer
   for list; do
+    [[ -e $trainer_root/scripts/packages/$list.txt ]] || { echo "There is no scripts/packages/$list.txt." >&2 && exit 2; }
     mapfile -t -O "${#packages[@]}" packages < <(grep -v '^#' "$trainer_root/scripts/packages/$list.txt")
   done
   prefix="$trainer_cache/envs/$list-$(printf '%s\n' "${packages[@]}" | sha256sum | cut -c1-8)"
@@ -38,7 +39,7 @@ environment() (
     mapfile -t from_pip < <(printf '%s\n' "${packages[@]}" | sed -n 's/^pip://p')
     rm -rf "$prefix"
     # The override lets a login node with no NVIDIA driver install the CUDA packages.
-    [[ $list != cuda ]] || export CONDA_OVERRIDE_CUDA=13.0
+    [[ $list != cuda* ]] || export CONDA_OVERRIDE_CUDA=${list#cuda}.9
     MAMBA_ROOT_PREFIX=$trainer_cache/conda "$installer" create --yes --quiet --prefix "$prefix" \
       --override-channels --channel conda-forge "${from_conda[@]}" >&2 || exit
     ((${#from_pip[@]} == 0)) ||
@@ -47,3 +48,24 @@ environment() (
   fi
   echo "$prefix"
 )
+
+# Prints the build that this host's GPUs call for: cuda13, cuda12, or cpu where there is no NVIDIA driver.
+kind_for_driver() {
+  local cards driver capability kind=cuda13
+  if ! cards=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2> /dev/null); then
+    if [[ -e /proc/driver/nvidia/version ]]; then echo cuda12; else echo cpu; fi
+    return
+  fi
+  driver=${cards%%.*}
+  if ((driver < 525)); then
+    echo "NVIDIA's driver here is $driver, and the trainer needs 525 or later. Update it, or build for other hosts" \
+      "with --cuda12, or without GPUs with --cpu." >&2
+    return 2
+  fi
+  ((driver >= 580)) || kind=cuda12
+  # CUDA 13 has no code for cards before Turing, although driver 580 still runs them.
+  for capability in $(nvidia-smi --query-gpu=compute_cap --format=csv,noheader); do
+    [[ $capability != [1-6].* && $capability != 7.[0-4] ]] || kind=cuda12
+  done
+  echo "$kind"
+}

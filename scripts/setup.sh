@@ -1,25 +1,27 @@
 #!/usr/bin/env bash
 # Installs the dependencies if need be, and builds into build/ (or $TRAINER_BUILD).
-# Usage: scripts/setup.sh [--cpu | --cuda] [-DNAME=VALUE...] [TARGET...]
+# Usage: scripts/setup.sh [--cpu | --cuda | --cuda12 | --cuda13] [-DNAME=VALUE...] [TARGET...]
+# With no flag, the last build's kind is kept, or NVIDIA's driver decides. --cuda builds for GPUs even without a driver.
 # The default target is the trainer; `all` adds the tests. -D options go to CMake, which remembers them.
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 build=${TRAINER_BUILD:-$trainer_root/build}
 
+kind=
+[[ ! -e $build/kind ]] || kind=$(< "$build/kind")
 case ${1:-} in
-  --cpu | --cuda) kind=${1#--} && shift ;;
-  -[!D]*) echo "usage: scripts/setup.sh [--cpu | --cuda] [-DNAME=VALUE...] [TARGET...]" >&2 && exit 2 ;;
-  *)
-    if [[ -e $build/kind ]]; then
-      kind=$(< "$build/kind")
-    elif [[ -e /proc/driver/nvidia/version ]] || nvidia-smi -L &> /dev/null; then
-      kind=cuda
-    else
-      kind=cpu
-    fi
-    ;;
+  --cpu | --cuda12 | --cuda13) kind=${1#--} && shift ;;
+  --cuda) [[ $kind == cuda* ]] || kind=cuda && shift ;;
+  -[!D]*) echo "usage: scripts/setup.sh [--cpu | --cuda | --cuda12 | --cuda13] [-DNAME=VALUE...] [TARGET...]" >&2 && exit 2 ;;
 esac
+if [[ -z $kind ]]; then
+  kind=$(kind_for_driver)
+elif [[ $kind == cuda ]]; then
+  kind=$(kind_for_driver)
+  # A login node has no driver to go by, and CUDA 12 runs on every driver that CUDA 13 runs on.
+  [[ $kind != cpu ]] || kind=cuda12
+fi
 settings=()
 while [[ ${1:-} == -D* ]]; do settings+=("$1") && shift; done
 
@@ -33,8 +35,15 @@ if [[ ! -e $build/prefix || $(< "$build/prefix") != "$prefix" ]]; then
   options=(-DCMAKE_PREFIX_PATH="$prefix" -DCMAKE_C_COMPILER="$compiler-gcc" -DCMAKE_CXX_COMPILER="$compiler-g++"
     -DCMAKE_CXX_COMPILER_LAUNCHER="$trainer_root/scripts/cached-compiler.sh" -DTRAINER_WERROR="${TRAINER_WERROR:-OFF}"
     -DCMAKE_EXE_LINKER_FLAGS="-Wl,-rpath,$prefix/lib -Wl,-rpath-link,$prefix/lib")
-  [[ $kind == cpu ]] || options+=(-DTRAINER_CUDA=ON -DCMAKE_CUDA_COMPILER="$prefix/bin/nvcc"
-    -DCMAKE_CUDA_HOST_COMPILER="$compiler-g++" -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
+  if [[ $kind != cpu ]]; then
+    # Machine code for each generation, since a driver that is older than the toolkit cannot compile its PTX.
+    oldest=70
+    [[ $kind == cuda12 ]] || oldest=75
+    options+=(-DTRAINER_CUDA=ON -DCMAKE_CUDA_COMPILER="$prefix/bin/nvcc" -DCMAKE_CUDA_HOST_COMPILER="$compiler-g++"
+      -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_ARCHITECTURES="$oldest-real;80-real;90-real;100-real;120"
+      -DCMAKE_CUDA_FLAGS="-Wno-deprecated-gpu-targets --threads=0"
+      -DCMAKE_INCLUDE_PATH="$prefix/lib/python3.12/site-packages/include")
+  fi
   cmake --fresh -S "$trainer_root" -B "$build" -G Ninja --log-level=WARNING "${options[@]}" "${settings[@]}" >&2
   ln -sfn "$prefix" "$build/env"
   echo "$kind" > "$build/kind"
