@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <span>
+#include <string_view>
 #include <utility>
 
 #include "base/error.h"
@@ -45,6 +46,10 @@ struct Period {
     }
   }
 };
+
+bool is_same_call(const std::source_location& a, const std::source_location& b) {
+  return a.line() == b.line() && std::string_view(a.file_name()) == b.file_name();
+}
 
 }  // namespace
 
@@ -98,13 +103,14 @@ Lease& Lease::operator=(Lease&& other) noexcept {
   close();
   arena_ = std::exchange(other.arena_, nullptr);
   slot_ = other.slot_;
+  opener_ = other.opener_;
   used_ = other.used_;
   return *this;
 }
 
 Tensor Lease::take(DType type, int64_t rows, int64_t cols) {
   const int64_t start = std::exchange(used_, used_ + round_up(rows * cols * size_of(type), 256));
-  return Tensor::dense(arena_->grow(slot_, used_) + start, type, rows, cols);
+  return Tensor::dense(arena_->grow(*this) + start, type, rows, cols);
 }
 
 void Lease::close() noexcept {
@@ -114,7 +120,7 @@ void Lease::close() noexcept {
 void Arena::begin_rehearsal() {
   replayed_ = nullptr;
   rehearsed_ = {};
-  opened_ = 0;
+  opened_ = planned_ = 0;
   clock_ = 0;
 }
 
@@ -132,37 +138,52 @@ void Arena::reserve(int64_t bytes) {
 
 void Arena::replay(const ArenaPlan& plan) {
   ensure(plan.bytes <= capacity_, "the arena was reserved for every plan");
+  ensure(replayed_ == nullptr || opened_ == planned_, "the last run opened every lease that its dry run did");
+  ensure(due_.empty(), "the last run closed its leases");
   replayed_ = &plan;
+  planned_ = plan.slots.size();
   opened_ = 0;
 }
 
-Lease Arena::open(Use use) {
+Lease Arena::open(Use use, std::source_location opener) {
   if (replayed_ == nullptr) {
-    rehearsed_.slots.push_back({.lifetime = {clock_++, 0}, .use = use});
+    rehearsed_.slots.push_back({.lifetime = {clock_++, 0}, .use = use, .opener = opener});
   } else {
-    ensure(opened_ < replayed_->slots.size(), "a run opens the leases that its rehearsal did");
+    ensure(opened_ < planned_, "a run opens no more leases than its dry run did", opener);
+    const Range lifetime = replayed_->slots[opened_].lifetime;
+    ensure(due_.empty() || *due_.begin() >= lifetime.begin, "no lease lives longer than in the dry run", opener);
+    due_.insert(lifetime.end);
   }
   Lease lease;
   lease.arena_ = this;
   lease.slot_ = opened_++;
+  lease.opener_ = opener;
   return lease;
 }
 
-std::byte* Arena::grow(size_t slot, int64_t bytes) {
+std::byte* Arena::grow(const Lease& lease) {
   if (replayed_ == nullptr) {
-    rehearsed_.slots[slot].bytes = std::max(rehearsed_.slots[slot].bytes, bytes);
-    return dry_address(0);
+    int64_t& bytes = rehearsed_.slots[lease.slot_].bytes;
+    bytes = std::max(bytes, lease.used_);
+    // Code that skips a copy onto itself, or joins neighbours, must see different leases as apart.
+    constexpr int slot_bits = 38;
+    return dry_address((int64_t{1} << 56) + (static_cast<int64_t>(lease.slot_) << slot_bits));
   }
-  ensure(bytes <= replayed_->slots[slot].bytes, "a lease grows no further than in its rehearsal");
-  return memory_.get() + replayed_->slots[slot].offset;
+  const ArenaPlan::Slot& slot = replayed_->slots[lease.slot_];
+  ensure(!slot.opener || is_same_call(*slot.opener, lease.opener_), "a run opens leases in its dry run's order",
+         lease.opener_);
+  ensure(lease.used_ <= slot.bytes, "a lease grows no further than in its dry run", lease.opener_);
+  return memory_.get() + slot.offset;
 }
 
-void Arena::close(size_t slot) {
+void Arena::close(size_t index) {
   if (replayed_ == nullptr) {
-    rehearsed_.slots[slot].lifetime.end = clock_++;
-  } else if (device_.poisons_released_memory()) {
-    device_.compute().fill(memory_.get() + replayed_->slots[slot].offset, 0xFF, replayed_->slots[slot].bytes);
+    rehearsed_.slots[index].lifetime.end = clock_++;
+    return;
   }
+  const ArenaPlan::Slot& slot = replayed_->slots[index];
+  due_.erase(due_.find(slot.lifetime.end));
+  if (device_.poisons_released_memory()) device_.compute().fill(memory_.get() + slot.offset, 0xFF, slot.bytes);
 }
 
 }  // namespace trainer

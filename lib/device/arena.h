@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+#include <source_location>
 #include <vector>
 
 #include "device/device.h"
@@ -15,6 +17,7 @@ struct ArenaPlan {
     Range lifetime;  ///< in openings and closings of leases
     int64_t offset = 0;
     Use use = Use::activations;
+    std::optional<std::source_location> opener;  ///< the call that opened it in the dry run
   };
   std::vector<Slot> slots;
   int64_t bytes = 0;
@@ -50,11 +53,14 @@ class Lease {
   friend class Arena;
   Arena* arena_ = nullptr;
   size_t slot_ = 0;
+  std::source_location opener_;
   int64_t used_ = 0;
 };
 
 /// All the memory that comes and goes during a program. The program is first rehearsed on a dry device with the
 /// largest batch, which records how long each lease lives and how far it grows. Real runs then replay that plan.
+/// They must open the same leases in the same order, and close none later; the arena throws if one does not. A lease
+/// that takes no memory may stand in for any.
 class Arena {
  public:
   explicit Arena(Device& device) : device_(device) {}
@@ -64,15 +70,15 @@ class Arena {
 
   /// Allocates the memory, once, for the largest plan.
   void reserve(int64_t bytes);
-  /// Starts a run. `plan` outlives it.
+  /// Starts a run. `plan` outlives its leases.
   void replay(const ArenaPlan& plan);
 
-  Lease open(Use use = Use::activations);
+  Lease open(Use use = Use::activations, std::source_location opener = std::source_location::current());
 
  private:
   friend class Lease;
-  std::byte* grow(size_t slot, int64_t bytes);
-  void close(size_t slot);
+  std::byte* grow(const Lease& lease);
+  void close(size_t index);
 
   Device& device_;
   Buffer memory_;
@@ -80,7 +86,9 @@ class Arena {
   ArenaPlan rehearsed_;
   const ArenaPlan* replayed_ = nullptr;
   size_t opened_ = 0;
+  size_t planned_ = 0;  ///< leases of the latest run
   int64_t clock_ = 0;
+  std::multiset<int64_t> due_;  ///< in a run: when each open lease closed in the dry run
 };
 
 }  // namespace trainer

@@ -43,6 +43,13 @@ struct Effort {
   int64_t shelf_bytes = 0;
   int64_t temporary_bytes = 0;  ///< that a library allocates meanwhile; on the CPU, for each thread
   bool in_fp8 = false;
+  int64_t accumulated_bytes = 0;  ///< of a GEMM's output, if it adds to that; `memory_bytes` has them twice
+
+  // Of attention.
+  double masked_flops = 0;  ///< beside `attention_flops`: the mask hides half of each tile on the diagonal
+  int64_t head_size = 0;
+  int64_t query_bytes = 0;  ///< a kernel's traffic is a multiple of these
+  bool is_backward = false;
 };
 
 /// Text that is made only if someone asks for it, during the call that takes it.

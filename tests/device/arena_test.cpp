@@ -33,6 +33,36 @@ TEST_CASE("slots that are alive together never overlap") {
   CHECK(plan.bytes < 100 * 5000);
 }
 
+TEST_CASE("a run that strays from its dry run is stopped before two leases share memory") {
+  enum class Stray { not_at_all, skips_one, adds_one, closes_late, stops_early };
+  const auto program = [](Arena& arena, Stray stray) {
+    Lease first;
+    if (stray != Stray::skips_one) first = arena.open();
+    if (first) first.take(DType::fp32, 1, 64);
+    if (stray != Stray::closes_late) first.close();
+    if (stray == Stray::adds_one) arena.open().take(DType::fp32, 1, 64);
+    if (stray != Stray::stops_early) arena.open().take(DType::fp32, 1, 64);
+  };
+  const auto device = open_cpu(1);
+  const auto run_twice = [&](Stray stray) {
+    Arena arena(*device);
+    arena.begin_rehearsal();
+    program(arena, Stray::not_at_all);
+    const ArenaPlan plan = arena.end_rehearsal();
+    arena.reserve(plan.bytes);
+    for (int run = 0; run < 2; ++run) {
+      arena.replay(plan);
+      program(arena, stray);
+    }
+    return plan.bytes;
+  };
+  CHECK(run_twice(Stray::not_at_all) == 256);  // Both leases have the same memory.
+  CHECK_THROWS_WITH(run_twice(Stray::skips_one), ContainsSubstring("in its dry run's order"));
+  CHECK_THROWS_WITH(run_twice(Stray::adds_one), ContainsSubstring("in its dry run's order"));
+  CHECK_THROWS_WITH(run_twice(Stray::closes_late), ContainsSubstring("lives longer"));
+  CHECK_THROWS_WITH(run_twice(Stray::stops_early), ContainsSubstring("opened every lease"));
+}
+
 TEST_CASE("held work runs only when an event forces it, and failures reach whoever waits") {
   const auto held = open_cpu(1, Pacing::hold_all);
   int runs = 0;
