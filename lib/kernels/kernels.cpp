@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "kernels/cpu/backend.h"
 #include "kernels/cuda/backend.h"
-#include "kernels/traffic.h"
+#include "kernels/effort.h"
 
 namespace trainer {
 namespace {
@@ -40,21 +40,6 @@ std::string product_name(const Product& p) {
 Attention& forward_of(Attention& work) { return work; }
 Attention& forward_of(AttentionBackward& work) { return work.forward; }
 
-/// The pairs of a query and a key that it sees. A rehearsal knows only the longest sequence, and counts whole tiles.
-double pairs_of(const Attention& a) {
-  if (a.queries.on_host == nullptr) {
-    return static_cast<double>(a.q.rows * std::min(a.keys.longest / 2 + 64, a.window > 0 ? a.window + 128 : INT64_MAX));
-  }
-  const auto among_first = [&](int64_t keys) {
-    const int64_t seen = a.window > 0 ? std::min(keys, a.window) : keys;
-    return seen * (seen + 1) / 2 + (keys - seen) * seen;
-  };
-  int64_t pairs = 0;
-  for (int64_t i = 0; i < a.queries.count(); ++i)
-    pairs += among_first(a.keys[i].size()) - among_first(a.keys[i].size() - a.queries[i].size());
-  return static_cast<double>(pairs);
-}
-
 bool is_even(const Attention& a, int64_t length) {
   return a.queries.longest == length && a.q.rows == a.queries.count() * length && a.k.rows == a.q.rows &&
          (a.window == 0 || a.window >= length);
@@ -65,8 +50,8 @@ template <class Work>
 void launch_attention(Stream& stream, const Backend& backend, Work work, void (*run)(const Work&)) {
   constexpr bool is_forward = std::is_same_v<Work, Attention>;
   Attention& a = forward_of(work);
-  const Effort effort{.attention_flops = (is_forward ? 4 : 10) * static_cast<double>(a.q.cols) * pairs_of(a),
-                      .temporary_bytes = backend.attention_bytes(a)};
+  Effort effort = effort_of(work);
+  effort.temporary_bytes = backend.attention_bytes(a);
   std::vector<int32_t> starts;
   for (Boundaries* boundaries : {&a.queries, &a.keys}) {
     if (const int32_t* first = std::exchange(boundaries->on_host, nullptr))
@@ -113,26 +98,23 @@ void Kernels::run(const Op& op) const {
     return bytes_of(backend_.fused) + bytes_of(op.index()) +
            std::visit([](const auto& kernel) { return bytes_of(kernel); }, op);
   };
-  stream_->launch({WorkItem::Kind::fused, [&] { return fused_name(op); }, {.memory_bytes = traffic_of(op)}, operands},
+  stream_->launch({WorkItem::Kind::fused, [&] { return fused_name(op); }, effort_of(op), operands},
                   [op, fused = backend_.fused, handle = stream_->handle()] { fused(op, handle); });
 }
 
 void Kernels::multiply(const Product& product) const {
-  const auto& [out, left, right, accumulate, scale] = product;
+  const Tensor& out = product.out;
+  const Factor& left = product.left;
+  const Factor& right = product.right;
   ensure(left.rows() == out.rows && right.cols() == out.cols && left.cols() == right.rows(),
          "a product's shapes agree");
   ensure(left.matrix.type == right.matrix.type, "a product's factors have one type");
   if (out.size() == 0) return;
-  // Each operand's traffic slows a product down, so the three edges count as one that is shorter than any of them.
-  const auto inverse = [](int64_t edge) { return 1 / static_cast<double>(std::max<int64_t>(edge, 1)); };
-  const Effort effort{.product_flops = 2 * static_cast<double>(out.size()) * static_cast<double>(left.cols()),
-                      .shortest_edge = std::llround(1 / (inverse(out.rows) + inverse(out.cols) + inverse(left.cols()))),
-                      .in_fp8 = left.matrix.type == DType::e4m3};
   if (left.cols() > 0) {
     const auto operands = [&] { return bytes_of(backend_.product) + bytes_of(product); };
-    stream_->launch({WorkItem::Kind::product, [&] { return product_name(product); }, effort, operands},
+    stream_->launch({WorkItem::Kind::product, [&] { return product_name(product); }, effort_of(product), operands},
                     [product, run = backend_.product] { run(product); });
-  } else if (!accumulate) {
+  } else if (!product.accumulate) {
     zero(out);
   }
 }

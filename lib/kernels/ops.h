@@ -2,6 +2,7 @@
 
 #include <variant>
 
+#include "kernels/attention.h"
 #include "kernels/formulas/clipping.h"
 #include "kernels/formulas/elementwise.h"
 #include "kernels/formulas/fp8.h"
@@ -58,35 +59,6 @@ struct Product {
   Product terms(Range some) const {
     return {out, left.part({0, out.rows}, some), right.part(some, {0, out.cols}), accumulate || some.begin > 0, scale};
   }
-};
-
-/// Where each sequence begins among the rows, and where the last ends: int32 [1, sequences + 1], in both memories.
-struct Boundaries {
-  Tensor on_device;
-  const int32_t* on_host = nullptr;
-  int64_t longest = 0;
-
-  int64_t count() const { return on_device.cols - 1; }
-  Range operator[](int64_t sequence) const { return {on_host[sequence], on_host[sequence + 1]}; }
-};
-
-/// Causal attention within each sequence. Where a sequence has more keys than queries, the queries are its last tokens.
-struct Attention {
-  Tensor q, k, v;   ///< [tokens, heads * head_size]; K and V may have fewer heads
-  Tensor out;       ///< like q
-  Tensor log_sums;  ///< fp32 [heads, tokens]
-  Boundaries queries, keys;
-  int64_t head_size = 0;
-  int64_t window = 0;  ///< the most keys that a query sees; 0: all
-
-  int64_t heads() const { return q.cols / head_size; }
-  int64_t kv_heads() const { return k.cols / head_size; }
-  float scale() const { return 1 / std::sqrt(static_cast<float>(head_size)); }
-};
-
-struct AttentionBackward {
-  Attention forward;
-  Tensor d_out, d_q, d_k, d_v;
 };
 
 }  // namespace trainer

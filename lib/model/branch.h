@@ -2,6 +2,7 @@
 
 #include "model/linear.h"
 #include "model/mixers.h"
+#include "model/mlp.h"
 
 namespace trainer {
 

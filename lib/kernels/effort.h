@@ -1,0 +1,14 @@
+#pragma once
+
+#include "device/stream.h"
+#include "kernels/ops.h"
+
+/// What each kind of kernel costs, for the forecast and the profile.
+namespace trainer {
+
+Effort effort_of(const Op& op);
+Effort effort_of(const Product& product);
+Effort effort_of(const Attention& attention);
+Effort effort_of(const AttentionBackward& attention);
+
+}  // namespace trainer
