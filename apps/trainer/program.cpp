@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "base/error.h"
+#include "base/signals.h"
 #include "failure.h"
 #include "installation.h"
 #include "launch_binding.h"
@@ -49,6 +50,7 @@ int run_program(std::vector<std::string> arguments, AddCommands add_commands) {
   try {
     complete_environment();
     take_share_of_cores();
+    stop_signals::end_cleanly();
     run(std::move(arguments), add_commands);
     if (!std::cout.flush()) throw Error("cannot write to standard output");
     return exit_status::done;

@@ -2,12 +2,15 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include <cstring>
 #include <random>
+#include <tuple>
 #include <utility>
 
+#include "base/draft.h"
 #include "base/error.h"
 #include "base/sizes.h"
 
@@ -15,7 +18,8 @@ namespace trainer {
 namespace {
 
 [[noreturn]] void fail(std::string_view action, const fs::path& path) {
-  throw Error("cannot {} {}: {}", action, path.string(), std::strerror(errno));
+  throw Error("cannot {} {}: {}{}", action, path.string(), std::strerror(errno),
+              errno == EFBIG ? " (see ulimit -f, and the file system's limit)" : "");
 }
 
 }  // namespace
@@ -95,23 +99,42 @@ fs::path temporary_beside(const fs::path& path) {
   return path.parent_path() / std::format(".{}.{:08x}{:08x}.partial", path.filename().string(), entropy(), entropy());
 }
 
+bool is_temporary(const fs::path& path) {
+  constexpr std::string_view ending = ".partial";
+  constexpr size_t digits = 16;
+  const std::string name = path.filename();
+  if (!name.starts_with('.') || !name.ends_with(ending) || name.size() < ending.size() + digits + 2) return false;
+  const size_t first = name.size() - ending.size() - digits;
+  return name[first - 1] == '.' && name.find_first_not_of("0123456789abcdef", first) == first + digits;
+}
+
 void publish(const fs::path& temporary, const fs::path& path) {
   if (fs::is_directory(temporary)) File(temporary, File::Mode::read).sync();
   if (::rename(temporary.c_str(), path.c_str()) != 0) fail("put in place", path);
   File(fs::absolute(path).parent_path(), File::Mode::read).sync();
 }
 
-void write_atomically(const fs::path& path, std::string_view content) {
-  const fs::path temporary = temporary_beside(path);
-  try {
-    const File file(temporary, File::Mode::create);
-    file.write(0, content.data(), std::ssize(content));
-    file.sync();
-    publish(temporary, path);
-  } catch (const Error&) {
-    ::unlink(temporary.c_str());
-    throw;
+void copy_access(const fs::path& from, const fs::path& to) {
+  struct stat status{};
+  if (::stat(from.c_str(), &status) != 0) return;
+  mode_t mode = status.st_mode & 07777;
+  if (::chown(to.c_str(), static_cast<uid_t>(-1), status.st_gid) != 0) mode &= ~S_IRWXG;
+  for (const char* list : {"system.posix_acl_access", "system.posix_acl_default"}) {
+    std::string value(size_t{1} << 16, '\0');
+    const ssize_t bytes = ::getxattr(from.c_str(), list, value.data(), value.size());
+    std::ignore = bytes > 0 ? ::setxattr(to.c_str(), list, value.data(), bytes, 0) : ::removexattr(to.c_str(), list);
   }
+  // Some file systems have no modes.
+  std::ignore = ::chmod(to.c_str(), mode);
+}
+
+void write_atomically(const fs::path& path, std::string_view content) {
+  const Draft draft(path);
+  const File file(draft.path(), File::Mode::create);
+  copy_access(path, draft.path());
+  file.write(0, content.data(), std::ssize(content));
+  file.sync();
+  publish(draft.path(), path);
 }
 
 fs::path expand_home(const std::string& path) {

@@ -44,11 +44,16 @@ std::string read_text(const fs::path& path, int64_t limit = int64_t{256} << 20);
 
 /// A name beside `path` that no other thread, process or host uses, to be renamed to `path` once it is whole.
 fs::path temporary_beside(const fs::path& path);
+/// Whether `temporary_beside` could have made this name.
+bool is_temporary(const fs::path& path);
 
 /// Renames a finished, synced file or folder into place, and makes the rename durable.
 void publish(const fs::path& temporary, const fs::path& path);
 
-/// Readers see the old content or the new, never a part.
+/// Gives `to` the mode, the group and the access lists of `from`, if that exists.
+void copy_access(const fs::path& from, const fs::path& to);
+
+/// Readers see the old content or the new, never a part. A file that is replaced keeps its mode.
 void write_atomically(const fs::path& path, std::string_view content);
 
 /// Replaces a leading "~/" with the home folder.

@@ -10,7 +10,8 @@ include_directories(${lib} ${PROJECT_SOURCE_DIR}/..)
 add_compile_options(-O1 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
 add_link_options(-fsanitize=fuzzer,address,undefined)
 
-add_library(base STATIC ${lib}/base/dtype.cpp ${lib}/base/error.cpp ${lib}/base/files.cpp ${lib}/base/sizes.cpp)
+add_library(base STATIC ${lib}/base/draft.cpp ${lib}/base/dtype.cpp ${lib}/base/error.cpp ${lib}/base/files.cpp
+                        ${lib}/base/sizes.cpp)
 
 # Builds NAME_fuzzer.cpp, with the other arguments as sources under lib. seeds.py makes its first inputs.
 function(trainer_fuzzer name)
