@@ -7,6 +7,7 @@
 
 #include <mutex>
 
+#include "base/credentials.h"
 #include "base/terminal.h"
 
 namespace trainer {
@@ -48,7 +49,7 @@ void log::write(Level level, std::string_view message) {
   const bool covers = !out.status.empty() || (!out.speaks() && terminal::columns() > 0);
   if (level == Level::error) out.status.clear();
   out.logger.log(translated(level), std::format("{}{}{}\n{}", covers ? erase_line : "", prefix,
-                                                terminal::printable(message, "\n\t"), out.status));
+                                                terminal::printable(without_credentials(message), "\n\t"), out.status));
 }
 
 void log::set_level(Level level) { screen().logger.set_level(translated(level)); }

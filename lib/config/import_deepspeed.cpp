@@ -50,7 +50,7 @@ void translate_precision(Translation& t, bool alone) {
   } else if (alone && !t.has_auto(switches)) {
     t.set("train.precision", "fp32", switches);
   }
-  t.not_needed(std::string(switches) + " fp16.type", "train.precision is another");
+  t.not_needed(std::format("{} fp16.type", switches), "train.precision is another");
   const std::string sent = t.word("communication_data_type");
   if (!sent.empty()) t.set("parallel.reduce_dtype", sent == "bfp16" ? "bf16" : sent, "communication_data_type");
 }

@@ -10,7 +10,7 @@ namespace {
 std::string shown(const Yaml& value) {
   constexpr size_t longest = 80;
   const std::string text = yaml_line(value);
-  return text.size() > longest ? text.substr(0, longest) + "..." : text;
+  return text.size() > longest ? std::format("{}...", text.substr(0, longest)) : text;
 }
 
 RunConfig read_values(const Settings& settings) {
@@ -128,7 +128,10 @@ InputError LoadedConfig::located(const SettingError& error) const {
 }
 
 RunConfig parse_config(const std::string& text, const std::string& origin) {
-  return read_values(parse_layer(text, origin));
+  const Settings settings = parse_layer(text, origin);
+  RunConfig config = read_values(settings);
+  if (!settings.contains("data.version")) config.data.version = 1;
+  return config;
 }
 
 LoadedConfig load_config(const fs::path& file, std::span<const std::string> overrides) {
@@ -137,6 +140,7 @@ LoadedConfig load_config(const fs::path& file, std::span<const std::string> over
   for (const auto& [key, setting] : settings) loaded.origins[key] = setting.origin;
   try {
     loaded.config = read_values(settings);
+    for (const auto& [key, setting] : settings) loaded.config.given.insert(key);
     check_model_source(loaded.config.model);
     check_conditions(loaded.config, settings);
     check_combinations(loaded.config, settings);

@@ -26,7 +26,7 @@ struct LoadedConfig {
 /// checked without the model, the data and the ranks. Whatever is wrong is an InputError with its file and line.
 LoadedConfig load_config(const fs::path& file, std::span<const std::string> overrides = {});
 
-/// Reads back what `to_yaml` wrote.
+/// Reads back what `to_yaml` wrote, in any release. Text without data.version has version 1.
 RunConfig parse_config(const std::string& text, const std::string& origin);
 
 }  // namespace trainer

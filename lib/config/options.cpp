@@ -87,6 +87,10 @@ std::vector<Option> data_options() {
         "What the validation loss is measured on. A fraction is held out of data.train."),
     row("data.sequence_length", FIELD(data.sequence_length), or_auto(whole(2, millions), "null"), experiment,
         "Tokens in a sequence. By default the model's context, at most 2048."),
+    row("data.format", FIELD(data.format),
+        or_auto(choice<DataFormat>({{"text", DataFormat::text}, {"jsonl", DataFormat::jsonl}, {"json", DataFormat::json},
+                                    {"csv", DataFormat::csv}, {"tsv", DataFormat::tsv}, {"parquet", DataFormat::parquet}})), experiment,
+        "How the files are read. auto goes by the extension, and refuses a file that seems to be something else."),
     row("data.text_field", FIELD(data.text_field), text(), experiment, "The column that holds a row's text."),
     row("data.prompt", FIELD(data.prompt), or_auto(text(), "null"), experiment,
         "A template over a row's fields, which are named in braces. Its tokens are not targets."),
@@ -105,12 +109,16 @@ std::vector<Option> data_options() {
         choice<TextSplit>({{"none", TextSplit::none}, {"lines", TextSplit::lines}, {"paragraphs", TextSplit::paragraphs}}), experiment,
         "Makes each line of a text file a document, or each run of lines between blank ones. With none, the file is one."),
     row("data.append_eos", FIELD(data.append_eos), boolean(), experiment, "Ends each document with the EOS token."),
-    row("data.packing", FIELD(data.packing), choice<Packing>({{"concat", Packing::concat}, {"documents", Packing::documents}}), experiment,
-        "concat joins the documents and cuts blocks. documents packs whole ones, with attention and positions kept apart."),
+    row("data.packing", FIELD(data.packing),
+        or_auto(choice<Packing>({{"concat", Packing::concat}, {"documents", Packing::documents}, {"none", Packing::none}})), experiment,
+        "concat joins the documents and cuts blocks. documents packs whole ones, with attention and positions kept apart. "
+        "none gives each its own sequence. auto is concat for plain text and documents for examples."),
     row("data.shuffle", FIELD(data.shuffle), boolean(), experiment, "Permutes the sequences in each epoch."),
     row("data.max_sequences", FIELD(data.max_sequences), or_null(whole(1, trillion)), experiment,
         "Trains on at most this many sequences."),
     row("data.cache", FIELD(data.cache), text(), run, "The folder for tokenized data."),
+    row("data.version", FIELD(data.version), or_auto(whole(1, DataConfig::newest_version)), experiment,
+        "The rules by which files become sequences. auto is the newest, or those that a resumed run began with."),
   };
 }
 
@@ -200,11 +208,14 @@ std::vector<Option> storage_options() {
         "A folder, made if missing: offload to this disk instead of host memory."),
     row("memory.wave", FIELD(memory.wave), or_auto(whole(1, millions)), run,
         "Micro-batches that pass a block before the next block is fetched."),
+    row("memory.logits", FIELD(memory.logits), or_auto(bytes()), run,
+        "Memory for the logits that the head holds at once. More makes fewer and faster GEMMs."),
     row("memory.limit", FIELD(memory.limit), or_auto(bytes(), "null"), run,
         "Memory for each rank. By default what is free, within the cgroup's limit."),
     row("checkpoint.every", FIELD(checkpoint), checkpoint_interval(), run,
         "Also after the last step. never saves only when the run is told to stop."),
-    row("checkpoint.keep", FIELD(checkpoint.keep), whole(1, millions), run, "How many are kept while the run lasts."),
+    row("checkpoint.keep", FIELD(checkpoint.keep), or_auto(whole(1, millions)), run,
+        "How many of the newest are kept, beside the best. auto is 2, and 1 once the run has finished."),
   };
 }
 
@@ -247,7 +258,7 @@ std::vector<Option> cuda_options() {
   return {
     row("cuda.attention", FIELD(cuda.attention),
         or_auto(choice<AttentionKernel>({{"flash", AttentionKernel::flash}, {"cudnn", AttentionKernel::cudnn}})), run,
-        "auto takes cuDNN where it agrees with flash attention and is faster."),
+        "auto takes cuDNN where it passes its self-test and is faster than flash attention."),
     row("cuda.graphs", FIELD(cuda.graphs), boolean(), run, "Replays blocks as CUDA graphs where their shapes repeat."),
   };
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "config/sections.h"
 
 namespace trainer {
@@ -19,6 +21,7 @@ struct RunConfig {
   CudaConfig cuda;
   std::optional<LoraConfig> lora;
   std::optional<PrivacyConfig> privacy;
+  std::set<std::string> given;  ///< the keys and sections that a file or --set gave a value
 };
 
 }  // namespace trainer

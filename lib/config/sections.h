@@ -13,7 +13,8 @@ namespace trainer {
 enum class DeviceKind { cpu, cuda };
 enum class Precision { fp32, bf16, fp16, fp8 };
 enum class Init { pretrained, random };
-enum class Packing { concat, documents };
+enum class Packing { concat, documents, none };
+enum class DataFormat { text, jsonl, json, csv, tsv, parquet };
 enum class ChatPreset { chatml, llama3 };
 enum class OptimizerKind { adamw, sgd };
 enum class Schedule { linear, constant, cosine };
@@ -64,6 +65,7 @@ struct DataConfig {
   std::vector<std::string> validation;
   double validation_fraction = 0;  ///< when data.validation is a number
   std::optional<int64_t> sequence_length;
+  std::optional<DataFormat> format;
   std::string text_field = "text";
   std::optional<std::string> prompt;  ///< templates over a row's fields
   std::optional<std::string> completion;
@@ -72,10 +74,15 @@ struct DataConfig {
   std::string messages_field = "messages";
   TextSplit split_text = TextSplit::none;
   bool append_eos = true;
-  Packing packing = Packing::concat;
+  std::optional<Packing> packing;
   bool shuffle = true;
   std::optional<int64_t> max_sequences;
   std::string cache = "~/.cache/trainer";
+  std::optional<int64_t> version;  ///< of the rules by which files become sequences
+
+  /// Raise it whenever data that an earlier release took would give other sequences, so that its runs still resume.
+  static constexpr int64_t newest_version = 2;
+  bool is_version_1() const { return version == 1; }
 };
 
 struct TrainConfig {
@@ -130,13 +137,16 @@ struct MemoryConfig {
   std::optional<int64_t> offloaded_units;
   std::optional<std::string> offload_path;
   std::optional<int64_t> wave;
-  std::optional<int64_t> limit;  ///< bytes per rank
+  std::optional<int64_t> logits;  ///< bytes of the head's logits that are held at once
+  std::optional<int64_t> limit;   ///< bytes per rank
 };
 
 struct CheckpointConfig {
   std::optional<int64_t> every_steps;  ///< at most one of the two is set; neither for `never`
   std::optional<double> every_seconds = 1800;
-  int64_t keep = 2;
+  std::optional<int64_t> keep;
+
+  int64_t kept_while_running() const { return keep.value_or(2); }
 };
 
 struct LoraConfig {

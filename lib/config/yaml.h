@@ -15,6 +15,7 @@ struct Yaml {
   Kind kind = Kind::null;
   std::string text;  ///< of a scalar
   bool quoted = false;
+  bool spelt = false;       ///< a null that is written as null or ~, rather than as nothing
   std::vector<Yaml> items;  ///< of a list, or the values of a map in their written order
   std::string key;          ///< under which the enclosing map holds this value
   int line = 0;             ///< of the key if there is one, counted from 1

@@ -18,8 +18,6 @@
 
 namespace trainer {
 
-using Side = Dataset::Selection::Side;
-
 Dataset::Dataset(std::shared_ptr<const Packed> corpus, const Selection& selection)
     : corpus_(std::move(corpus)),
       selection_(selection),
@@ -171,7 +169,7 @@ DataSets open_private_data(const Encoding& encoding, const DataRequest& request)
   const DataConfig& config = encoding.config;
   refuse_private_fraction(config);
   if (!config.validation.empty()) refuse_shared_files(config, request);
-  DataSets sets;
+  DataSets sets{.packing = config.packing.value_or(Packing::concat)};
   std::shared_ptr<const Packed> records;
   if (!request.validation_only) {
     Encoding discreet = encoding;
@@ -185,16 +183,16 @@ DataSets open_private_data(const Encoding& encoding, const DataRequest& request)
   if (records && store.summary().fingerprint == records->store().summary().fingerprint) {
     refuse_private_validation("is a copy of the private data.train");
   }
-  sets.validation = Dataset(pack("data.validation", std::move(store), config.packing, request.sequence_length), {});
+  sets.validation = Dataset(pack("data.validation", std::move(store), sets.packing, request.sequence_length), {});
   return sets;
 }
 
 DataSets open_public_data(const Encoding& encoding, const DataRequest& request) {
   const DataConfig& config = encoding.config;
+  DataSets sets{.packing = config.packing.value_or(Packing::concat)};
   const auto open_corpus = [&](const std::string& key, const std::vector<std::string>& entries) {
-    return pack(key, open_store(key, entries, encoding, request.network), config.packing, request.sequence_length);
+    return pack(key, open_store(key, entries, encoding, request.network), sets.packing, request.sequence_length);
   };
-  DataSets sets;
   if (!config.validation.empty()) sets.validation = Dataset(open_corpus("data.validation", config.validation), {});
   if (request.validation_only && config.validation_fraction <= 0) return sets;
   const auto corpus = open_corpus("data.train", config.train);
@@ -216,6 +214,16 @@ int64_t sequence_length(const DataConfig& config, int64_t context) {
 
 void refuse_private_fraction(const DataConfig& config) {
   if (config.validation_fraction > 0) refuse_private_validation("is a fraction of the private records");
+}
+
+void adopt_data(DataConfig& config, const DataConfig& recorded) {
+  if (!config.packing) config.packing = recorded.packing;
+  if (!config.version) config.version = recorded.version;
+}
+
+void settle_data(DataConfig& config, const DataSets& data) {
+  config.packing = data.packing;
+  if (!config.version) config.version = DataConfig::newest_version;
 }
 
 DataSets open_data(const DataConfig& config, const DataRequest& request) {

@@ -21,13 +21,15 @@ struct Sequence {
 
 class Packed;
 
+/// The two sides of a corpus of which a part is held out for validation.
+enum class Side { kept, held_out };
+
 /// Sequences read from the token cache on demand. Copies are cheap, and threads may share one.
 class Dataset {
  public:
   /// Which of a corpus's sequences a data set holds. The corpus is cut into `held_out` equal stretches, and the seed
   /// picks one sequence of each for validation.
   struct Selection {
-    enum class Side { kept, held_out };
     Side side = Side::kept;
     int64_t held_out = 0;
     uint64_t seed = 0;
@@ -48,9 +50,12 @@ class Dataset {
   /// Whether each sequence is a private record. Of such data, nothing but `size` may be logged or written to a run.
   bool is_private() const;
 
+  const Packed& corpus() const { return *corpus_; }
+  /// Where a sequence lies in the corpus.
+  int64_t position(int64_t index) const;
+
  private:
   int64_t held_out_position(int64_t stretch) const;
-  int64_t position(int64_t index) const;
   int64_t count_tokens() const;
 
   std::shared_ptr<const Packed> corpus_;
@@ -62,6 +67,7 @@ class Dataset {
 struct DataSets {
   std::optional<Dataset> train;
   std::optional<Dataset> validation;
+  Packing packing = Packing::concat;  ///< data.packing, or what auto came to
 };
 
 struct DataRequest {
@@ -72,6 +78,7 @@ struct DataRequest {
   bool validation_only = false;
   Network network = Network::allowed;  ///< cache_only suits a rank that comes after the one that downloads
   bool is_private = false;             ///< data.train holds private records, and data.validation must hold none of them
+  fs::path output;                     ///< of the run, whose files the data's globs must not match; may be empty
 };
 
 /// data.sequence_length, or its default, for a model that takes `context` tokens. A longer one is a SettingError.
@@ -80,7 +87,19 @@ int64_t sequence_length(const DataConfig& config, int64_t context);
 /// For private data: a fraction in data.validation is a SettingError.
 void refuse_private_fraction(const DataConfig& config);
 
+/// Gives `config` the packing and the version of a recorded run, where it leaves them open.
+void adopt_data(DataConfig& config, const DataConfig& recorded);
+
+/// Fills in what `config` left open when `data` was opened with it.
+void settle_data(DataConfig& config, const DataSets& data);
+
 /// Builds the token cache if need be, and logs a summary. A data set that is returned has at least one target.
 DataSets open_data(const DataConfig& config, const DataRequest& request);
+
+/// For the data's owner, never for a run: says how many private records are cut or skipped.
+void log_private_losses(const DataSets& data);
+
+/// The same, after checking all of the cached tokens.
+void inspect_data(const DataSets& data);
 
 }  // namespace trainer

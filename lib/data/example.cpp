@@ -40,6 +40,8 @@ class Documents {
     return {names, text_.name()};
   }
 
+  static std::string closing() { return ""; }
+
   Example read(JsonValue row) {
     const auto text = text_.name() == ids_.name() ? std::nullopt : text_.find(row);
     if (text && text->is_string() && !std::string_view(*text).empty()) return {.text = std::string_view(*text)};
@@ -120,10 +122,12 @@ class Instructions {
     return wanted;
   }
 
+  std::string closing() const { return completion_.literals().back(); }
+
   Example read(JsonValue row) const {
     Turn turn{prompt_.fill(row), completion_.fill(row)};
     if (turn.completion.size() == fixed_size_) return {.unanswered = true};
-    return {.turns = {std::move(turn)}, .closing = completion_.literals().back()};
+    return {.turns = {std::move(turn)}};
   }
 
  private:
@@ -154,10 +158,11 @@ class Conversations {
   }
 
   WantedFields wanted() const { return {messages_.roots()}; }
+  std::string closing() const { return roles_.back().after; }
 
   Example read(JsonValue row) {
     const JsonValue messages = messages_.get(row, "name the list of messages in data.messages_field");
-    Example example{.closing = roles_.back().after};
+    Example example;
     std::string prompt;
     for (const JsonValue message : list_in(messages, messages_, spare_)) {
       const Role& role = role_of(message);
@@ -229,7 +234,8 @@ class Conversations {
 template <class Layout>
 ExampleReader reader_of(const DataConfig& config) {
   const auto layout = std::make_shared<Layout>(config);
-  return {layout->wanted(), [layout, parser = std::make_shared<simdjson::dom::parser>()](const Row& row) {
+  return {layout->wanted(), layout->closing(),
+          [layout, parser = std::make_shared<simdjson::dom::parser>()](const Row& row) {
             const JsonValue value = parse(*parser, row.content);
             return row.kind == Row::Kind::remainder ? Example{} : layout->read(value);
           }};

@@ -21,8 +21,7 @@ struct Turn {
 struct Example {
   std::string_view text;
   std::vector<Turn> turns;
-  std::string_view closing;  ///< what the template put after the last completion's content
-  bool unanswered = false;   ///< it has a prompt or messages, but no completion
+  bool unanswered = false;  ///< it has a prompt or messages, but no completion
   std::vector<int64_t> ids;
   std::vector<bool> ignored;  ///< for each id, whether `labels` excludes it; empty without labels
 };
@@ -30,6 +29,7 @@ struct Example {
 /// Reads records in the way that the data section asks. One serves one thread.
 struct ExampleReader {
   WantedFields wanted;
+  std::string closing;  ///< what the template puts after the content of a completion
 
   /// The result's views last until the next call. A record that does not fit is a RowError.
   std::function<Example(const Row&)> read;

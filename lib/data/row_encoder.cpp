@@ -80,7 +80,7 @@ void RowEncoder::append_turns(const Example& example, TokenRun& run) {
     prompt_start = run.tokens.size();
     piece = Piece::continuation;
   }
-  if (encoding_->config.append_eos && !holds_eos(example.closing)) run.tokens.push_back(eos());
+  if (encoding_->config.append_eos && !holds_eos(examples_.closing)) run.tokens.push_back(eos());
 }
 
 void RowEncoder::open_document(TokenRun& run) {

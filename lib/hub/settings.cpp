@@ -13,9 +13,19 @@
 namespace trainer::hub {
 namespace {
 
+// clang-format off
+constexpr std::array all_variables{
+    "HF_HOME", "XDG_CACHE_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_ENDPOINT",
+    "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_DISABLE_IMPLICIT_TOKEN",
+    "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT",
+    "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE",
+    "http_proxy", "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY", "no_proxy", "NO_PROXY"};
+// clang-format on
+
 /// The first of the variables that is set and not empty.
 std::string variable(std::initializer_list<const char*> names, std::string otherwise = "") {
   for (const char* name : names) {
+    ensure(std::ranges::count(all_variables, std::string_view(name)) == 1, "a variable of the hub is on its list");
     if (const char* value = std::getenv(name); value != nullptr && *value != '\0') return value;
   }
   return otherwise;
@@ -51,6 +61,8 @@ void read_token(const fs::path& home, Settings& settings) {
 }
 
 }  // namespace
+
+std::span<const char* const> variables() { return all_variables; }
 
 Settings Settings::from_environment() {
   const fs::path home = expand_home(variable({"HF_HOME"}, variable({"XDG_CACHE_HOME"}, "~/.cache") + "/huggingface"));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 
 #include "base/files.h"
@@ -19,5 +20,8 @@ struct Settings {
 
   static Settings from_environment();
 };
+
+/// Every variable that Settings reads, or libcurl does for it. Some may hold credentials, so never show their values.
+std::span<const char* const> variables();
 
 }  // namespace trainer::hub

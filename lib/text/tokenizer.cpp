@@ -41,6 +41,12 @@ struct Tokenizer::Loaded {
       bos = find(*definition.bos);
       if (!bos) throw InputError("the BOS token \"{}\" is not in the vocabulary", *definition.bos);
     }
+    if (settings.add_bos && *settings.add_bos != bos.has_value()) {
+      bos_dispute = std::format(
+          "tokenizer_config.json has add_bos_token: {}, but {} adds {} BOS. The trainer follows the latter, as "
+          "Transformers 5 does and Transformers 4 may not",
+          *settings.add_bos, files.path().string(), bos ? "a" : "no");
+    }
     if (const auto& name = settings.eos ? settings.eos : definition.eos) {
       eos = find(*name);
       return;
@@ -67,6 +73,7 @@ struct Tokenizer::Loaded {
   text::AddedTokens verbatim;
   std::optional<int32_t> bos;
   std::optional<int32_t> eos;
+  std::string bos_dispute;
 };
 
 struct Tokenizer::Encoder::State {
@@ -98,6 +105,12 @@ std::span<const std::string_view> Tokenizer::file_names() { return text::Tokeniz
 std::vector<int32_t> Tokenizer::encode(std::string_view text) const {
   std::vector<int32_t> ids;
   Encoder(*this).append(text, ids);
+  return ids;
+}
+
+std::vector<int32_t> Tokenizer::encode_prompt(std::string_view text) const {
+  std::vector<int32_t> ids = encode(text);
+  if (bos() && (ids.empty() || ids.front() != bos())) ids.insert(ids.begin(), *bos());
   return ids;
 }
 
@@ -133,6 +146,12 @@ size_t Tokenizer::safe_cut(std::string_view text) const {
 int32_t Tokenizer::size() const { return loaded_->size(); }
 std::optional<int32_t> Tokenizer::eos() const { return loaded_->eos; }
 std::optional<int32_t> Tokenizer::bos() const { return loaded_->bos; }
+const std::string& Tokenizer::bos_dispute() const { return loaded_->bos_dispute; }
+
+bool Tokenizer::is_special(int32_t id) const {
+  return loaded_->added.token(id).find_first_not_of(" \t\n") != std::string_view::npos;
+}
+
 std::optional<int32_t> Tokenizer::find(std::string_view token) const { return loaded_->find(token); }
 std::string Tokenizer::fingerprint() const { return loaded_->files.fingerprint(); }
 

@@ -63,6 +63,9 @@ class Tokenizer {
   /// The ids of a whole document, with neither BOS nor EOS.
   std::vector<int32_t> encode(std::string_view text) const;
 
+  /// The ids that a model is given to complete: those of `text`, after one BOS if this tokenizer adds one.
+  std::vector<int32_t> encode_prompt(std::string_view text) const;
+
   /// The bytes that the ids stand for, special tokens included; they may begin or end inside a character.
   /// Ids without a token, which a padded embedding has, stand for nothing.
   std::string decode(std::span<const int32_t> ids, Piece piece = Piece::first) const;
@@ -78,6 +81,10 @@ class Tokenizer {
   std::optional<int32_t> eos() const;
   /// The token that this tokenizer puts in front of a document, if it does so.
   std::optional<int32_t> bos() const;
+  /// Whether it is an added or control token, such as <|im_end|>, rather than ordinary text or white space.
+  bool is_special(int32_t id) const;
+  /// For a warning: how its files disagree on whether a document gets a BOS. Empty if they agree.
+  const std::string& bos_dispute() const;
   /// The id of a token as the tokenizer's files spell it, such as "<|im_end|>".
   std::optional<int32_t> find(std::string_view token) const;
 

@@ -29,7 +29,7 @@ Crowd crowd_of(const RunConfig& config, bool validates, Range steps, int64_t pre
   }
   saves = std::min(saves, steps.size());
   // Nothing is pruned until one more is whole.
-  const int64_t most = std::max(present, checkpoint.keep + best) + 1;
+  const int64_t most = std::max(present, checkpoint.kept_while_running() + best) + 1;
   return {std::min(present + saves, most), std::min(present + (never ? 0 : saves), 1 + best)};
 }
 

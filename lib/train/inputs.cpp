@@ -152,7 +152,7 @@ DataSets open_data(const RunConfig& config, ModelInputs& model, Splits splits) {
   };
   return open_data(config.data,
                    {sequence_length(config.data, architecture.context), architecture.vocabulary, config.train.seed,
-                    tokenizer, splits == Splits::validation, model.network, config.privacy.has_value()});
+                    tokenizer, splits == Splits::validation, model.network, config.privacy.has_value(), config.output});
 }
 
 bool lies_in(const fs::path& path, const fs::path& folder) {

@@ -36,7 +36,7 @@ class Loop {
         now_(course.checkpoint ? course.checkpoint->info() : CheckpointInfo{}),
         began_(began),
         narrator_(session, folder, course),
-        saver_({folder.checkpoints(), config_.checkpoint.keep, engine_.blueprint().decoder.parameters,
+        saver_({folder.checkpoints(), config_.checkpoint.kept_while_running(), engine_.blueprint().decoder.parameters,
                 moments_of(config_.optimizer), [this] { before_commit(); }},
                engine_.store(), engine_.device(), engine_.kernels(), session.ranks) {
     now_.config = course.record.config;

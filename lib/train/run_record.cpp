@@ -74,6 +74,7 @@ RunRecord record_of(const Session& session, const RunConfig& requested, int64_t 
 
 void adopt_experiment(RunConfig& config, const RunRecord& record) {
   const RunConfig recorded = record.parsed_config();
+  adopt_data(config.data, recorded.data);
   if (!config.train.batch_size) config.train.batch_size = recorded.train.batch_size;
   if (!config.train.precision) config.train.precision = recorded.train.precision;
   if (config.privacy && recorded.privacy && !config.privacy->noise_multiplier) {

@@ -63,6 +63,7 @@ void Session::prepare(Splits splits) {
     data = open_data(config, model, splits);
   });
   agree_on_inputs(ranks, model, data);
+  settle_data(config.data, data);
   settle(splits == Splits::both);
   if (splits == Splits::validation) return;
   // Only now is a default batch size known.

@@ -104,7 +104,7 @@ def test_nothing_but_the_weights_depends_on_the_records(tmp_path):
             rows,
             model=TEXT_MODEL,
             data={"prompt": "{q}", "completion": "{a}"},
-            memory={"limit": "1GiB"},
+            memory={"limit": "8GiB"},
             checkpoint={"every": 3},
             # The weights stay as they are, and so must all that is made from them.
             optimizer=PLAIN_SGD | {"lr": 0},
