@@ -6,7 +6,7 @@
 set -euo pipefail
 # shellcheck source=scripts/gpu-common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/gpu-common.sh"
-most_bytes=50000000
+most_bytes=64000000
 
 wheel_python() {
   local list=$trainer_root/scripts/packages/wheel.txt venv
@@ -23,24 +23,25 @@ wheel_python() {
 python=${TRAINER_PYTHON:-$(wheel_python)}
 wheel=$(wheel_of "$python")
 read -r version packages <<< "$wheel"
-prefix=$(environment build cuda)
+prefix=$(environment build cuda13)
 sanitizer=$(environment sanitizer)
 digest=$(source_digest)
 
-# The environment gives the compilers and the small libraries. The wheel gives LibTorch and NCCL.
+# The environment gives the compilers and the small libraries. The wheel gives LibTorch, cuDNN and NCCL.
 settings=(-DTRAINER_PARQUET=OFF -DTRAINER_ONEDNN=OFF -DMPIEXEC_EXECUTABLE:STRING=mpirun -DCMAKE_SKIP_RPATH=ON
   -DCMAKE_EXE_LINKER_FLAGS="-Wl,-rpath,'\$ORIGIN/../lib',--allow-shlib-undefined,-rpath-link,$packages/torch/lib"
   -DTORCH_INCLUDE="$packages/torch/include" -DNCCL_INCLUDE="$packages/nvidia/nccl/include"
-  -DNCCL_LIBRARY="$packages/nvidia/nccl/lib/libnccl.so.2")
+  -DNCCL_LIBRARY="$packages/nvidia/nccl/lib/libnccl.so.2" -DCMAKE_CUDA_ARCHITECTURES="80-real;90"
+  -DCUDNN_INCLUDE="$packages/nvidia/cudnn/include" -DCUDNN_LIBRARY="$packages/nvidia/cudnn/lib/libcudnn.so.9")
 for part in c10 c10_cuda torch_cpu torch_cuda; do settings+=("-DTORCH_$part=$packages/torch/lib/lib$part.so"); done
 export TRAINER_BUILD=$trainer_root/build-wheel
-"$trainer_root/scripts/setup.sh" --cuda "${settings[@]}" "$@" all
+"$trainer_root/scripts/setup.sh" --cuda13 "${settings[@]}" "$@" all
 
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 mkdir -p "$stage"/{lib,libexec,etc,share} "${bundle%/*}"
 cp -r "$TRAINER_BUILD"/{bin,mock_driver} "$stage"
-cp "$prefix"/bin/{mpirun,prte,prted} "$stage/bin"
+cp "$prefix"/bin/{mpirun,prte,prted,xxhsum} "$stage/bin"
 ln -s prte "$stage/bin/prterun"
 cp "$prefix"/etc/{openmpi,pmix,prte}-mca-params.conf "$stage/etc"
 cp -r "$prefix"/share/{openmpi,pmix,prte} "$stage/share"

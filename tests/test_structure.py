@@ -14,7 +14,7 @@ LAYERS = [
     ["device"],
     ["kernels", "comm"],
     ["model"],
-    ["state"],
+    ["state", "generate"],
     ["checkpoint", "privacy", "plan"],
     ["train"],
 ]

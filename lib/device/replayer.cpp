@@ -13,18 +13,26 @@ std::string fault_of(const std::function<void()>& work) try {
 }
 
 void Replayer::perform(const LazyText& name, const std::function<void()>& body) {
-  within_instruction_ = true;
+  const bool is_nested = std::exchange(within_instruction_, true);
   try {
     behind_.perform(name, body);
   } catch (...) {
     // The memory that the run names is about to be freed.
     within_instruction_ = false;
+    joined_.reset();
     run_.clear();
     key_.clear();
     throw;
   }
-  within_instruction_ = false;
-  onward();
+  within_instruction_ = is_nested;
+  if (!is_nested) onward();
+}
+
+std::function<void()> Replayer::perform_as_one(const std::function<void()>& body) {
+  joined_.emplace();
+  perform([] { return "as one"; }, body);
+  const Works runs = *std::exchange(joined_, {});
+  return runs.size() == 1 ? runs.front() : nullptr;
 }
 
 void Replayer::launch(const WorkItem& item, std::function<void()> work) {
@@ -39,7 +47,9 @@ Stream& Replayer::onward() {
   const std::string key = std::exchange(key_, {});
   Works run = std::exchange(run_, {});
   if (!captures_.contains(key) && deserves_capture(key, run)) try_capture(key, run);
-  if (const auto found = captures_.find(key); found != captures_.end()) {
+  const auto found = captures_.find(key);
+  if (joined_) joined_->push_back(found != captures_.end() ? found->second : nullptr);
+  if (found != captures_.end()) {
     counts_.replayed += std::ssize(run);
     behind_.submit(found->second);
   } else {

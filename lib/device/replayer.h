@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -31,6 +32,11 @@ class Replayer : public Forwarder {
   void perform(const LazyText& name, const std::function<void()>& body) override;
   void launch(const WorkItem& item, std::function<void()> work) override;
 
+  /// Runs `body`, in which a run may go on from one instruction to the next. If all its kernels were one run and that
+  /// was replayed, returns the work that replays it again; else nothing. That work leaves out whatever else `body`
+  /// queued before its first kernel or after its last.
+  std::function<void()> perform_as_one(const std::function<void()>& body);
+
   const Counts& counts() const { return counts_; }
 
  private:
@@ -43,6 +49,8 @@ class Replayer : public Forwarder {
   std::function<void(const std::string&)> report_;
   int64_t most_kernels_;
   bool within_instruction_ = false;
+  /// Within `perform_as_one`: for each run so far, its capture or nothing.
+  std::optional<Works> joined_;
   Works run_;
   std::string key_;
   std::unordered_set<size_t> seen_;  ///< hashes of keys

@@ -17,6 +17,8 @@ struct Boundaries {
 };
 
 /// Causal attention within each sequence. Where a sequence has more keys than queries, the queries are its last tokens.
+/// In decoding, `keys` may have no copy on the host: K and V are then `longest` rows, of which the device says how many
+/// count.
 struct Attention {
   Tensor q, k, v;   ///< [tokens, heads * head_size]; K and V may have fewer heads
   Tensor out;       ///< like q
@@ -24,6 +26,7 @@ struct Attention {
   Boundaries queries, keys;
   int64_t head_size = 0;
   int64_t window = 0;  ///< the most keys that a query sees; 0: all
+  Tensor workspace;    ///< uint8 [1, Kernels::workspace_bytes]
 
   int64_t heads() const { return q.cols / head_size; }
   int64_t kv_heads() const { return k.cols / head_size; }

@@ -30,8 +30,8 @@ Effort effort_of(const Product& product) {
   // Each operand's traffic slows a product down, so the three edges count as one that is shorter than any of them.
   const auto inverse = [](int64_t edge) { return 1 / static_cast<double>(std::max<int64_t>(edge, 1)); };
   return {.product_flops = 2 * static_cast<double>(out.size()) * static_cast<double>(left.cols()),
-                      .shortest_edge = std::llround(1 / (inverse(out.rows) + inverse(out.cols) + inverse(left.cols()))),
-                      .in_fp8 = left.matrix.type == DType::e4m3};
+          .shortest_edge = std::llround(1 / (inverse(out.rows) + inverse(out.cols) + inverse(left.cols()))),
+          .in_fp8 = left.matrix.type == DType::e4m3};
 }
 
 Effort effort_of(const Attention& attention) {

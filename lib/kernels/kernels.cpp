@@ -37,57 +37,71 @@ std::string product_name(const Product& p) {
                      p.right.transposed ? 'T' : 'N', name_of(p.left.matrix.type), p.accumulate ? " +=" : "");
 }
 
-Attention& forward_of(Attention& work) { return work; }
-Attention& forward_of(AttentionBackward& work) { return work.forward; }
-
-bool is_even(const Attention& a, int64_t length) {
-  return a.queries.longest == length && a.q.rows == a.queries.count() * length && a.k.rows == a.q.rows &&
-         (a.window == 0 || a.window >= length);
+Effort attention_effort(const Backend& backend, AttentionBackward work) {
+  Attention& a = work.forward;
+  if (a.keys.on_host == nullptr) a.queries.on_host = nullptr;  // Only the most keys are known.
+  Effort effort = work.d_out ? effort_of(work) : effort_of(a);
+  effort.temporary_bytes = backend.attention_bytes(a);
+  return effort;
 }
 
 /// The work takes its own copy of the host's boundaries: it is their values that decide what it does.
-template <class Work>
-void launch_attention(Stream& stream, const Backend& backend, Work work, void (*run)(const Work&)) {
-  constexpr bool is_forward = std::is_same_v<Work, Attention>;
-  Attention& a = forward_of(work);
-  Effort effort = effort_of(work);
-  effort.temporary_bytes = backend.attention_bytes(a);
+void launch_attention(Stream& stream, const Backend& backend, AttentionBackward work) {
+  Attention& a = work.forward;
+  if (a.q.rows == 0) return;
+  const Effort effort = attention_effort(backend, work);
   std::vector<int32_t> starts;
   for (Boundaries* boundaries : {&a.queries, &a.keys}) {
     if (const int32_t* first = std::exchange(boundaries->on_host, nullptr))
       starts.insert(starts.end(), first, first + boundaries->count() + 1);
   }
   const auto name = [&] {
-    return std::format("attention{} {}x{}x{}", is_forward ? "" : " backward", a.q.rows, a.heads(), a.head_size);
+    return std::format("attention{} {}x{}x{}", work.d_out ? " backward" : "", a.q.rows, a.heads(), a.head_size);
   };
   const auto operands = [&] {
-    return (bytes_of(run) + bytes_of(work)).append(reinterpret_cast<const char*>(starts.data()), 4 * starts.size());
+    return (bytes_of(backend.attention) + bytes_of(work))
+        .append(reinterpret_cast<const char*>(starts.data()), 4 * starts.size());
   };
-  stream.launch({WorkItem::Kind::attention, name, effort, operands}, [work, run, starts] {
-    Work whole = work;
-    Attention& own = forward_of(whole);
+  stream.launch({WorkItem::Kind::attention, name, effort, operands}, [work, list = backend.attention, starts] {
+    AttentionBackward whole = work;
+    Attention& own = whole.forward;
     own.queries.on_host = starts.data();
-    own.keys.on_host = starts.data() + own.queries.count() + 1;
-    run(whole);
+    if (std::ssize(starts) > own.queries.count() + 1) own.keys.on_host = &starts[own.queries.count() + 1];
+    run_attention(list, whole);
   });
 }
 
 /// LibTorch's results, and their sums in fp32. Its memory-efficient kernel also copies the operands.
 int64_t gpu_attention_bytes(const Attention& a) { return a.q.size() * (a.q.type == DType::fp32 ? 48 : 16); }
 
+#ifndef TRAINER_CUDA
+const cudnn::Library no_library{};
+#endif
+
 }  // namespace
 
 Backend backend_of(DeviceKind kind) {
   if (kind == DeviceKind::cpu) {
-    return {[](const Op& op, void*) { cpu::drivers().run(op); }, cpu::multiply, cpu::attend, cpu::attend_backward,
-            cpu::attention_bytes};
+    const AttentionBackend ours{.name = "the CPU's attention",
+                                .forward = cpu::attend,
+                                .backward = cpu::attend_backward,
+                                .state = AttentionBackend::State::on};
+    return {.fused = [](const Op& op, void*) { cpu::drivers().run(op); },
+            .product = cpu::multiply,
+            .attention = {ours},
+            .attention_bytes = cpu::attention_bytes};
   }
+  using enum cudnn::Input;
 #ifdef TRAINER_CUDA
-  return {cuda::run,           cuda::multiply,
-          cuda::attend,        cuda::attend_backward,
-          gpu_attention_bytes, {cuda::attend_by_cudnn, cuda::attend_backward_by_cudnn}};
+  return {.fused = cuda::run,
+          .product = cuda::multiply,
+          .attention = {cudnn::backend<whole, cuda::cudnn_library>(), cudnn::backend<packed, cuda::cudnn_library>(),
+                        cuda::flash_attention(), cuda::efficient_attention()},
+          .attention_bytes = gpu_attention_bytes};
 #else
-  return {.attention_bytes = gpu_attention_bytes};  // enough for a dry device
+  // Enough for a dry device.
+  return {.attention = {cudnn::backend<whole, no_library>(), cudnn::backend<packed, no_library>()},
+          .attention_bytes = gpu_attention_bytes};
 #endif
 }
 
@@ -119,17 +133,16 @@ void Kernels::multiply(const Product& product) const {
   }
 }
 
-void Kernels::attend(const Attention& attention) const {
-  if (attention.q.rows == 0) return;
-  const bool even = is_even(attention, backend_.even.length);
-  launch_attention(*stream_, backend_, attention, even ? backend_.even.attention : backend_.attention);
+int64_t Kernels::workspace_bytes(const AttentionBackward& work) const {
+  int64_t most = 0;
+  for (const AttentionBackend& kernel : backend_.attention) most = std::max(most, kernel.workspace_bytes(work));
+  return most;
 }
 
+void Kernels::attend(const Attention& attention) const { launch_attention(*stream_, backend_, {attention}); }
+
 void Kernels::attend_backward(const AttentionBackward& attention) const {
-  if (attention.d_q.rows == 0) return;
-  const bool even = is_even(attention.forward, backend_.even.length);
-  launch_attention(*stream_, backend_, attention,
-                   even ? backend_.even.attention_backward : backend_.attention_backward);
+  launch_attention(*stream_, backend_, attention);
 }
 
 void Kernels::copy(const Tensor& to, const Tensor& from) const {

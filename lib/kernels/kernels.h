@@ -1,6 +1,7 @@
 #pragma once
 
 #include "device/device.h"
+#include "kernels/attention_list.h"
 #include "kernels/ops.h"
 
 namespace trainer {
@@ -9,18 +10,9 @@ namespace trainer {
 struct Backend {
   void (*fused)(const Op& op, void* stream);
   void (*product)(const Product& product);
-  void (*attention)(const Attention& attention);
-  void (*attention_backward)(const AttentionBackward& attention);
+  AttentionList attention;
   /// The memory that attention takes outside the arena, called at any time.
   int64_t (*attention_bytes)(const Attention& attention) = [](const Attention&) { return int64_t{0}; };
-
-  /// A second kind of attention, which takes over where every sequence has `length` tokens and sees all before them.
-  struct Even {
-    void (*attention)(const Attention& attention) = nullptr;
-    void (*attention_backward)(const AttentionBackward& attention) = nullptr;
-    int64_t length = 0;  ///< 0: never
-  };
-  Even even;
 };
 
 Backend backend_of(DeviceKind kind);
@@ -28,14 +20,17 @@ Backend backend_of(DeviceKind kind);
 /// Queues kernels on one stream.
 class Kernels {
  public:
-  Kernels(Stream& stream, Backend backend) : stream_(&stream), backend_(backend) {}
+  Kernels(Stream& stream, const Backend& backend) : stream_(&stream), backend_(backend) {}
   explicit Kernels(Device& device) : Kernels(device.compute(), backend_of(device.kind())) {}
 
   Stream& stream() const { return *stream_; }
+  const Backend& backend() const { return backend_; }
   Kernels on(Stream& stream) const { return {stream, backend_}; }
 
   void run(const Op& op) const;
   void multiply(const Product& product) const;
+  /// What any of the attention kernels needs for the work, which has no `d_out` for a forward pass.
+  int64_t workspace_bytes(const AttentionBackward& work) const;
   void attend(const Attention& attention) const;
   void attend_backward(const AttentionBackward& attention) const;
 

@@ -106,7 +106,8 @@ void attend_backward(const AttentionBackward& backward) {
 }  // namespace
 
 Backend reference_backend() {
-  return {[](const Op& op, void*) { cpu::supported_drivers().back().run(op); }, multiply, attend, attend_backward};
+  const AttentionBackend plain{.forward = attend, .backward = attend_backward, .state = AttentionBackend::State::on};
+  return {[](const Op& op, void*) { cpu::supported_drivers().back().run(op); }, multiply, {plain}};
 }
 
 }  // namespace trainer

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/error.h"
+
 namespace trainer {
 namespace {
 
@@ -59,6 +61,20 @@ Words own_rows(TokenShare share, int64_t tokens) {
   return rows;
 }
 
+/// No operand of any kernel then depends on the token, its position or another batch's words.
+void read_step_on_device(Batch& batch, const Decoding& decoding) {
+  ensure(batch.tokens == 1, "a decoding step has one token");
+  const auto words = [&](size_t offset, int64_t count) {
+    return Tensor::dense(reinterpret_cast<std::byte*>(decoding.step) + offset, DType::int32, 1, count);
+  };
+  const Tensor rows = words(offsetof(Decoding::Step, rows), 2);
+  batch.ids = words(offsetof(Decoding::Step, id), 1);
+  batch.positions = words(offsetof(Decoding::Step, position), 1);
+  batch.by_position = {batch.positions, rows.col_range({0, 1}), rows};
+  batch.sequences.on_device = rows;
+  batch.keys = {words(offsetof(Decoding::Step, keys), 2), nullptr, decoding.keys.front().rows};
+}
+
 }  // namespace
 
 int64_t batch_words(int64_t tokens) { return 17 * (tokens + 1); }
@@ -112,6 +128,7 @@ Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int6
   batch.score_of_row = packer.put(score_of_row);
   batch.by_id = packer.put_grouped(ids);
   batch.ids = batch.by_id.indices;
+  if (decoding != nullptr && decoding->step != nullptr) read_step_on_device(batch, *decoding);
   return batch;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <span>
 
@@ -10,8 +11,16 @@ namespace trainer {
 
 /// What generation adds to a batch: a cache for one sequence on one rank, or else `watch`, on any layout.
 struct Decoding {
-  std::vector<Tensor> keys, values;  ///< per block, [context, key heads * head size]
+  /// All the indices that the kernels of one token's step read.
+  struct Step {
+    int32_t id, position;
+    std::array<int32_t, 2> keys;  ///< their boundaries
+    std::array<int32_t, 2> rows{0, 1};
+  };
+
+  std::vector<Tensor> keys, values;  ///< per block, [context, key heads * head size]; zero beyond the past
   int64_t past = 0;                  ///< tokens that are already there
+  Step* step = nullptr;              ///< on the device; if present, a batch of one token reads it and not its own words
   Tensor logits;                     ///< receives the last token's, as fp32 [1, vocabulary]
   /// Gets this tensor rank's logits of the tokens that have a target, a chunk at a time, with those tokens' serials.
   /// It may queue reads of them on the compute stream.

@@ -1,6 +1,17 @@
 #include "model/mixers.h"
 
 namespace trainer {
+namespace {
+
+/// The workspace is scratch that the next kernel may use again.
+AttentionBackward with_workspace(const Pass& pass, AttentionBackward work) {
+  const int64_t mark = pass.scratch.mark();
+  work.forward.workspace = pass.scratch.take(DType::uint8, 1, pass.kernels.workspace_bytes(work));
+  pass.scratch.rewind(mark);
+  return work;
+}
+
+}  // namespace
 
 Range SelfAttention::span(int which) const {
   if (which == 0) return {0, heads * head_size};
@@ -57,20 +68,20 @@ void SelfAttention::forward(const Pass& pass, const Saved& saved, const Tensor& 
   Attention attention = describe(pass, saved, qkv, out);
   if (const Decoding* decoding = pass.batch.decoding; decoding != nullptr && !decoding->watch) {
     const auto remember = [&](const Tensor& cache, const Tensor& fresh) {
-      pass.kernels.copy(cache.row_range(Range{0, fresh.rows}.shifted(decoding->past)), fresh);
-      return cache.row_range({0, decoding->past + fresh.rows});
+      pass.kernels.run(op::Scatter{.table = cache, .x = fresh, .groups = pass.batch.by_position});
+      return cache.row_range({0, pass.batch.keys.longest});
     };
     attention.k = remember(decoding->keys[block], attention.k);
     attention.v = remember(decoding->values[block], attention.v);
   }
-  pass.kernels.attend(attention);
+  pass.kernels.attend(with_workspace(pass, {attention}).forward);
 }
 
 void SelfAttention::backward(const Pass& pass, const Saved& saved, const Tensor& qkv, const Tensor& out,
                              const Tensor& d_out, const Tensor& d_qkv) const {
   const Tensor d_qk = q_norm ? pass.temporary(span(1).end) : d_qkv.col_range({0, span(1).end});
-  pass.kernels.attend_backward({describe(pass, saved, qkv, out), d_out, d_qk.col_range(span(0)),
-                                d_qk.col_range(span(1)), d_qkv.col_range(span(2))});
+  pass.kernels.attend_backward(with_workspace(pass, {describe(pass, saved, qkv, out), d_out, d_qk.col_range(span(0)),
+                                                     d_qk.col_range(span(1)), d_qkv.col_range(span(2))}));
   rotate(pass, d_qk, -1);
   if (q_norm) {
     const auto through = [&](const Normalizer& norm, const Tensor& statistics, Range cols) {

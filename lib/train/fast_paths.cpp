@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "base/error.h"
 #include "base/log.h"
-#include "device/replayer.h"
 #include "kernels/self_check.h"
 
 namespace trainer {
@@ -18,6 +18,32 @@ std::string any_fault(const std::string& mine, const Ranks& ranks) {
   return "";
 }
 
+struct TestedAttention {
+  Backend backend;
+  bool any_passed = false;
+  std::vector<std::pair<log::Level, std::string>> remarks;
+};
+
+TestedAttention test_attention(Device& device, const Backend& backend, const AttentionShape& shape,
+                               const Ranks& ranks) {
+  TestedAttention tested{backend};
+  for (AttentionBackend& kernel : tested.backend.attention) {
+    if (kernel.state != AttentionBackend::State::untested) continue;
+    const AttentionVerdict mine = try_attention(device, backend, kernel, shape);
+    const std::string fault = any_fault(mine.fault, ranks);
+    const std::string refusal = any_fault(mine.refusal, ranks);
+    if (!fault.empty()) {
+      tested.remarks.emplace_back(log::Level::warning, std::format("{} failed its self-test: {}", kernel.name, fault));
+    } else if (!refusal.empty()) {
+      tested.remarks.emplace_back(log::Level::info, std::format("not {}, since {}", kernel.name, refusal));
+    } else {
+      kernel.state = AttentionBackend::State::on;
+      tested.any_passed = true;
+    }
+  }
+  return tested;
+}
+
 }  // namespace
 
 AttentionShape attention_shape(const Recipe& recipe, const Layout& layout) {
@@ -27,34 +53,41 @@ AttentionShape attention_shape(const Recipe& recipe, const Layout& layout) {
           recipe.sequence_length,
           model.heads / layout.mesh.tensor,
           model.kv_heads / layout.mesh.tensor,
-          model.head_size};
+          model.head_size,
+          model.windows.empty() ? 0 : std::ranges::max(model.windows)};
 }
 
 AttentionKernel choose_attention(std::optional<AttentionKernel> wanted, Device& device, const Backend& backend,
                                  const AttentionShape& shape, const Ranks& ranks) {
   if (wanted == AttentionKernel::flash) return *wanted;
-  Backend with_cudnn = backend;
-  with_cudnn.even.length = shape.length;
-  std::string fault = try_even_attention(device, backend, shape);
-  std::vector<int64_t> nanoseconds(2);
-  // The whole shape has a plan of its own, which cuDNN may fail to make.
-  if (fault.empty()) {
-    fault = fault_of([&] {
-      nanoseconds = {std::llround(1e9 * time_attention(device, with_cudnn, shape)),
-                     std::llround(1e9 * time_attention(device, backend, shape))};
-    });
-  }
-  if (fault = any_fault(fault, ranks); !fault.empty()) {
-    log::write(wanted ? log::Level::warning : log::Level::info, std::format("Attention: not cuDNN, since {}.", fault));
+  const TestedAttention tested = test_attention(device, backend, shape, ranks);
+  for (const auto& [level, remark] : tested.remarks) log::write(level, std::format("Attention: {}.", remark));
+  std::vector<int64_t> nanoseconds;
+  const auto time = [&] {
+    for (const Backend* each : {&tested.backend, &backend}) {
+      const auto [whole, packed] = time_attention(device, *each, shape);
+      nanoseconds.insert(nanoseconds.end(), {std::llround(1e9 * whole), std::llround(1e9 * packed)});
+    }
+  };
+  // The whole shape has graphs of its own, which may fail where the self-test's did not.
+  const std::string fault = tested.any_passed ? any_fault(fault_of(time), ranks) : "none of its kernels can be used";
+  if (!fault.empty()) {
+    log::write(wanted ? log::Level::warning : log::Level::info, std::format("Attention: flash, not cuDNN: {}.", fault));
     return AttentionKernel::flash;
   }
   nanoseconds = ranks.largest(nanoseconds);
-  const double cudnn = static_cast<double>(nanoseconds[0]) / 1e6;
-  const double flash = static_cast<double>(nanoseconds[1]) / 1e6;
+  const auto ms = [&](size_t index) { return static_cast<double>(nanoseconds[index]) / 1e6; };
   // A near tie goes to flash, so that chance does not decide.
-  const bool takes_cudnn = wanted || cudnn < 0.97 * flash;
-  log::info("Attention: {}; cuDNN takes {:.2f} ms and flash {:.2f} ms.", takes_cudnn ? "cuDNN" : "flash", cudnn, flash);
+  const bool takes_cudnn = wanted || ms(0) + ms(1) < 0.97 * (ms(2) + ms(3));
+  log::info(
+      "Attention: {}. On whole sequences and on packed documents, cuDNN takes {:.2f} and {:.2f} ms, and flash "
+      "{:.2f} and {:.2f} ms.",
+      takes_cudnn ? "cuDNN" : "flash", ms(0), ms(1), ms(2), ms(3));
   return takes_cudnn ? AttentionKernel::cudnn : AttentionKernel::flash;
+}
+
+Backend with_tested_attention(Device& device, const Backend& backend, const AttentionShape& shape, const Ranks& ranks) {
+  return test_attention(device, backend, shape, ranks).backend;
 }
 
 void settle_attention(CudaConfig& cuda, Device& device, const Recipe& recipe, const Layout& layout,
@@ -67,25 +100,37 @@ void settle_attention(CudaConfig& cuda, Device& device, const Recipe& recipe, co
   cuda.attention = choose_attention(cuda.attention, device, backend, shape, ranks);
 }
 
-void settle_fp8(Recipe& recipe, Device& device, const Backend& backend, const Ranks& ranks) {
+void settle_fp8(const Recipe& recipe, Device& device, const Backend& backend, const Ranks& ranks) {
   if (!recipe.fp8) return;
-  const std::string fault = any_fault(fp8_fault(device, backend), ranks);
-  recipe.fp8 = fault.empty();
-  if (!recipe.fp8) log::warning("fp8 is set aside, and this run multiplies in bf16, since {}.", fault);
+  if (const std::string fault = any_fault(fp8_fault(device, backend), ranks); !fault.empty()) {
+    throw SettingError("train.precision",
+                       "is fp8, which failed its self-test on this hardware ({}); set bf16, or run "
+                       "`trainer doctor` to look for the cause",
+                       fault);
+  }
 }
 
 Backend open_fast_paths(const CudaConfig& cuda, Device& device, const AttentionShape& shape, const Ranks& ranks) {
   Backend backend = backend_of(device.kind());
   if (device.kind() != DeviceKind::cuda) return backend;
-  if (cuda.attention == AttentionKernel::cudnn) backend.even.length = shape.length;
+  if (cuda.attention == AttentionKernel::cudnn) backend = with_tested_attention(device, backend, shape, ranks);
   if (!cuda.graphs) return backend;
   if (const std::string fault = any_fault(try_replay(device, backend, shape), ranks); !fault.empty()) {
-    log::warning("CUDA graphs are off, since they failed their trial: {}.", fault);
+    log::warning("CUDA graphs are off, since they failed their self-test: {}.", fault);
     return backend;
   }
   const auto report = [](const std::string& reason) { log::warning("No more CUDA graphs are made: {}.", reason); };
   device.interpose(Lane::compute, std::make_unique<Replayer>(device.compute(), report));
   return backend;
+}
+
+Replayer* decoding_replayer(Device& device, const Backend& backend, const AttentionShape& shape) {
+  auto* replayer = dynamic_cast<Replayer*>(&device.compute());
+  if (replayer == nullptr || device.kind() == DeviceKind::cpu) return replayer;
+  const std::string fault = try_decoding(device, backend, shape);
+  if (fault.empty()) return replayer;
+  log::info("Decoding steps are not replayed as one CUDA graph: {}.", fault);
+  return nullptr;
 }
 
 }  // namespace trainer

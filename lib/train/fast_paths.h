@@ -1,6 +1,7 @@
 #pragma once
 
 #include "comm/ranks.h"
+#include "device/replayer.h"
 #include "kernels/trials.h"
 #include "plan/blueprint.h"
 
@@ -8,20 +9,27 @@ namespace trainer {
 
 AttentionShape attention_shape(const Recipe& recipe, const Layout& layout);
 
-/// cuDNN is the back end's even attention. It is chosen if it passes its trial on every rank and, unless it is `wanted`
-/// by name, is faster on the slowest. Collective, and every rank gets the same answer. The reason is logged.
+/// The back end's untested attention kernels are cuDNN's. It is chosen if one of them passes its self-test on every
+/// rank and, unless it is `wanted` by name, they are faster on the slowest. Collective, and every rank gets the same
+/// answer. The reasons are logged.
 AttentionKernel choose_attention(std::optional<AttentionKernel> wanted, Device& device, const Backend& backend,
                                  const AttentionShape& shape, const Ranks& ranks);
+
+/// The back end with those untested kernels on that pass their self-test on every rank. Collective.
+Backend with_tested_attention(Device& device, const Backend& backend, const AttentionShape& shape, const Ranks& ranks);
 
 /// On a GPU: reserves LibTorch's memory, and fills in `cuda.attention`. A command that trains nothing takes flash
 /// unless told otherwise. Collective.
 void settle_attention(CudaConfig& cuda, Device& device, const Recipe& recipe, const Layout& layout, const Ranks& ranks);
 
-/// Turns `recipe.fp8` off, with a warning, unless fp8 passes its trial on every rank. Collective.
-void settle_fp8(Recipe& recipe, Device& device, const Backend& backend, const Ranks& ranks);
+/// A SettingError if the recipe has fp8, and that fails its self-test on any rank. Collective.
+void settle_fp8(const Recipe& recipe, Device& device, const Backend& backend, const Ranks& ranks);
 
-/// The back end with the settled attention. On a GPU whose graphs pass their trial, the compute stream replays from now
-/// on. Collective.
+/// The back end with the settled attention. On a GPU whose graphs pass their self-test, the compute stream replays from
+/// now on. Collective.
 Backend open_fast_paths(const CudaConfig& cuda, Device& device, const AttentionShape& shape, const Ranks& ranks);
+
+/// The compute stream, if it replays and decoding steps pass their self-test; else null.
+Replayer* decoding_replayer(Device& device, const Backend& backend, const AttentionShape& shape);
 
 }  // namespace trainer

@@ -1,55 +1,13 @@
 #include "train/generation.h"
 
 #include "base/log.h"
+#include "generate/continuation.h"
+#include "train/fast_paths.h"
 #include "train/prompting.h"
 #include "train/trained.h"
 
 namespace trainer {
 namespace {
-
-/// One sequence's way through the engine, with the keys and values of its past.
-class Continuation {
- public:
-  static int64_t bytes(const Architecture& model, int64_t length, DType type) {
-    return 2 * model.layers * length * model.kv_heads * model.head_size * size_of(type);
-  }
-
-  explicit Continuation(Engine& engine) : engine_(engine) {
-    const Recipe& recipe = engine.blueprint().recipe;
-    const Architecture& model = recipe.architecture;
-    const auto allocate = [&](DType type, int64_t rows, int64_t cols) {
-      memory_.push_back(engine.device().allocate(rows * cols * size_of(type), Tier::device));
-      return Tensor::dense(memory_.back().get(), type, rows, cols);
-    };
-    for (int64_t block = 0; block < model.layers; ++block) {
-      decoding_.keys.push_back(allocate(recipe.type, recipe.sequence_length, model.kv_heads * model.head_size));
-      decoding_.values.push_back(allocate(recipe.type, recipe.sequence_length, model.kv_heads * model.head_size));
-    }
-    decoding_.logits = allocate(DType::fp32, 1, model.vocabulary);
-    logits_.resize(model.vocabulary);
-  }
-  Continuation(const Continuation&) = delete;
-  Continuation& operator=(const Continuation&) = delete;
-  ~Continuation() { engine_.device().drain(); }
-
-  /// Returns the logits of the token that follows.
-  std::span<const float> append(const std::vector<int32_t>& tokens) {
-    const Sequence sequence{tokens, std::vector<int32_t>(tokens.size(), -1), {0}};
-    engine_.evaluate({&sequence, 1}, &decoding_);
-    engine_.finish();
-    Stream& stream = engine_.device().compute();
-    stream.copy(logits_.data(), decoding_.logits.data, decoding_.logits.bytes());
-    stream.synchronize();
-    decoding_.past += std::ssize(tokens);
-    return logits_;
-  }
-
- private:
-  Engine& engine_;
-  std::vector<Buffer> memory_;
-  Decoding decoding_;
-  std::vector<float> logits_;
-};
 
 std::vector<int32_t> encode_prompt(const std::string& prompt, const ModelInputs& model) {
   std::vector<int32_t> ids = prompt_tokens(*model.tokenizer, prompt);
@@ -79,9 +37,25 @@ void start(Session& session, const Subject& subject, int64_t length) {
   session.open_hardware();
   const Architecture& model = session.model.description.architecture;
   const DType type = settle_recipe(session.config, model, session.hardware, false).type;
-  session.hardware.memory -= Continuation::bytes(model, length, type);
+  session.hardware.memory -= Continuation::Shape{model, type, length}.cache_bytes();
   session.settle(false);
+  // Replay spares the CPU too the work of queueing each step. A GPU's stream replays once its graphs are tested.
+  if (Device& device = *session.device; device.kind() == DeviceKind::cpu)
+    device.interpose(Lane::compute, std::make_unique<Replayer>(device.compute(), [](const std::string&) {}));
   session.start(weights_of(subject, session.model, session.parameters(), session.ranks));
+}
+
+Continuation continuation_on(Engine& engine) {
+  const Recipe& recipe = engine.blueprint().recipe;
+  const auto forward = [&engine](const Sequence& sequence, const Decoding& decoding) {
+    engine.evaluate({&sequence, 1}, &decoding);
+    engine.finish();
+  };
+  const AttentionShape shape = attention_shape(recipe, engine.blueprint().layout);
+  return {engine.device(),
+          {recipe.architecture, recipe.type, recipe.sequence_length},
+          forward,
+          decoding_replayer(engine.device(), engine.kernels().backend(), shape)};
 }
 
 }  // namespace
@@ -100,7 +74,7 @@ Generation generate(const GenerationRequest& request, const std::function<void(s
   if (limit < request.max_tokens) log::info("The model's context leaves room for {} new tokens.", limit);
   start(session, subject, std::ssize(made.prompt) + limit);
 
-  Continuation continuation(*session.engine);
+  Continuation continuation = continuation_on(*session.engine);
   std::string pending;
   const auto add = [&](const std::string& text) {
     made.text += text;

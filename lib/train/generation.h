@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "config/run_config.h"
-#include "train/sampling.h"
+#include "generate/sampling.h"
 
 namespace trainer {
 

@@ -1,13 +1,15 @@
-// Replay and the trials of fast paths. On the CPU a capture keeps the works with their operands, as a graph does.
+// Replay and the self-tests of fast paths. On the CPU a capture keeps the works with their operands, as a graph does.
 
 #include "train/fast_paths.h"
 
 #include <catch2/catch_test_macros.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
 #include <future>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "checkpoint/loading.h"
-#include "device/replayer.h"
+#include "generate/continuation.h"
 #include "kernels/cpu/backend.h"
 #include "support/devices.h"
 #include "train/trial.h"
@@ -24,6 +26,7 @@ struct Rig {
     const Backend backend = backend_of(device->kind());
     device->reserve_temporaries(2 * temporary_bytes(backend, attention_shape(recipe, layout)));
     auto front = std::make_unique<Replayer>(device->compute(), [](const std::string& why) { FAIL(why); }, most_kernels);
+    replayer = front.get();
     counts = &front->counts();
     device->interpose(Lane::compute, std::move(front));
     engine.emplace(Blueprint(recipe, layout, ranks.rank()), *device, open_mesh(ranks, layout.mesh, device->kind()),
@@ -56,6 +59,7 @@ struct Rig {
   }
 
   std::unique_ptr<Device> device;
+  Replayer* replayer;
   const Replayer::Counts* counts;
   std::optional<Engine> engine;
 };
@@ -71,11 +75,24 @@ Replayer::Counts check_replay(const Recipe& recipe, const Layout& layout, const 
 
 constexpr AttentionShape shape{DType::bf16, 2, 24, 4, 2, 8};
 
-Backend with_even(void (*forward)(const Attention&), void (*backward)(const AttentionBackward&)) {
+using enum AttentionBackend::State;
+
+/// The CPU's back end, with a kernel in front that has yet to pass its self-test.
+Backend with_candidate(AttentionBackend candidate) {
   Backend backend = backend_of(DeviceKind::cpu);
-  backend.even = {forward, backward};
+  candidate.name = "a planted kernel";
+  candidate.state = untested;
+  backend.attention = {candidate, backend.attention.front()};
   return backend;
 }
+
+/// Keeps the warnings about planted faults out of the test's output, where they would read as real ones.
+struct Silence {
+  Silence() { log::set_level(log::Level::error); }
+  Silence(const Silence&) = delete;
+  Silence& operator=(const Silence&) = delete;
+  ~Silence() { log::set_level(log::Level::info); }
+};
 
 void forgets_a_row(const AttentionBackward& work) {
   cpu::attend_backward(work);
@@ -161,7 +178,7 @@ TEST_CASE("a warm step is queued without waiting for the device or asking for me
   CHECK(rig.device->allocations() == allocations);
 }
 
-TEST_CASE("replay passes its trial, unless captures are wrong or fail", "[fast-paths]") {
+TEST_CASE("replay passes its self-test, unless captures are wrong or fail", "[fast-paths]") {
   if (!test::world().leads()) return;
   const auto device = test::device();
   const Backend backend = backend_of(device->kind());
@@ -189,41 +206,137 @@ TEST_CASE("replay passes its trial, unless captures are wrong or fail", "[fast-p
   CHECK(reasons == std::vector<std::string>{"out of memory"});
 }
 
-TEST_CASE("a second attention must agree with the first, on every rank", "[fast-paths]") {
-  const auto device = open_cpu(1);
+TEST_CASE("an attention kernel is used only if it agrees with the plain one, on every rank", "[fast-paths]") {
+  const Silence silence;
   const Ranks& ranks = test::world();
-  const Backend sound = with_even(cpu::attend, cpu::attend_backward);
-  const Backend wrong = with_even(cpu::attend, forgets_a_row);
-  CHECK(try_even_attention(*device, sound, shape).empty());
-  CHECK(try_even_attention(*device, wrong, shape).starts_with("row 5 of its gradient of K is off"));
-  CHECK(try_even_attention(*device, with_even(refuses, cpu::attend_backward), shape).starts_with("no plan"));
-
+  const Backend sound = with_candidate({.forward = cpu::attend, .backward = cpu::attend_backward});
+  const Backend wrong = with_candidate({.forward = cpu::attend, .backward = forgets_a_row});
+  const Backend unfit = with_candidate({.supports = [](const AttentionBackward&) { return Support{"too old"}; }});
   // A CPU stream stays broken after a failure, where a GPU's does not.
-  const auto fresh = open_cpu(1);
+  const auto fault = [](const Backend& backend) {
+    return try_attention(*open_cpu(1), backend, backend.attention.front(), shape).fault;
+  };
+  CHECK(fault(sound).empty());
+  CHECK(fault(wrong).starts_with("row 5 of its gradient of K is off"));
+  CHECK(fault(with_candidate({.forward = refuses})) == "no plan");
+
+  const auto device = open_cpu(1);
   using enum AttentionKernel;
-  CHECK(choose_attention(cudnn, *fresh, sound, shape, ranks) == cudnn);
-  CHECK(choose_attention(flash, *fresh, sound, shape, ranks) == flash);
-  CHECK(choose_attention(cudnn, *fresh, ranks.rank() == ranks.size() - 1 ? wrong : sound, shape, ranks) == flash);
+  CHECK(choose_attention(cudnn, *device, sound, shape, ranks) == cudnn);
+  CHECK(choose_attention(flash, *device, sound, shape, ranks) == flash);
+  CHECK(with_tested_attention(*device, sound, shape, ranks).attention.front().state == on);
+  for (const Backend& bad : {wrong, unfit}) {
+    const Backend& mine = ranks.rank() == ranks.size() - 1 ? bad : sound;
+    CHECK(choose_attention(cudnn, *device, mine, shape, ranks) == flash);
+    CHECK(with_tested_attention(*device, mine, shape, ranks).attention.front().state == untested);
+  }
 }
 
-TEST_CASE("the second attention gets only whole sequences of its length", "[fast-paths]") {
-  Backend backend{.attention = [](const Attention& a) { a.out.at<float>(0, 0) = 1; }};
-  backend.even = {[](const Attention& a) { a.out.at<float>(0, 0) = 2; }, nullptr, 4};
-  const auto device = open_cpu(1);
-  const auto taker = [&](std::vector<int32_t> starts, int64_t longest, int64_t window, int64_t past = 0) {
+TEST_CASE("attention goes to the first kernel that is on and supports it", "[fast-paths]") {
+  Backend backend;
+  backend.attention = {
+      {{.forward = [](const Attention& a) { a.out.at<float>(0, 0) = 1; }, .state = untested},
+       {.forward = [](const Attention& a) { a.out.at<float>(0, 0) = 2; },
+        .supports = [](const AttentionBackward& work) { return Support{work.forward.window > 0 ? "no window" : ""}; },
+        .state = on},
+       {.name = "the last",
+        .forward = [](const Attention& a) { a.out.at<float>(0, 0) = 3; },
+        .supports = [](const AttentionBackward& work) { return Support{work.forward.window > 1 ? "too wide" : ""}; },
+        .state = on}}};
+  const auto taker = [&](int64_t window) {
+    const auto device = open_cpu(1);
     float mark = 0;
-    const Boundaries rows{Tensor::dense(starts.data(), DType::int32, 1, std::ssize(starts)), starts.data(), longest};
-    const auto tokens = [&](int64_t more) { return Tensor::dense(&mark, DType::fp32, starts.back() + more, 1); };
-    Kernels(device->compute(), backend).attend({tokens(0), tokens(past), {}, tokens(0), {}, rows, rows, 1, window});
+    std::array<int32_t, 2> starts{0, 1};
+    const Boundaries rows{Tensor::dense(starts.data(), DType::int32, 1, 2), starts.data(), 1};
+    const Tensor token = Tensor::dense(&mark, DType::fp32, 1, 1);
+    Kernels(device->compute(), backend).attend({token, token, token, token, {}, rows, rows, 1, window});
     device->compute().synchronize();
     return mark;
   };
-  CHECK(taker({0, 4, 8}, 4, 0) == 2);
-  CHECK(taker({0, 4}, 4, 4) == 2);
-  CHECK(taker({0, 4}, 4, 3) == 1);
-  CHECK(taker({0, 4, 7}, 4, 0) == 1);
-  CHECK(taker({0, 2, 4}, 2, 0) == 1);
-  CHECK(taker({0, 4}, 4, 0, 3) == 1);
+  CHECK(taker(0) == 2);
+  CHECK(taker(1) == 3);
+  CHECK_THROWS_WITH(taker(2), Catch::Matchers::EndsWith("the last: too wide"));
+}
+
+TEST_CASE("the dry run of a GPU puts cuDNN's workspace in the arena, in any build", "[fast-paths]") {
+  if (!test::world().leads()) return;
+  Recipe recipe = test::small_recipe("qwen3");
+  recipe.architecture.head_size = 64;
+  recipe.type = DType::bf16;
+  recipe.sequence_length = 2048;
+  const auto arena = [&](DeviceKind kind) {
+    return rehearse(Blueprint(recipe, {}, 0), kind, open_dry_mesh(0, {})).arena();
+  };
+  // With grouped queries, 8 bytes for each element of Q, on the tokens and as much padding.
+  const int64_t sums = 8 * recipe.architecture.heads * 64 * 2 * 2048;
+  CHECK(arena(DeviceKind::cuda) - arena(DeviceKind::cpu) > sums * 3 / 4);
+  CHECK(arena(DeviceKind::cuda) - arena(DeviceKind::cpu) < sums + (3 << 20));
+}
+
+TEST_CASE("fp8 that fails its self-test on one rank is an error on all", "[fast-paths]") {
+  const auto device = open_cpu(1);
+  Recipe recipe{.type = DType::bf16, .fp8 = true};
+  Backend backend = backend_of(DeviceKind::cpu);
+  CHECK_NOTHROW(settle_fp8(recipe, *device, backend, test::world()));
+  if (test::world().rank() == test::world().size() - 1) backend.product = [](const Product&) {};
+  CHECK_THROWS_WITH(settle_fp8(recipe, *device, backend, test::world()),
+                    Catch::Matchers::StartsWith("train.precision is fp8, which failed its self-test"));
+  recipe.fp8 = false;
+  CHECK_NOTHROW(settle_fp8(recipe, *device, backend, test::world()));
+}
+
+TEST_CASE("decoding passes its self-test, unless a kernel misses the keys' number on the device", "[fast-paths]") {
+  if (!test::world().leads()) return;
+  const auto device = test::device();
+  const AttentionShape windowed{DType::fp16, 1, 300, 4, 2, 64, 70};
+  if (device->has_bf16()) CHECK(try_decoding(*device, backend_of(device->kind()), windowed) == "");
+
+  Backend backend = backend_of(DeviceKind::cpu);
+  backend.attention.front().forward = [](const Attention& attention) {
+    Attention all_keys = attention;
+    const std::array<int32_t, 2> keys{0, static_cast<int32_t>(attention.k.rows)};
+    all_keys.keys.on_host = keys.data();
+    cpu::attend(all_keys);
+  };
+  CHECK(try_decoding(*open_cpu(1), backend, windowed).starts_with("row 0 of its output is off"));
+}
+
+TEST_CASE("from the third token on, a decoding step is one launch, with the logits of a whole pass", "[fast-paths]") {
+  if (!test::world().leads()) return;
+  for (const char* family : {"gptj", "gpt2", "qwen3"}) {
+    for (const bool offloads : {false, true}) {
+      Recipe recipe = test::small_recipe(family);
+      recipe.tuning.trains = false;
+      recipe.batch_size = 1;
+      recipe.type = on_gpu ? DType::fp16 : DType::fp32;
+      recipe.architecture.head_size = 8;
+      recipe.architecture.windows = {0, 4, 0};
+      const Layout layout{.placement = offloads ? Placement{true, true, DType::fp32, Offload::all} : Placement{}};
+      Rig rig(recipe, layout, {}, 32768, Pacing::threads);
+      if (!rig.device->has_bf16()) SKIP("this GPU has no flash attention");
+      int passes = 0;
+      const auto forward = [&](const Sequence& sequence, const Decoding& decoding) {
+        rig.engine->evaluate({&sequence, 1}, &decoding);
+        rig.engine->finish();
+        ++passes;
+      };
+      const Continuation::Shape sizes{recipe.architecture, recipe.type, recipe.sequence_length};
+      Continuation continuation(*rig.device, sizes, forward, rig.replayer);
+      std::vector<int32_t> text{7, 3, 50};
+      continuation.append(text);
+      while (std::ssize(text) < recipe.sequence_length) {
+        text.push_back(static_cast<int32_t>(text.size() * 11 % 53));
+        CAPTURE(family, offloads, text.size());
+        passes = 0;
+        const std::span found = continuation.append({text.back()});
+        CHECK(passes == (offloads || text.size() <= 5 ? 1 : 0));
+        Continuation afresh(*rig.device, sizes, forward, nullptr);
+        const float tolerance = on_gpu ? 0.05F : 1e-4F;
+        CHECK(std::ranges::equal(found, afresh.append(text),
+                                 [&](float a, float b) { return std::abs(a - b) < tolerance; }));
+      }
+    }
+  }
 }
 
 }  // namespace trainer

@@ -3,7 +3,6 @@
 #include <catch2/catch_test_macros.hpp>
 
 #include "support/devices.h"
-#include "train/fast_paths.h"
 #include "train/forecast.h"
 #include "train/trial.h"
 
@@ -133,17 +132,6 @@ TEST_CASE("weights are cast once for a wave, or once for a step", "[fp8]") {
   constexpr double weights = 3 * 64 * (4 * 128 + 2 * 128);
   CHECK(std::round((bytes({}) - bytes({.wave = 4})) / weights) == (4 - 1) * (3 + 3));
   CHECK(std::round((bytes({}) - bytes({.fp8_weights = Lifetime::step})) / weights) == 4 * (3 + 3) - 4);
-}
-
-TEST_CASE("fp8 steps aside on every rank if its trial fails on one", "[fp8]") {
-  const auto device = open_cpu(1);
-  Recipe recipe = fp8_recipe("gptj");
-  Backend backend = backend_of(DeviceKind::cpu);
-  settle_fp8(recipe, *device, backend, test::world());
-  CHECK(recipe.fp8);
-  if (test::world().rank() == test::world().size() - 1) backend.product = [](const Product&) {};
-  settle_fp8(recipe, *device, backend, test::world());
-  CHECK_FALSE(recipe.fp8);
 }
 
 }  // namespace trainer

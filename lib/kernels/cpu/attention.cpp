@@ -160,7 +160,9 @@ int64_t attention_bytes(const Attention& a) {
   return size_of(DType::fp32) * (rows * (a.head_size + 1) + 2 * most_queries * most_keys);
 }
 
-void attend(const Attention& a) {
+void attend(const Attention& attention) {
+  Attention a = attention;
+  if (a.keys.on_host == nullptr) a.keys.on_host = &a.keys.on_device.at<int32_t>(0, 0);
   spread(a.queries.count(), a.heads(),
          [&](int64_t sequence, int64_t head) { attend({a, sequence, head}, workspace()); });
 }

@@ -1,11 +1,7 @@
 // LibTorch's flash attention takes all sequences in one call. Its memory-efficient kernel, called per sequence, serves
-// what flash cannot: fp32, cards before Ampere, and odd head sizes. cuDNN takes sequences of one length. All three
-// return new tensors, which are copied out.
+// what flash cannot: fp32, cards before Ampere, and odd head sizes. Both return new tensors, which are copied out.
 
 #include <ATen/cuda/CUDAContextLight.h>
-#include <ATen/native/transformers/cuda/sdp_utils.h>
-#include <ATen/ops/_cudnn_attention_backward.h>
-#include <ATen/ops/_cudnn_attention_forward.h>
 #include <ATen/ops/_efficient_attention_backward.h>
 #include <ATen/ops/_efficient_attention_forward.h>
 #include <ATen/ops/_flash_attention_backward.h>
@@ -16,7 +12,8 @@
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAStream.h>
 
-#include "base/error.h"
+#include <format>
+
 #include "kernels/cuda/aten_view.h"
 #include "kernels/cuda/backend.h"
 
@@ -34,12 +31,21 @@ at::Tensor heads_of(const Tensor& tensor, const Attention& a) { return view(tens
 
 at::Tensor starts_of(const Boundaries& boundaries) { return view(boundaries.on_device).select(0, 0); }
 
-bool flash_serves(const Attention& a) {
+Support flash_supports(const AttentionBackward& work) {
+  const Attention& a = work.forward;
   const cudaDeviceProp& gpu = *at::cuda::getCurrentDeviceProperties();
+  if (gpu.major < 8) return {"it needs Ampere or a later GPU"};
   // LibTorch itself does not train these head sizes with flash on the cards that have less shared memory.
   const bool is_small_card = (gpu.major == 8 && gpu.minor >= 6) || gpu.major == 12;
-  if (is_small_card && a.head_size > 192 && a.head_size <= 224) return false;
-  return a.q.type != DType::fp32 && a.head_size % head_alignment == 0 && a.head_size <= 256 && gpu.major >= 8;
+  const int64_t size = a.head_size;
+  if (a.q.type == DType::fp32 || size % head_alignment != 0 || size > 256 ||
+      (is_small_card && size > 192 && size <= 224))
+    return {std::format("it has no heads of {} in {}", size, name_of(a.q.type))};
+  return {};
+}
+
+Support efficient_supports(const AttentionBackward& work) {
+  return {work.forward.keys.on_host != nullptr ? "" : "it needs the number of keys on the host"};
 }
 
 /// LibTorch's copy moves one element at a time between tensors with gaps, where ours moves 16 bytes.
@@ -47,7 +53,7 @@ void copy(const Tensor& to, const Tensor& from) {
   run(op::Combine{.out = to, .x = from}, c10::cuda::getCurrentCUDAStream().stream());
 }
 
-/// `result` is [tokens, heads, head size], with or without a dimension for sequences in front.
+/// `result` is [tokens, heads, head size].
 void store(const Tensor& tensor, const at::Tensor& result, Range rows) {
   const at::Tensor dense = result.contiguous();
   copy(tensor.row_range(rows), Tensor::dense(dense.data_ptr(), tensor.type, tensor.rows, tensor.cols).row_range(rows));
@@ -59,25 +65,16 @@ at::Tensor dense_copy(const Tensor& tensor, const Attention& a) {
   return dense;
 }
 
-/// Flash and cuDNN read Q, K and V in place, 16 bytes at a time. A projection of odd width leaves them unaligned.
+/// Flash reads Q, K and V in place, 16 bytes at a time. A projection of odd width leaves them unaligned.
 at::Tensor aligned(const Tensor& tensor, const Attention& a) {
   const bool is_aligned = reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0 && tensor.stride % head_alignment == 0;
   return is_aligned ? heads_of(tensor, a) : dense_copy(tensor, a);
 }
 
-/// The output and its gradient must have no gaps. Flash would copy them itself; and LibTorch files cuDNN's plans under
-/// the strides of Q, K and V alone, so it would reuse a plan for other strides of these two.
+/// The output and its gradient must have no gaps, or flash would copy them itself for each call.
 at::Tensor gapless(const Tensor& tensor, const Attention& a) {
   return tensor.stride == tensor.cols ? aligned(tensor, a) : dense_copy(tensor, a);
 }
-
-/// [tokens, heads, head size] as [sequences, heads, length, head size]
-at::Tensor batched(const at::Tensor& heads, const Attention& a) {
-  return heads.unflatten(0, {a.queries.count(), a.queries.longest}).transpose(1, 2);
-}
-
-/// [sequences, heads, length, 1]
-at::Tensor batched_log_sums(const Attention& a) { return batched(view(a.log_sums).t().unsqueeze(2), a); }
 
 std::optional<int64_t> keys_before(const Attention& a) {
   return a.window > 0 ? std::optional(a.window - 1) : std::nullopt;
@@ -129,47 +126,16 @@ void flash_backward(const AttentionBackward& backward) {
   }
 }
 
-}  // namespace
-
-void attend_by_cudnn(const Attention& a) {
-  const sdp::sdp_params call{
-      batched(aligned(a.q, a), a), batched(aligned(a.k, a), a), batched(aligned(a.v, a), a), std::nullopt, 0.0, true,
-      a.heads() != a.kv_heads()};
-  // LibTorch knows which versions of cuDNN have faults on which cards.
-  if (!sdp::can_use_cudnn_attention(call, false)) {
-    throw Error("LibTorch does not offer it on this GPU for heads of {} in {}", a.head_size, name_of(a.q.type));
-  }
-  const auto result =
-      at::_cudnn_attention_forward(call.query, call.key, call.value, std::nullopt, std::nullopt, std::nullopt,
-                                   a.queries.longest, a.queries.longest, true, 0.0, true, false, a.scale());
-  store(a.out, std::get<0>(result).transpose(1, 2), {0, a.q.rows});
-  const at::Tensor log_sums = batched_log_sums(a);
-  log_sums.copy_(std::get<1>(result).reshape(log_sums.sizes()));
+/// It reads each sequence's number of keys on the device; `longest` only sizes its grid.
+void flash_forward(const Attention& a) {
+  const auto result = at::_flash_attention_forward(
+      aligned(a.q, a), aligned(a.k, a), aligned(a.v, a), starts_of(a.queries), starts_of(a.keys), a.queries.longest,
+      a.keys.longest, 0.0, true, false, a.scale(), keys_before(a), keys_after(a));
+  store(a.out, std::get<0>(result), {0, a.q.rows});
+  view(a.log_sums).copy_(std::get<1>(result).reshape({a.heads(), a.q.rows}));
 }
 
-void attend_backward_by_cudnn(const AttentionBackward& backward) {
-  const Attention& a = backward.forward;
-  const at::Tensor own = batched_log_sums(a);
-  const at::Tensor log_sums = at::empty(own.sizes(), own.options()).copy_(own);
-  const at::Tensor no_state = at::empty({}, own.options().dtype(at::kLong));
-  const auto [d_q, d_k, d_v] = at::_cudnn_attention_backward(
-      batched(gapless(backward.d_out, a), a), batched(aligned(a.q, a), a), batched(aligned(a.k, a), a),
-      batched(aligned(a.v, a), a), batched(gapless(a.out, a), a), log_sums, no_state, no_state, {}, {}, {},
-      a.queries.longest, a.queries.longest, 0.0, true, a.scale());
-  store(backward.d_q, d_q.transpose(1, 2), {0, a.q.rows});
-  store(backward.d_k, d_k.transpose(1, 2), {0, a.q.rows});
-  store(backward.d_v, d_v.transpose(1, 2), {0, a.q.rows});
-}
-
-void attend(const Attention& a) {
-  if (flash_serves(a)) {
-    const auto result = at::_flash_attention_forward(
-        aligned(a.q, a), aligned(a.k, a), aligned(a.v, a), starts_of(a.queries), starts_of(a.keys), a.queries.longest,
-        a.keys.longest, 0.0, true, false, a.scale(), keys_before(a), keys_after(a));
-    store(a.out, std::get<0>(result), {0, a.q.rows});
-    view(a.log_sums).copy_(std::get<1>(result).reshape({a.heads(), a.q.rows}));
-    return;
-  }
+void efficient_forward(const Attention& a) {
   for (int64_t sequence = 0; sequence < a.queries.count(); ++sequence) {
     const Range queries = a.queries[sequence];
     const Range keys = a.keys[sequence];
@@ -181,9 +147,8 @@ void attend(const Attention& a) {
   }
 }
 
-void attend_backward(const AttentionBackward& backward) {
+void efficient_backward(const AttentionBackward& backward) {
   const Attention& a = backward.forward;
-  if (flash_serves(a)) return flash_backward(backward);
   const at::Tensor no_state = at::empty({}, at::kLong);
   for (int64_t sequence = 0; sequence < a.queries.count(); ++sequence) {
     const Range rows = a.queries[sequence];
@@ -199,6 +164,24 @@ void attend_backward(const AttentionBackward& backward) {
     store_efficient(backward.d_k, rows, std::get<1>(result), a);
     store_efficient(backward.d_v, rows, std::get<2>(result), a);
   }
+}
+
+}  // namespace
+
+AttentionBackend flash_attention() {
+  return {.name = "flash attention",
+          .forward = flash_forward,
+          .backward = flash_backward,
+          .supports = flash_supports,
+          .state = AttentionBackend::State::on};
+}
+
+AttentionBackend efficient_attention() {
+  return {.name = "memory-efficient attention",
+          .forward = efficient_forward,
+          .backward = efficient_backward,
+          .supports = efficient_supports,
+          .state = AttentionBackend::State::on};
 }
 
 }  // namespace trainer::cuda

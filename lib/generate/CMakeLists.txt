@@ -1,0 +1,1 @@
+trainer_library(generate PUBLIC trainer_model)
