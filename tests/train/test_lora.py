@@ -214,7 +214,14 @@ def test_frozen_tensors_take_no_gradient_and_no_moments(tmp_path):
     def peak(name, freeze):
         run = {"steps": 2, "batch_size": 1, "freeze": freeze}
         train(
-            write_config(tmp_path, output=str(tmp_path / name), model=model, train=run, checkpoint={"every": "never"})
+            write_config(
+                tmp_path,
+                output=str(tmp_path / name),
+                device="cpu",
+                model=model,
+                train=run,
+                checkpoint={"every": "never"},
+            )
         )
         return read_metrics(tmp_path / name)[-1]["peak_memory_bytes"]
 
