@@ -1,10 +1,9 @@
 #include "privacy/noise.h"
 
-#include <sodium.h>
-
 #include <algorithm>
 
 #include "base/error.h"
+#include "privacy/secret.h"
 
 namespace trainer {
 namespace {
@@ -13,18 +12,9 @@ constexpr int64_t tile_size = op::AddNoise::tile_size;
 
 }  // namespace
 
-SecretKey agree_on_secret(Device& device, Group& all) {
-  ensure(sodium_init() >= 0, "libsodium starts");
+SecretKey agree_on_secret(const Ranks& ranks) {
   SecretKey key;
-  randombytes_buf(key.data(), sizeof key);
-  const Buffer memory = device.allocate(all.size() * int64_t{sizeof key}, Tier::device);
-  const Tensor keys = Tensor::dense(memory.get(), DType::uint8, all.size(), sizeof key);
-  const Tensor own = keys.row_range({all.rank(), all.rank() + 1});
-  Stream& stream = device.compute();
-  stream.copy(own.data, key.data(), sizeof key);
-  all.all_gather(stream, keys, own);
-  stream.copy(key.data(), keys.data, sizeof key);
-  stream.synchronize();
+  share_secret(ranks).copy(reinterpret_cast<char*>(key.data()), sizeof key);
   return key;
 }
 

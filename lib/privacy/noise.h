@@ -1,5 +1,6 @@
 #pragma once
 
+#include "comm/ranks.h"
 #include "state/store.h"
 
 namespace trainer {
@@ -7,8 +8,8 @@ namespace trainer {
 /// The key of a private run's noise and dropout. It is never written anywhere.
 using SecretKey = std::array<uint32_t, 8>;
 
-/// Collective over `all`: a key from the first rank's operating system.
-SecretKey agree_on_secret(Device& device, Group& all);
+/// A new key, by `share_secret`. Collective.
+SecretKey agree_on_secret(const Ranks& ranks);
 
 /// The randomness of private steps. An element's noise is a function of the key, the step, the tensor and the element.
 /// So it is drawn once however the tensor is sharded, and ranks that hold copies of an element stay alike.

@@ -9,13 +9,6 @@
 
 namespace trainer {
 
-std::string PoissonSampler::fresh_key() {
-  if (sodium_init() < 0) throw Error("cannot start libsodium, which draws a private run's batches");
-  std::string key(crypto_stream_chacha20_KEYBYTES, '\0');
-  randombytes_buf(key.data(), key.size());
-  return key;
-}
-
 PoissonSampler::PoissonSampler(int64_t records, double rate, std::string key)
     : records_(records), rate_(rate), key_(std::move(key)) {
   ensure(key_.size() == crypto_stream_chacha20_KEYBYTES && rate > 0 && rate <= 1, "a sampler has a key and a rate");

@@ -10,9 +10,7 @@ namespace trainer {
 /// guarantee needs them to stay unknown: the key is never saved or shown. Samplers with the same key agree.
 class PoissonSampler {
  public:
-  /// From the operating system.
-  static std::string fresh_key();
-
+  /// `key` is from `share_secret`.
   PoissonSampler(int64_t records, double rate, std::string key);
 
   /// In rising order, and perhaps none. The time grows with their number, not with that of all records.

@@ -5,6 +5,7 @@
 #include "base/random.h"
 #include "data/sampler.h"
 #include "privacy/poisson.h"
+#include "privacy/secret.h"
 
 namespace trainer {
 namespace {
@@ -44,7 +45,7 @@ Batches epoch_batches(const Session& session) { return drawn_from(*session.data.
 
 Batches poisson_batches(const Session& session, double rate) {
   const Dataset& records = *session.data.train;
-  const std::string key = session.ranks.broadcast(PoissonSampler::fresh_key());
+  const std::string key = share_secret(session.ranks);
   return drawn_from(records, PoissonSampler(records.size(), rate, key));
 }
 

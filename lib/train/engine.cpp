@@ -15,10 +15,9 @@ Engine::Engine(Blueprint blueprint, Device& device, Mesh mesh, const Kernels& ke
       mesh_(std::move(mesh)),
       kernels_(kernels),
       footprint_(rehearse(blueprint_, device.kind(), open_dry_mesh(blueprint_.rank, mesh_.shape))),
-      executor_(
-          blueprint_, device, mesh_, kernels,
-          blueprint_.recipe.privacy && !secret ? agree_on_secret(device, *mesh_.all) : secret.value_or(SecretKey{})),
+      executor_(blueprint_, device, mesh_, kernels, secret.value_or(SecretKey{})),
       device_words_(device.allocate(batch_bytes(blueprint_), Tier::device)) {
+  ensure(secret || !blueprint_.recipe.privacy, "a private run has a key");
   executor_.arena().reserve(footprint_.arena());
   for (Slot& slot : slots_) slot.state = device.allocate(sizeof(op::StepState), Tier::pinned_host);
   for (Words& words : words_) words.memory = device.allocate(batch_bytes(blueprint_), Tier::pinned_host);

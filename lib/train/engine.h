@@ -16,8 +16,8 @@ struct StepResult {
 /// A step is only queued, so the host can prepare the next meanwhile; at most two may be waiting for `finish`.
 class Engine {
  public:
-  /// Allocates all the memory that it will ever use. The weights are not initialised. A private run takes its
-  /// key from the operating system, unless a test gives one.
+  /// Allocates all the memory that it will ever use. The weights are not initialised. A private run needs a
+  /// `secret`, the same on every rank.
   Engine(Blueprint blueprint, Device& device, Mesh mesh, const Kernels& kernels,
          const std::optional<SecretKey>& secret = {});
   Engine(const Engine&) = delete;

@@ -88,7 +88,8 @@ void Session::start(const ParamSource& weights) {
   if (profiles) profiler.emplace(*device);
   Mesh mesh = open_mesh(ranks, layout.mesh, device->kind());
   engine = std::make_unique<Engine>(Blueprint(recipe, layout, ranks.rank()), *device, std::move(mesh),
-                                    Kernels(device->compute(), backend));
+                                    Kernels(device->compute(), backend),
+                                    recipe.privacy ? std::optional(agree_on_secret(ranks)) : std::nullopt);
   load_weights(engine->store(), engine->blueprint().decoder.parameters, weights, *device, engine->kernels(), ranks);
 }
 

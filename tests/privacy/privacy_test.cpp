@@ -7,6 +7,7 @@
 #include "privacy/convolution.h"
 #include "privacy/ledger.h"
 #include "privacy/poisson.h"
+#include "privacy/secret.h"
 
 namespace trainer {
 namespace {
@@ -91,8 +92,8 @@ TEST_CASE("a batch of a trillion records is drawn without visiting them, and its
 TEST_CASE("the key decides the batch, and no two keys are alike") {
   const auto draw = [](const std::string& with) { return PoissonSampler(200, 0.5, with).batch(3); };
   CHECK(draw(key) == draw(key));
-  const std::vector<int64_t> first = draw(PoissonSampler::fresh_key());
-  CHECK(first != draw(PoissonSampler::fresh_key()));
+  const std::vector<int64_t> first = draw(share_secret(Ranks()));
+  CHECK(first != draw(share_secret(Ranks())));
   CHECK(PoissonSampler(3, 1, key).batch(0) == std::vector<int64_t>{0, 1, 2});
 }
 

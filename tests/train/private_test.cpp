@@ -201,10 +201,8 @@ TEST_CASE("an empty step gives every element noise of the right variance, unrela
 }
 
 TEST_CASE("all ranks share one key, and it is new each time") {
-  const auto device = test::device(1, Pacing::threads);
-  const auto all = open_group(test::world(), device->kind());
-  const SecretKey key = agree_on_secret(*device, *all);
-  CHECK(agree_on_secret(*device, *all) != key);
+  const SecretKey key = agree_on_secret(test::world());
+  CHECK(agree_on_secret(test::world()) != key);
   const std::string own(reinterpret_cast<const char*>(key.data()), sizeof key);
   CHECK(test::world().broadcast(own) == own);
 }
