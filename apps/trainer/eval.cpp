@@ -1,3 +1,4 @@
+#include <cmath>
 #include <iostream>
 
 #include "commands.h"
@@ -17,6 +18,7 @@ void evaluate(Session& session, const EvalFlags& flags) {
   const auto [subject, evaluation] = score(session, flags.model);
   if (!session.ranks.leads()) return;
   const auto [loss, targets] = evaluation;
+  if (!std::isfinite(loss)) throw Error("the loss of {} is {}", subject.name, loss);
   if (!flags.json) {
     std::cout << std::format("loss {:.6f}  perplexity {:.4f}  tokens {}\n", loss, std::exp(loss), targets);
     return;
@@ -36,8 +38,9 @@ void add_eval_command(CLI::App& app) {
   const auto flags = std::make_shared<EvalFlags>();
   CLI::App& command = add_session_command(app, "eval", "Measures the loss and perplexity on data.validation",
                                           [flags](Session& session) { evaluate(session, *flags); });
-  command.add_option("--model", flags->model,
-                     "A model, an adapter, a checkpoint or a run; by default this run's result, else model.path");
+  command.add_option(
+      "--model", flags->model,
+      "A model, an adapter, a checkpoint or a run; by default this run's newest weights, else model.path");
   command.add_flag("--json", flags->json, "Prints one JSON object");
 }
 

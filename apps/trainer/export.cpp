@@ -10,6 +10,8 @@ void add_export_command(CLI::App& app) {
   command->add_option("--from", request->from, "A run, a checkpoint, an adapter or a model")->required();
   command->add_option("--to", request->to, "A folder that does not exist yet, or is empty")->required();
   command->add_flag("--merge", request->merge, "Writes the base model with the adapter added to it");
+  add_choice(*command, "--lora-base", request->base, "The base to merge into; by default as in training",
+             {{"native", BaseStorage::native}, {"nf4", BaseStorage::nf4}});
   add_choice(*command, "--dtype", request->type, "The weights' type",
              {{"fp32", DType::fp32},
               {"bf16", DType::bf16},

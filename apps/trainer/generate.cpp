@@ -57,6 +57,8 @@ void add_generate_command(CLI::App& app) {
              {{"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}});
   add_choice(command, "--precision", request.precision, "By default as train.precision",
              {{"fp32", Precision::fp32}, {"bf16", Precision::bf16}, {"fp16", Precision::fp16}});
+  add_choice(command, "--lora-base", request.lora_base, "How an adapter's base is stored; by default as in training",
+             {{"native", BaseStorage::native}, {"nf4", BaseStorage::nf4}});
   command.add_flag("--json", flags->json, "Prints the ids and the new text as one JSON object");
   command.callback([flags] { run_generation(*flags); });
 }

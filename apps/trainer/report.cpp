@@ -4,6 +4,7 @@
 #include "config/load.h"
 #include "report/journal.h"
 #include "report/page.h"
+#include "train/run_files.h"
 
 namespace trainer {
 namespace {
@@ -19,7 +20,9 @@ RunSummary read_run(const std::string& name) {
     throw InputError("{} is not a folder with a metrics.jsonl; name the output folder of a run that has started", name);
   }
   RunSummary run{.name = name.size() > 1 && name.ends_with('/') ? name.substr(0, name.size() - 1) : name};
-  if (const fs::path config = folder / "config.yaml"; fs::exists(config)) {
+  if (const std::optional<EarlierRun> recorded = read_record(folder)) {
+    run.config = flatten(recorded->record.parsed_config());
+  } else if (const fs::path config = folder / config_name; fs::exists(config)) {
     run.config = flatten(parse_config(read_text(config), config.string()));
   }
   read_journal(folder / "metrics.jsonl", run);

@@ -13,8 +13,8 @@ void add_train_command(CLI::App& app) {
   const auto action = [restart, profile](Session& session) {
     if (*profile && session.config.privacy) {
       throw SettingError("privacy",
-                         "forbids --profile, whose timings and shapes reveal the batch; profile a config "
-                         "without privacy, on data that is not private");
+                         "forbids --profile, whose timings and shapes reveal the batch; use trainer "
+                         "compare --profile, which profiles it on made-up records");
     }
     session.profiles = *profile;
     const Outcome outcome = train(session, *restart ? Rerun::restart : Rerun::resume);

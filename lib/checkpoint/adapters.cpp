@@ -28,6 +28,15 @@ std::string our_name(std::string name, const Architecture& base) {
   return module_of(name) == usual_head ? base.names.head + name.substr(name.find('.')) : name;
 }
 
+/// Beside a resized module that it saves whole, PEFT writes both halves of its wrapper, and never reads them again.
+bool is_spare_copy(const std::string& name, const WeightFiles& files) {
+  for (const std::string_view half : {".modules_to_save.", ".original_module."}) {
+    const size_t at = name.find(half);
+    if (at != std::string::npos) return files.find(name.substr(0, at) + name.substr(name.rfind('.'))) != nullptr;
+  }
+  return false;
+}
+
 bool is_at_either_end(const std::string& module, const Architecture& model) {
   return module == model.names.embedding || module == model.names.head;
 }
@@ -66,7 +75,9 @@ StoredAdapter::StoredAdapter(AdapterConfig config, const fs::path& weights, cons
       architecture_(base),
       path_(weights),
       files_(std::make_shared<const WeightFiles>(WeightFiles::open_files({&weights, 1}))) {
-  for (const std::string& name : files_->names()) names_.try_emplace(our_name(name, base), name);
+  for (const std::string& name : files_->names()) {
+    if (!is_spare_copy(name, *files_)) names_.try_emplace(our_name(name, base), name);
+  }
   std::vector<std::string>& targets = config_.lora.targets;
   std::ranges::replace(targets, std::string(usual_head), base.names.head);
   std::ranges::replace(config_.modules_to_save, std::string(usual_head), base.names.head);

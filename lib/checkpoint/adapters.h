@@ -16,6 +16,8 @@ class StoredAdapter {
   /// The base as the adapter leaves it: perhaps with another vocabulary, or with a head that is no longer tied.
   const Architecture& architecture() const { return architecture_; }
 
+  const WeightFiles& files() const { return *files_; }
+
   bool holds(const std::string& tensor) const { return names_.contains(tensor); }
   /// The base's tensors that were trained beside the low-rank factors.
   std::vector<std::string> trained_tensors() const;

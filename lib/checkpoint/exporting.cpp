@@ -1,6 +1,9 @@
 #include "checkpoint/exporting.h"
 
 #include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
 
 namespace trainer {
 namespace {
@@ -57,11 +60,26 @@ void place_rows(const ParamSpec& spec, Range rows, const float* values, DType ty
   }
 }
 
+void refuse_non_finite(const ParamSpec& spec, std::span<const float> values, DType type) {
+  // From here on, a value rounds to infinity.
+  const float limit = type == DType::fp16 ? 65520.0F : type == DType::bf16 ? 0x1.FFp127F : INFINITY;
+  int within = 1;
+#pragma omp simd reduction(& : within)
+  for (size_t i = 0; i < values.size(); ++i) within &= static_cast<int>(std::abs(values[i]) < limit);
+  if (within != 0) return;
+  if (std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
+    throw Error("{} has values too large for {}, so nothing is exported; use trainer export with --dtype fp32",
+                spec.tensor, name_of(type));
+  }
+  throw Error("{} has values that are not finite, so nothing is exported", spec.tensor);
+}
+
 void write_tensor(const File& file, int64_t offset, const Parts& parts, DType type, const ParamSource& source) {
   const ParamSpec& first = *parts.front();
   const bool in_order = parts.size() == 1 && !first.source.transposed && first.source.pairs == 0;
   std::vector<std::byte> bytes(in_order ? 0 : TensorDeclaration{"", type, first.stored_shape}.bytes());
   visit_slabs(parts, source, [&](const ParamSpec& spec, Range rows, const float* values) {
+    refuse_non_finite(spec, {values, values + rows.size() * spec.cols}, type);
     if (!in_order) return place_rows(spec, rows, values, type, bytes.data());
     bytes.resize(rows.size() * spec.cols * size_of(type));
     convert(values, DType::fp32, bytes.data(), type, rows.size() * spec.cols);

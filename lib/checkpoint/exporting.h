@@ -13,7 +13,8 @@ std::vector<TensorDeclaration> declare_tensors(std::span<const ParamSpec> parame
 void feed_tensors(std::span<const ParamSpec> parameters, const ParamSource& source);
 
 /// Writes and syncs the files of `shards`, which were laid out from `declare_tensors`, perhaps under other names.
-/// It holds at most one tensor in memory, and only a slab of those that need no rearranging.
+/// It holds at most one tensor in memory, and only a slab of those that need no rearranging. A value that is not
+/// finite in `type` is an Error.
 void write_tensors(const fs::path& folder, const SafetensorsShards& shards, std::span<const ParamSpec> parameters,
                    DType type, const ParamSource& source);
 

@@ -1,11 +1,25 @@
 #include "checkpoint/history.h"
 
+#include <algorithm>
 #include <charconv>
 #include <ranges>
 
+#include "base/folders.h"
 #include "base/log.h"
 
 namespace trainer {
+namespace {
+
+bool holds_other_files(const fs::path& checkpoint) {
+  return std::ranges::any_of(entries_of(checkpoint), [](const fs::path& entry) {
+    const std::string name = entry.filename();
+    // A hidden file is the file system's, or a file manager's.
+    return !name.starts_with('.') && name != Manifest::file_name && name != Manifest::config_name &&
+           name != "checkpoint.xxh3" && !(name.starts_with("part-") && name.ends_with(".safetensors"));
+  });
+}
+
+}  // namespace
 
 fs::path checkpoint_path(const fs::path& folder, int64_t step) { return folder / std::format("step-{}", step); }
 
@@ -59,8 +73,10 @@ std::optional<Checkpoint> newest_whole_checkpoint(const fs::path& folder) {
 void prune_checkpoints(const fs::path& folder, int64_t keep) {
   const std::vector<ListedCheckpoint> history = read_history(folder);
   const ListedCheckpoint* best = best_of(history);
+  const auto sound = std::ranges::find_if(
+      history, [](const ListedCheckpoint& one) { return !one.info.notes.contains(diverged_note); });
   for (const ListedCheckpoint& old : history | std::views::drop(keep)) {
-    if (&old == best) continue;
+    if (&old == best || &old == std::to_address(sound) || holds_other_files(old.path)) continue;
     const fs::path hidden = temporary_beside(old.path);
     fs::rename(old.path, hidden);
     // On NFS, a file that someone is reading cannot go yet. The next run removes what is left.

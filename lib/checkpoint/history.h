@@ -24,7 +24,11 @@ const ListedCheckpoint* best_of(const std::vector<ListedCheckpoint>& history);
 /// The newest that verifies in full. It warns of those that it passes over, and changes nothing.
 std::optional<Checkpoint> newest_whole_checkpoint(const fs::path& folder);
 
-/// Removes all but the newest `keep` and the best. None is ever seen half removed.
+/// The note of a checkpoint that was saved while the loss was far too high.
+constexpr const char* diverged_note = "diverged";
+
+/// Removes all but the newest `keep`, the best, the newest that has not diverged, and those in which the user keeps
+/// files. None is ever seen half removed.
 void prune_checkpoints(const fs::path& folder, int64_t keep);
 
 }  // namespace trainer

@@ -127,9 +127,8 @@ ParamSource file_source(std::shared_ptr<const WeightFiles> files, const Naming& 
   };
 }
 
-ParamSource model_source(const fs::path& folder, const Architecture& architecture,
+ParamSource model_source(const std::shared_ptr<const WeightFiles>& files, const Architecture& architecture,
                          std::span<const ParamSpec> parameters) {
-  const auto files = std::make_shared<const WeightFiles>(WeightFiles::open_folder(folder));
   const Naming naming = [&](const std::string& tensor) {
     const bool is_tied_head = architecture.tied && tensor == architecture.names.head + ".weight";
     return stored_names(architecture, is_tied_head ? architecture.names.embedding + ".weight" : tensor);
@@ -142,10 +141,36 @@ ParamSource model_source(const fs::path& folder, const Architecture& architectur
   for (const ParamSpec& spec : base) std::ranges::move(naming(spec.tensor), std::inserter(expected, expected.end()));
   for (const std::string& name : files->names()) {
     if (!expected.contains(name) && !is_ignored_tensor(architecture, name)) {
-      throw InputError("{} holds the tensor {}, for which its config.json has no place", folder.string(), name);
+      throw InputError("{} holds the tensor {}, for which its config.json has no place", files->origin().string(),
+                       name);
     }
   }
   return source;
+}
+
+bool holds_own_head(const WeightFiles& files, const Architecture& architecture) {
+  const auto present = [&](const std::string& module) {
+    const std::vector<std::string> names = stored_names(architecture, module + ".weight");
+    const auto found = std::ranges::find_if(names, [&](const std::string& name) { return files.find(name); });
+    return found == names.end() ? "" : *found;
+  };
+  const std::string embedding = present(architecture.names.embedding);
+  const std::string head = present(architecture.names.head);
+  if (embedding.empty() || head.empty()) return false;
+  const StoredTensor& first = *files.find(embedding);
+  const StoredTensor& second = *files.find(head);
+  if (first.shape != second.shape) return true;
+  if (first.file == second.file && first.offset == second.offset && first.strides == second.strides) return false;
+  constexpr int64_t slab = int64_t{1} << 18;
+  std::vector<float> ours(slab);
+  std::vector<float> theirs(slab);
+  for (int64_t begin = 0; begin < first.elements(); begin += slab) {
+    const Range elements{begin, std::min(begin + slab, first.elements())};
+    files.read(embedding, elements, DType::fp32, ours.data());
+    files.read(head, elements, DType::fp32, theirs.data());
+    if (ours != theirs) return true;
+  }
+  return false;
 }
 
 }  // namespace trainer

@@ -23,9 +23,12 @@ using Naming = std::function<std::vector<std::string>(const std::string& tensor)
 ParamSource file_source(std::shared_ptr<const WeightFiles> files, const Naming& naming,
                         std::span<const ParamSpec> parameters, int64_t stored_vocabulary);
 
-/// The model in `folder`, for all of `parameters` but adapters. `architecture` is that of the files: `parameters` may
+/// The model in `files`, for all of `parameters` but adapters. `architecture` is that of the files: `parameters` may
 /// have another vocabulary, and a head of their own. A tensor that nothing asks for is refused.
-ParamSource model_source(const fs::path& folder, const Architecture& architecture,
+ParamSource model_source(const std::shared_ptr<const WeightFiles>& files, const Architecture& architecture,
                          std::span<const ParamSpec> parameters);
+
+/// Whether the files of a model with a tied head hold a head all the same, with other values than the embedding's.
+bool holds_own_head(const WeightFiles& files, const Architecture& architecture);
 
 }  // namespace trainer

@@ -1,10 +1,13 @@
 #include "checkpoint/weight_files.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <set>
 
 #include "checkpoint/safetensors.h"
 #include "checkpoint/torch_archive.h"
+#include "checkpoint/zip_checksums.h"
 #include "model/json_config.h"
 
 namespace trainer {
@@ -47,6 +50,13 @@ std::map<std::string, fs::path> read_index(const fs::path& index) {
   } catch (const SettingError& error) {
     throw InputError("{}: {}", index.string(), error.what());
   }
+}
+
+std::string stamp_of(const File& file) {
+  struct stat status{};
+  if (::fstat(file.descriptor(), &status) != 0) return "gone";
+  return std::format("{} {}.{} {}.{}", status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
+                     status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
 }
 
 bool is_floating(DType type) {
@@ -96,6 +106,7 @@ WeightFiles WeightFiles::open_files(std::span<const fs::path> paths) {
     // Opening a pipe would wait for ever.
     if (fs::is_other(path, error)) throw InputError("cannot read {}: it is not a regular file", path.string());
     File file(path, File::Mode::read);
+    files.stamps_[path] = stamp_of(file);
     StoredTensors tensors = list_tensors(file);
     files.tensors_.merge(tensors);
     if (!tensors.empty()) {
@@ -117,6 +128,14 @@ std::vector<std::string> WeightFiles::names() const {
 const StoredTensor* WeightFiles::find(std::string_view name) const {
   const auto found = tensors_.find(name);
   return found == tensors_.end() ? nullptr : &found->second;
+}
+
+void WeightFiles::verify(int share, int shares) const {
+  for (const auto& [path, file] : files_) verify_zip_checksums(file, share, shares);
+}
+
+bool WeightFiles::were_touched() const {
+  return std::ranges::any_of(files_, [&](const auto& open) { return stamp_of(open.second) != stamps_.at(open.first); });
 }
 
 const StoredTensor& WeightFiles::at(std::string_view name) const {

@@ -33,12 +33,22 @@ class WeightFiles {
   /// integers are read only as what they are.
   void read(std::string_view name, Range elements, DType as, void* out) const;
 
+  /// Verifies part `share` of the checksums that the files hold, out of `shares`. Only torch.save writes any.
+  void verify(int share, int shares) const;
+
+  /// Whether any of the open files has been written, renamed or replaced since it was opened.
+  bool were_touched() const;
+
+  /// The file, index or folder that errors name.
+  const fs::path& origin() const { return origin_; }
+
  private:
   static WeightFiles open_index(const fs::path& index);
   const StoredTensor& at(std::string_view name) const;
 
-  fs::path origin_;  ///< the file or index that errors name
+  fs::path origin_;
   std::map<fs::path, File> files_;
+  std::map<fs::path, std::string> stamps_;  ///< each file's size and times, when it was opened
   StoredTensors tensors_;
 };
 

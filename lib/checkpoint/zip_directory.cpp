@@ -40,9 +40,10 @@ ZipDirectory::ZipDirectory(const File& file) : file_(file), size_(file.size()) {
     cursor.take(4);  // versions
     const auto flags = cursor.take<uint16_t>();
     const auto method = cursor.take<uint16_t>();
-    cursor.take(8);  // time, checksum
+    cursor.take(4);  // time
+    const auto crc = cursor.take<uint32_t>();
     uint64_t stored_bytes = cursor.take<uint32_t>();
-    Member member{.bytes = cursor.take<uint32_t>(), .plain = method == 0 && (flags & 1) == 0};
+    Member member{.bytes = cursor.take<uint32_t>(), .crc = crc, .plain = method == 0 && (flags & 1) == 0};
     const auto name_bytes = cursor.take<uint16_t>();
     const auto extra_bytes = cursor.take<uint16_t>();
     const auto comment_bytes = cursor.take<uint16_t>();
@@ -110,6 +111,13 @@ std::string ZipDirectory::read(const std::string& name, int64_t limit) const {
   const Range bytes = find(name);
   if (bytes.size() > limit) throw FormatError("has a member {:.200} above the limit of {}", name, format_bytes(limit));
   return read_bytes(bytes.begin, bytes.size());
+}
+
+std::vector<std::pair<std::string, uint32_t>> ZipDirectory::checksums() const {
+  std::vector<std::pair<std::string, uint32_t>> sums;
+  sums.reserve(members_.size());
+  for (const auto& [name, member] : members_) sums.emplace_back(name, member.crc);
+  return sums;
 }
 
 }  // namespace trainer

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string>
+#include <vector>
 
 #include "base/files.h"
 #include "base/sizes.h"
@@ -25,10 +26,14 @@ class ZipDirectory {
   /// The content of a member of at most `limit` bytes.
   std::string read(const std::string& name, int64_t limit) const;
 
+  /// Each member's name and CRC-32.
+  std::vector<std::pair<std::string, uint32_t>> checksums() const;
+
  private:
   struct Member {
     uint64_t header_offset = 0;
     uint64_t bytes = 0;
+    uint32_t crc = 0;
     bool plain = true;  ///< neither compressed nor encrypted
   };
 

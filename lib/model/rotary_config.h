@@ -16,6 +16,9 @@ class RotaryConfig {
   /// One per rotated pair, rounded as Transformers rounds them.
   std::vector<float> frequencies() const;
 
+  /// How many times the stated context the model takes: linear scaling fits that many more positions into it.
+  double stretch() const { return scaling_ == Scaling::linear && factor_ > 1 ? factor_ : 1; }
+
   /// Replaces the settings in `config` with the keys of Transformers 4, which version 5 reads as well.
   void write(JsonConfig& config, const ConfigKeys& keys) const;
 

@@ -166,7 +166,9 @@ ModelDescription describe(const JsonConfig& config) {
   read_choices(config, family.keys, model);
   model.windows = read_windows(config, family.windows, model.layers);
   if (model.positions != Positions::learned) {
-    model.rotary_frequencies = RotaryConfig(config, family.keys, model).frequencies();
+    const RotaryConfig rotary(config, family.keys, model);
+    model.rotary_frequencies = rotary.frequencies();
+    model.context = std::min(static_cast<int64_t>(static_cast<double>(model.context) * rotary.stretch()), max_context);
   }
   return {model, config.dump(), read_eos_tokens(config, family, model.vocabulary), has_dropout(config, family)};
 }

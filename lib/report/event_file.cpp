@@ -71,7 +71,7 @@ fs::path clear_for_next(const fs::path& folder) {
   int64_t last = 0;
   for (const fs::path& path : std::vector<fs::path>(fs::directory_iterator(folder), {})) {
     const std::string name = path.filename();
-    if (!name.starts_with(name_start) || !name.ends_with(name_end)) continue;
+    if (!EventFile::is_one(path)) continue;
     last = std::max<int64_t>(last, std::strtol(&name[name_start.size()], nullptr, 10));
     fs::resize_file(path, 0);
   }
@@ -79,6 +79,11 @@ fs::path clear_for_next(const fs::path& folder) {
 }
 
 }  // namespace
+
+bool EventFile::is_one(const fs::path& path) {
+  const std::string name = path.filename();
+  return name.starts_with(name_start) && name.ends_with(name_end);
+}
 
 EventFile::EventFile(const fs::path& folder, double wall_time) : file_(clear_for_next(folder), File::Mode::create) {
   constexpr int session_starts = 1;

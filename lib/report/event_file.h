@@ -7,6 +7,9 @@ namespace trainer {
 /// An event file for TensorBoard: protocol buffers in TFRecord frames.
 class EventFile {
  public:
+  /// By its name, which is like that of no other writer's.
+  static bool is_one(const fs::path& path);
+
   /// Starts the next file of `folder`, and empties those that this class wrote there before. A TensorBoard that has
   /// read them is told to forget them.
   EventFile(const fs::path& folder, double wall_time);

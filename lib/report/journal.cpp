@@ -10,7 +10,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-fs::path samples_path(const fs::path& run) { return run / report_folder_name / "samples.jsonl"; }
+fs::path samples_path(const fs::path& run) { return run / report_folder_name / samples_name; }
 fs::path facts_path(const fs::path& run) { return run / report_folder_name / facts_name; }
 
 MetricsFile open_samples(const fs::path& run, int64_t step) {

@@ -10,6 +10,7 @@ namespace trainer {
 /// Names in an output folder. The samples and the facts are in the report folder.
 constexpr const char* page_name = "report.html";
 constexpr const char* report_folder_name = "report";
+constexpr const char* samples_name = "samples.jsonl";
 constexpr const char* facts_name = "facts.json";
 constexpr const char* events_folder_name = "tensorboard";
 

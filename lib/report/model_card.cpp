@@ -14,6 +14,7 @@ namespace {
 
 constexpr std::string_view signature = "<!-- A model card written by trainer. -->";
 constexpr std::string_view training_heading = "\n## Training\n";
+constexpr std::string_view loss_opening = ", to a validation loss of ";
 constexpr std::string_view privacy_heading = "\n## Privacy\n";
 
 bool is_shown(std::string_view key, bool is_private) {
@@ -45,12 +46,19 @@ std::string usage(const ModelCard& card) {
   code +=
       std::format("\npath = \".\"  # this folder, or its id on the hub\nmodel = {}.from_pretrained(path)\n", loader);
   if (card.has_tokenizer) {
-    code += R"(tokenizer = AutoTokenizer.from_pretrained(path)
+    std::string ends;
+    for (const int64_t token : card.end_tokens) ends += std::format("{}{}", ends.empty() ? "" : ", ", token);
+    code += std::format(R"(tokenizer = AutoTokenizer.from_pretrained(path)
 ids = tokenizer("The", return_tensors="pt").input_ids
-print(tokenizer.decode(model.generate(input_ids=ids, max_new_tokens=12)[0]))
-)";
+print(tokenizer.decode(model.generate(input_ids=ids, max_new_tokens=12{})[0]))
+)",
+                        ends.empty() ? "" : std::format(", eos_token_id=[{}]", ends));
   }
-  return std::format("\n## Use\n\n```python\n{}```\n", code);
+  const char* remark =
+      card.has_nf4_base ? "\nThe adapter was trained on its base in NF4. For the same model, pass "
+                          "`quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=\"nf4\")`.\n"
+                        : "";
+  return std::format("\n## Use\n\n```python\n{}```\n{}", code, remark);
 }
 
 }  // namespace
@@ -60,7 +68,7 @@ std::string training_section(const TrainingAccount& account) {
   std::string text = std::format("{}\nTrained for {} step{}", training_heading, format_count(account.steps),
                                  account.steps == 1 ? "" : "s");
   if (account.validation_loss && !is_private) {
-    text += std::format(", to a validation loss of {:.4f} (perplexity {:.2f})", *account.validation_loss,
+    text += std::format("{}{:.4f} (perplexity {:.2f})", loss_opening, *account.validation_loss,
                         std::exp(*account.validation_loss));
   }
   text += ", with these settings:\n\n```yaml\n";
@@ -76,6 +84,12 @@ std::optional<std::string> training_section_of(const std::string& card) {
   std::string text = card;
   std::erase(text, '\r');
   return text.substr(std::min(text.find(training_heading), text.size()));
+}
+
+std::string without_validation_loss(std::string training_section) {
+  const size_t at = training_section.find(loss_opening);
+  if (at != std::string::npos) training_section.erase(at, training_section.find(')', at) + 1 - at);
+  return training_section;
 }
 
 std::string model_card(const ModelCard& card) {

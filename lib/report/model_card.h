@@ -22,6 +22,9 @@ std::string training_section(const TrainingAccount& account);
 /// That part of a card which `model_card` wrote; empty if it has none, and absent for anyone else's card.
 std::optional<std::string> training_section_of(const std::string& card);
 
+/// For weights that are not the ones that were validated.
+std::string without_validation_loss(std::string training_section);
+
 struct ModelCard {
   bool is_adapter = false;
   bool has_tokenizer = false;
@@ -30,6 +33,8 @@ struct ModelCard {
   std::string base_model, revision;    ///< if the base is on the hub
   std::vector<std::string> data_sets;  ///< those on the hub
   std::string training;                ///< a training section
+  bool has_nf4_base = false;           ///< of an adapter
+  std::vector<int64_t> end_tokens;     ///< of an adapter, if they are not its base's
 };
 
 std::string model_card(const ModelCard& card);

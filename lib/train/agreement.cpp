@@ -61,16 +61,15 @@ std::string sample_of(const WeightFiles& files, const std::string& name) {
 Facts facts_of(const ModelInputs& model) {
   Facts facts{{"config.json", short_digest(model.description.config_json)}};
   if (model.tokenizer) facts["its tokenizer"] = short_digest(model.tokenizer->fingerprint());
-  const auto add_tensors = [&](const Repository& repository) {
-    const WeightFiles files = WeightFiles::open_folder(repository.folder());
+  const auto add_tensors = [&](const WeightFiles& files) {
     for (const std::string& name : files.names()) facts["tensor " + name] = sample_of(files, name);
   };
-  if (!model.is_random()) add_tensors(*model.repository);
+  if (!model.is_random()) add_tensors(*model.weights);
   if (model.adapter) {
     const auto adapter =
         Repository::open(model.config.path, model.config.revision, Repository::Kind::model, Network::cache_only);
     facts["adapter_config.json"] = short_digest(read_text(adapter.get("adapter_config.json")));
-    add_tensors(adapter);
+    add_tensors(model.adapter->files());
   }
   return facts;
 }

@@ -65,7 +65,8 @@ Generation generate(const GenerationRequest& request, const std::function<void(s
       {.device = request.device, .model = {.tokenizer = request.tokenizer}, .train = {.precision = request.precision}},
       Ranks());
   const Subject subject = select_subject(session.config, request.model);
-  const ModelInputs& model = session.model = open_model(session.config.model, Fetch::everything);
+  choose_base(session.config, subject, request.lora_base);
+  const ModelInputs& model = session.model = open_subject(session.config, subject);
   if (!model.tokenizer) throw InputError("{} has no tokenizer; name one with --tokenizer", subject.name);
   const std::set<int64_t> stops = stop_tokens(model, request.stop_tokens);
   Generation made{.prompt = encode_prompt(request.prompt, model)};

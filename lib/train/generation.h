@@ -14,6 +14,7 @@ struct GenerationRequest {
   std::optional<std::string> tokenizer;
   std::optional<DeviceKind> device;
   std::optional<Precision> precision;
+  std::optional<BaseStorage> lora_base;  ///< by default as in training
   int64_t max_tokens = 128;
   std::vector<std::string> stop_tokens;  ///< beside the model's EOS tokens, as the tokenizer spells them
   Sampling sampling;

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <set>
+
 #include "checkpoint/adapters.h"
+#include "checkpoint/identity.h"
 #include "comm/ranks.h"
 #include "config/run_config.h"
 #include "data/dataset.h"
@@ -19,8 +22,13 @@ struct ModelInputs {
   Architecture stored;                 ///< as the files of `repository` have it
   std::optional<Tokenizer> tokenizer;  ///< absent if none is named and the model has none
   std::optional<Repository> repository;
-  std::optional<StoredAdapter> adapter;  ///< if model.path names one; `repository` is then its base
-  std::optional<fs::path> generation_config;
+  std::string location;  ///< the repository's hub id, or its absolute path
+  /// Those of `repository`. They stay open, so that new files under their names do not reach a run.
+  std::shared_ptr<const WeightFiles> weights;
+  std::optional<StoredAdapter> adapter;          ///< if model.path names one; `repository` is then its base
+  std::optional<ModelIdentity> adapter_base;     ///< what the adapter says that it was trained on
+  std::optional<std::string> generation_config;  ///< its text
+  std::vector<int32_t> taught_ends;              ///< the end tokens that the adapter, the checkpoint or this run taught
   Network network = Network::allowed;
 
   bool is_random() const { return !repository || config.init == Init::random; }
@@ -29,11 +37,23 @@ struct ModelInputs {
 /// Each includes those before it.
 enum class Fetch { description, tokenizer, everything };
 
-/// Downloads what the cache lacks.
+/// Downloads what the cache lacks. If config.json ties the head, the files decide whether it is tied, unless
+/// `config.shape.tied` holds an earlier run's decision.
 ModelInputs open_model(const ModelConfig& config, Fetch fetch, Network network = Network::allowed);
 
-/// If the model is an adapter, writes its shape into `config.lora`, and what else it trains into train.unfreeze.
+/// If the model is an adapter, writes its shape and its base's storage into `config.lora`, and what else it trains into
+/// train.unfreeze. A shape that the config gives otherwise is a SettingError.
 void adopt_adapter(RunConfig& config, const ModelInputs& model);
+
+/// Adds the end tokens of a run on `data` to `model.taught_ends`.
+void teach_end_tokens(ModelInputs& model, const DataConfig& data);
+
+/// The `named` end tokens of one of the base's files, as they are after training: with those that were taught and the
+/// tokenizer's, and without those that mean something else in a new tokenizer.
+std::vector<int64_t> revised_end_tokens(const ModelInputs& model, const std::vector<int64_t>& named);
+
+/// Those of config.json and generation_config.json, revised.
+std::set<int64_t> end_tokens(const ModelInputs& model);
 
 /// Warns of what a run is unlikely to be meant to do.
 void remark_on_tuning(const ModelInputs& model, std::span<const ParamSpec> parameters);

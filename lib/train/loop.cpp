@@ -10,6 +10,8 @@
 #include "privacy/accountant.h"
 #include "train/batches.h"
 #include "train/budget.h"
+#include "train/divergence.h"
+#include "train/identifying.h"
 #include "train/narrator.h"
 #include "train/profiling.h"
 #include "train/results.h"
@@ -20,6 +22,9 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
+
+/// The note of a CheckpointInfo with the loss above which its run has diverged.
+constexpr const char* loss_limit_note = "loss_limit";
 
 bool falls_on(int64_t step, const std::optional<int64_t>& every) { return every && step % *every == 0; }
 
@@ -40,7 +45,11 @@ class Loop {
                 moments_of(config_.optimizer), [this] { before_commit(); }},
                engine_.store(), engine_.device(), engine_.kernels(), session.ranks) {
     now_.config = course.record.config;
-    now_.notes = course.record.notes;
+    const std::map<std::string, std::string> earlier = std::exchange(now_.notes, course.record.notes);
+    for (const char* note : {start_loss_note, loss_limit_note}) {
+      if (earlier.contains(note)) now_.notes[note] = earlier.at(note);
+    }
+    raise_limit(0);
     session.ranks.together([&] {
       if (!session.ranks.leads()) return;
       if (ledger_) {
@@ -80,23 +89,52 @@ class Loop {
   struct Verdict {
     std::optional<double> loss;
     bool is_best = false;  ///< the lowest so far, which only the leader knows
+    std::string fault;     ///< why the weights are ruined, if they are
+    bool is_finite = true;
   };
 
   /// Evaluates the starting weights, or those of a run that ended between its last checkpoint and its result.
   void begin() {
-    if (now_.step == 0 && config_.train.eval_every) narrator_.evaluation(0, validation_loss());
-    if (now_.step == course_.last_step && !now_.validation_loss) tell(evaluate());
+    if (now_.step == 0) evaluate_start();
+    if (now_.step == course_.last_step) {
+      const bool was_told = now_.validation_loss.has_value();
+      const Verdict verdict = was_told ? judge(now_.validation_loss) : evaluate();
+      if (!was_told) narrator_.evaluation(now_.step, verdict.loss);
+      if (!verdict.fault.empty()) give_up(verdict.fault);
+    }
     last_save_ = Clock::now();
+  }
+
+  void evaluate_start() {
+    const std::optional<double> loss = validation_loss();
+    if (config_.train.eval_every) narrator_.evaluation(0, loss);
+    if (loss) now_.notes[start_loss_note] = std::format("{}", *loss);
+    if (loss) raise_limit(*loss);
+    // A sound model may think little of made-up tokens.
+    if (!loss && ledger_) raise_limit(3 * sample_loss(session_, batches_));
   }
 
   void end() {
     finish_steps(0);
+    if (now_.step == course_.last_step) check_base();
     saver_.finish();
     narrator_.end();
     if (now_.skipped_steps > 0) {
       log::info("{} of {} steps overflowed fp16 and were skipped.", now_.skipped_steps, now_.step);
     }
     note_ledger();
+  }
+
+  /// The result takes its frozen tensors from the base's files.
+  void check_base() {
+    if (std::ranges::all_of(session_.parameters(), &ParamSpec::trained)) return;
+    const bool overwritten = session_.ranks.leads() && was_overwritten(session_.model, course_.identity);
+    if (session_.ranks.largest({overwritten ? 1 : 0}).front() == 0) return;
+    if (saved_step_ != now_.step) save();
+    give_up(
+        std::format("the weights of {} were overwritten during the run, so nothing is exported. Step {} is saved: "
+                    "put those weights back, and run the same command again",
+                    session_.model.location, now_.step));
   }
 
   double rate(int64_t step) const { return learning_rate(config_.optimizer, step - 1, course_.steps); }
@@ -124,22 +162,44 @@ class Loop {
       return narrator_.private_step(now_.step, rate(now_.step), ledger_->epsilon);
     }
     narrator_.step(now_.step, rate(now_.step), result);
-    if (result.state.skipped != 0) note_skipped(result);
+    result.state.skipped != 0 ? note_skipped(result) : watch(result.loss());
+  }
+
+  double limit() const { return now_.notes.contains(loss_limit_note) ? std::stod(now_.notes.at(loss_limit_note)) : 0; }
+
+  /// For a loss of the starting weights. The leader's stands, so that all ranks give up together.
+  void raise_limit(double start) {
+    const double limit = std::max(this->limit(), loss_limit(start, session_.recipe.architecture.vocabulary));
+    now_.notes[loss_limit_note] = session_.ranks.broadcast(std::format("{}", limit));
+  }
+
+  /// Whether the last finished step was the first to change the weights.
+  bool is_first_update() const { return now_.step - now_.skipped_steps == 1; }
+
+  void watch(double loss) {
+    if (is_first_update()) raise_limit(loss);
+    high_steps_ = loss > limit() ? high_steps_ + 1 : 0;
+    if (high_steps_ < most_high_steps) return;
+    give_up(
+        std::format("the run has diverged: step {} has loss {:.4g}, and the last {} steps were all above {:.3g}; {}",
+                    now_.step, loss, high_steps_, limit(), lower_rate_advice(config_)));
   }
 
   /// The device has already kept a step that is not finite from the weights. In fp16 that is how the loss scale is
   /// found.
   void note_skipped(const StepResult& result) {
     ++now_.skipped_steps;
+    const bool is_untrained = now_.skipped_steps == now_.step;
     if (session_.recipe.type == DType::fp16) {
       if (result.state.loss_scale > 1) return;
-      give_up(
-          std::format("step {} overflowed fp16 with the loss scale down to 1, after {} skipped steps; use "
-                      "train.precision: bf16, or a lower optimizer.lr",
-                      now_.step, now_.skipped_steps));
+      give_up(std::format("step {} overflowed fp16 with the loss scale down to 1, after {} skipped steps; {}",
+                          now_.step, now_.skipped_steps,
+                          is_untrained ? wider_type_advice(session_) : lower_rate_advice(config_)));
     }
-    give_up(std::format("step {} has loss {} and gradient norm {}; lower optimizer.lr, or add optimizer.warmup",
-                        now_.step, result.loss(), double{result.state.gradient_norm}));
+    give_up(std::format("step {} has loss {} and gradient norm {}; {}", now_.step, result.loss(),
+                        double{result.state.gradient_norm},
+                        is_untrained ? "nothing has been trained yet, so the fault lies in the starting weights"
+                                     : lower_rate_advice(config_)));
   }
 
   /// Every rank comes here at the same step, so a checkpoint that is on its way can still be finished.
@@ -156,18 +216,32 @@ class Loop {
   }
 
   Verdict evaluate() {
-    const std::optional<double> loss = validation_loss();
-    if (!loss || !std::isfinite(*loss)) return {loss};
-    now_.validation_loss = loss;
-    return {loss, session_.ranks.leads() && *loss < std::exchange(best_loss_, std::min(best_loss_, *loss))};
+    Verdict verdict = judge(validation_loss());
+    if (!verdict.loss || !verdict.is_finite) return verdict;
+    const double loss = *(now_.validation_loss = verdict.loss);
+    verdict.is_best = session_.ranks.leads() && loss < std::exchange(best_loss_, std::min(best_loss_, loss));
+    return verdict;
   }
 
-  void tell(const Verdict& verdict) {
-    const std::optional<double>& loss = verdict.loss;
-    narrator_.evaluation(now_.step, loss);
-    if (!loss || std::isfinite(*loss)) return;
-    give_up(
-        std::format("step {} has validation loss {}; lower optimizer.lr, or add optimizer.warmup", now_.step, *loss));
+  /// The last update is behind no step's loss, so without validation data a few sequences judge it.
+  Verdict judge(std::optional<double> validation) {
+    const bool is_last = now_.step == course_.last_step;
+    if (!validation && !is_last) return {};
+    const double loss = validation ? *validation : sample_loss(session_, batches_);
+    Verdict verdict{.loss = validation, .is_finite = std::isfinite(loss)};
+    // One step of SGD at a huge rate is how a gradient is read off the weights.
+    const bool is_measurement = !validation && now_.step == 1 && config_.optimizer.name == OptimizerKind::sgd;
+    if (is_last && now_.skipped_steps == now_.step) {
+      verdict.fault =
+          "every step overflowed fp16, so nothing was trained; take more steps, or, " + wider_type_advice(session_);
+    } else if (!verdict.is_finite || (loss > limit() && !is_measurement)) {
+      verdict.fault = std::format(
+          "the run has diverged: {} {} has {} {:.5g}{}; {}", validation ? "step" : "the model after step", now_.step,
+          validation ? "validation loss" : "loss", loss,
+          verdict.is_finite ? std::format(", above the limit of {:.3g}", limit()) : "", lower_rate_advice(config_));
+      high_steps_ = most_high_steps;
+    }
+    return verdict;
   }
 
   /// A private run tells nothing until the steps behind it are saved and paid for.
@@ -176,11 +250,10 @@ class Loop {
     if (ledger_) {
       save_if_due(step, Occasion::release);
       pay();
-      tell(verdict);
-    } else {
-      tell(verdict);
-      save_if_due(step, verdict.is_best ? Occasion::best_loss : Occasion::plain);
     }
+    narrator_.evaluation(now_.step, verdict.loss);
+    if (!ledger_ && verdict.is_finite) save_if_due(step, verdict.is_best ? Occasion::best_loss : Occasion::plain);
+    if (!verdict.fault.empty()) give_up(verdict.fault);
   }
 
   bool wants_checkpoint(int64_t step, Occasion occasion) const {
@@ -210,7 +283,10 @@ class Loop {
     // The checkpoint before may still be reading the notes.
     saver_.finish();
     note_ledger();
-    saver_.start(now_);
+    CheckpointInfo info = now_;
+    if (high_steps_ > 0) info.notes[diverged_note] = "yes";
+    saver_.start(std::move(info));
+    saved_step_ = now_.step;
     last_save_ = Clock::now();
   }
 
@@ -244,6 +320,8 @@ class Loop {
   std::optional<RunningEpsilon> epsilon_;  ///< on its leader
   CheckpointInfo now_;                     ///< after the last finished step
   double best_loss_ = INFINITY;
+  int64_t high_steps_ = 0;  ///< how many in a row have had a loss above the limit
+  int64_t saved_step_ = course_.steps_done();
   bool stops_ = false;
   Clock::time_point began_, last_save_;
   Narrator narrator_;

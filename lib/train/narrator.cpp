@@ -7,6 +7,7 @@
 
 #include "base/log.h"
 #include "base/terminal.h"
+#include "checkpoint/history.h"
 #include "config/describe.h"
 #include "report/journal.h"
 #include "report/page.h"
@@ -49,6 +50,21 @@ RunFacts facts_of(const Session& session, int64_t steps) {
 /// Between double quotes and on one line, as Python would read it.
 std::string in_quotes(const std::string& text) {
   return terminal::printable((std::ostringstream() << std::quoted(text)).str());
+}
+
+/// Our commands would take some paths for a flag, or for the home folder.
+std::string as_argument(const fs::path& path) { return path.string().find_first_of("-~") == 0 ? "." / path : path; }
+
+/// The step with the lowest validation loss, and that loss. The metrics lack it if only checkpoints were copied.
+std::pair<int64_t, double> best_evaluation(const RunFolder& folder) {
+  std::pair<int64_t, double> best{0, INFINITY};
+  const auto history = read_history(folder.checkpoints());
+  if (const ListedCheckpoint* saved = best_of(history)) best = {saved->info.step, *saved->info.validation_loss};
+  const size_t column = std::ranges::find(measures, "eval_loss", &Measure::key) - measures.begin();
+  read_metrics(folder.metrics(), [&](const MetricsRow& row) {
+    if (row.values.at(column).value_or(INFINITY) < best.second) best = {row.step, *row.values.at(column)};
+  });
+  return best;
 }
 
 void log_parameters(Session& session) {
@@ -178,8 +194,7 @@ void announce_start(Session& session, int64_t steps) {
 void announce_result(const Session& session, const fs::path& result) {
   const RunConfig& config = session.config;
   if (!config.privacy) log_memory(session);
-  // Our commands would take these for a flag, or for the home folder.
-  const std::string path = (result.string().find_first_of("-~") == 0 ? "." / result : result).string();
+  const std::string path = as_argument(result);
   const std::string word = terminal::shell_word(path);
   log::info("The {} is in {}.", result_name(config), result.string());
   if (const fs::path page = result.parent_path() / page_name; fs::exists(page) && !is_foreign_page(page))
@@ -195,6 +210,32 @@ void announce_result(const Session& session, const fs::path& result) {
               terminal::shell_word(fs::path(path).replace_filename("merged").string()));
   log::info("  In Python:  {}ModelForCausalLM.from_pretrained({})", config.lora ? "peft.AutoPeft" : "transformers.Auto",
             in_quotes(path));
+}
+
+void announce_best(const Session& session, const RunFolder& folder, const CheckpointInfo& reached) {
+  folder.on_leader([&] {
+    if (!reached.validation_loss) return;
+    // A difference that the four digits do not show is not worth a word.
+    const double last = *reached.validation_loss;
+    const auto is_better = [&](double loss) { return loss < last - 1e-4; };
+    const auto [step, best] = best_evaluation(folder);
+    if (is_better(best)) {
+      log::warning("The best validation loss was {:.4f}, at step {}; the result has {:.4f}.", best, step, last);
+      const fs::path checkpoint = checkpoint_path(folder.checkpoints(), step);
+      if (fs::exists(checkpoint)) {
+        log::info("  Export it:  trainer export --from {} --to {}", terminal::shell_word(as_argument(checkpoint)),
+                  terminal::shell_word(as_argument(folder.path() / std::format("best-step-{}", step))));
+      } else {
+        log::info("  That step has no checkpoint. A run keeps its best unless checkpoint.every is never.");
+      }
+    }
+    if (!reached.notes.contains(start_loss_note)) return;
+    if (const double start = std::stod(reached.notes.at(start_loss_note)); is_better(start)) {
+      const std::string& base = session.config.model.path;
+      log::warning("{} was better before training: its validation loss was {:.4f}, and the result has {:.4f}.",
+                   base.empty() ? "The model" : base, start, last);
+    }
+  });
 }
 
 }  // namespace trainer

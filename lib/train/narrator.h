@@ -49,4 +49,10 @@ void announce_start(Session& session, int64_t steps);
 /// Collective.
 void announce_result(const Session& session, const fs::path& result);
 
+/// The note of a CheckpointInfo with the validation loss before the first step.
+constexpr const char* start_loss_note = "start_loss";
+
+/// Says so if the starting weights or an earlier step had a lower validation loss than the result. Collective.
+void announce_best(const Session& session, const RunFolder& folder, const CheckpointInfo& reached);
+
 }  // namespace trainer

@@ -1,6 +1,5 @@
 #include "train/prompting.h"
 
-#include "model/json_config.h"
 #include "text/unicode.h"
 
 namespace trainer {
@@ -11,20 +10,6 @@ std::vector<int32_t> prompt_tokens(const Tokenizer& tokenizer, const std::string
   const auto opening = ids.empty() && !tokenizer.bos() ? tokenizer.eos() : tokenizer.bos();
   if (opening && (ids.empty() || ids.front() != *opening)) ids.insert(ids.begin(), *opening);
   return ids;
-}
-
-std::set<int64_t> end_tokens(const ModelInputs& model) {
-  std::set<int64_t> stops(model.description.eos_tokens.begin(), model.description.eos_tokens.end());
-  if (const auto eos = model.tokenizer->eos()) stops.insert(*eos);
-  if (!model.generation_config) return stops;
-  const std::string text = read_config_text(*model.generation_config);
-  try {
-    const auto listed = JsonConfig(text, model.generation_config->string()).integers("eos_token_id");
-    if (listed) stops.insert(listed->begin(), listed->end());
-  } catch (const SettingError& error) {
-    throw locate(error, *model.generation_config, text);
-  }
-  return stops;
 }
 
 std::string take_characters(std::string& bytes) {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <set>
-
 #include "train/inputs.h"
 
 /// From text to a model's input, and from its output to text.
@@ -9,9 +7,6 @@ namespace trainer {
 
 /// The ids of `prompt` as a document's beginning. Empty if it has none, and the tokenizer has no token to begin with.
 std::vector<int32_t> prompt_tokens(const Tokenizer& tokenizer, const std::string& prompt);
-
-/// Every EOS that the model's tokenizer, config.json or generation_config.json names.
-std::set<int64_t> end_tokens(const ModelInputs& model);
 
 /// Takes the whole characters off the front of `bytes`, and leaves what may yet become one. Bytes that form none
 /// become U+FFFD.

@@ -3,27 +3,52 @@
 #include <algorithm>
 #include <set>
 
+#include "base/folders.h"
 #include "checkpoint/exporting.h"
 #include "checkpoint/loading.h"
+#include "checkpoint/nf4_source.h"
 #include "config/describe.h"
 #include "config/load.h"
+#include "model/json_config.h"
 #include "report/model_card.h"
+#include "train/identifying.h"
 
 namespace trainer {
 namespace {
 
-/// `fill` writes into another folder, which then takes the name, or is removed.
-void write_folder(const fs::path& folder, const std::function<void(const fs::path&)>& fill) {
-  const fs::path temporary = temporary_beside(folder);
-  try {
-    fs::create_directories(temporary);
-    fill(temporary);
-    publish(temporary, folder);
-  } catch (const std::exception&) {
-    std::error_code ignored;
-    fs::remove_all(temporary, ignored);
-    throw;
-  }
+/// Whether the base is stored as it was in training.
+bool is_as_trained(const ExportedModel& exported) {
+  return !exported.config.lora || exported.config.lora->base == exported.identity.storage;
+}
+
+/// Called once the tensors are written, since they are read as they are needed.
+void refuse_overwritten(const ExportedModel& exported) {
+  const bool reads_files = exported.origin == nullptr || !std::ranges::all_of(exported.parameters, &ParamSpec::tuned);
+  if (!reads_files || !was_overwritten(exported.model, exported.identity)) return;
+  throw Error(
+      "the weights of {} were overwritten during the export, so nothing is exported; put them back, and run "
+      "the same command again",
+      exported.model.config.path);
+}
+
+/// The end tokens for one of the base's configs, if they are not those that it names.
+std::optional<std::vector<int64_t>> new_end_tokens(const ModelInputs& model, const std::string& config) {
+  const std::vector<int64_t> named = JsonConfig(config).integers("eos_token_id").value_or(std::vector<int64_t>{});
+  const std::vector<int64_t> ends = revised_end_tokens(model, named);
+  return ends.empty() || ends == named ? std::nullopt : std::optional(ends);
+}
+
+std::string with_end_tokens(const ModelInputs& model, const std::string& config) {
+  const auto ends = new_end_tokens(model, config);
+  if (!ends) return config;
+  JsonConfig revised(config);
+  revised.set("eos_token_id", ends->size() == 1 ? JsonConfig::Value(ends->front()) : *ends);
+  return revised.dump();
+}
+
+/// What PEFT would stop at are the base's end tokens.
+std::optional<std::vector<int64_t>> adapter_end_tokens(const ModelInputs& model) {
+  return new_end_tokens(model, model.generation_config.value_or(model.description.config_json));
 }
 
 AdapterContents contents_of(const ExportedModel& exported) {
@@ -55,6 +80,8 @@ std::string card_for(const ExportedModel& exported, bool is_adapter) {
   ModelCard card{is_adapter, model.tokenizer.has_value(), model.description.architecture.family};
   for (const ParamSpec& spec : exported.parameters) card.parameters += spec.adapter ? 0 : spec.size();
   card.training = earlier.value_or("");
+  card.has_nf4_base = is_adapter && exported.identity.storage == BaseStorage::nf4;
+  if (is_adapter) card.end_tokens = adapter_end_tokens(model).value_or(std::vector<int64_t>{});
   bool is_pretrained = !model.is_random();
   if (const CheckpointInfo* origin = exported.origin) {
     const RunConfig run = parse_config(origin->config, "the config that the run recorded");
@@ -64,6 +91,7 @@ std::string card_for(const ExportedModel& exported, bool is_adapter) {
     if (!run.privacy) card.data_sets = hub_data_sets(run.data.train);
     is_pretrained = model.repository && run.model.init == Init::pretrained;
   }
+  if (!is_as_trained(exported)) card.training = without_validation_loss(card.training);
   if (is_pretrained) card.revision = model.repository->commit();
   if (!card.revision.empty()) card.base_model = model.repository->name();
   return model_card(card);
@@ -73,7 +101,7 @@ std::string card_for(const ExportedModel& exported, bool is_adapter) {
 
 void write_model(const fs::path& folder, const ExportedModel& exported, DType type) {
   constexpr int64_t file_bytes = 5'000'000'000;
-  const auto& [model, config, parameters, weights, origin, earlier_card] = exported;
+  const auto& [model, identity, config, parameters, weights, origin, earlier_card] = exported;
   ModelDescription description = model.description;
   Architecture& architecture = description.architecture;
   // An adapter on a tied head must not reach the embedding.
@@ -82,12 +110,16 @@ void write_model(const fs::path& folder, const ExportedModel& exported, DType ty
   }
   const std::vector<ParamSpec> plain =
       config.lora ? build_decoder(architecture, {}).parameters : std::vector(parameters.begin(), parameters.end());
-  const ParamSource source = config.lora ? merged_source(*config.lora, architecture, parameters, weights) : weights;
-  write_folder(folder, [&](const fs::path& to) {
+  const ParamSource as_stored = nf4_source(weights);
+  const ParamSource source = config.lora ? merged_source(*config.lora, architecture, parameters, as_stored) : weights;
+  write_folder(folder, {"config.json"}, [&](const fs::path& to) {
     write_tensors(to, shard_safetensors(declare_tensors(plain, type), file_bytes), plain, type, source);
-    write_atomically(to / "config.json", exported_config(description, type, config.model.dropout));
+    refuse_overwritten(exported);
+    write_atomically(to / "config.json",
+                     with_end_tokens(model, exported_config(description, type, config.model.dropout)));
     write_atomically(to / "README.md", card_for(exported, false));
-    if (model.generation_config) write_atomically(to / "generation_config.json", read_text(*model.generation_config));
+    if (model.generation_config)
+      write_atomically(to / "generation_config.json", with_end_tokens(model, *model.generation_config));
     if (model.tokenizer) model.tokenizer->save(to);
   });
 }
@@ -97,25 +129,35 @@ void write_adapter(const fs::path& folder, const ExportedModel& exported, DType 
   AdapterContents contents = contents_of(exported);
   AdapterConfig& adapter = contents.config;
   if (!model.is_random()) adapter.revision = model.repository->commit();
-  adapter.base_model = model.is_random() ? fs::weakly_canonical(fs::absolute(folder) / own_base_folder).string()
-                       : adapter.revision.empty() ? fs::canonical(model.repository->folder()).string()
-                                                  : model.repository->name();
-  SafetensorsShards files = shard_safetensors(declare_tensors(contents.parameters, type), INT64_MAX);
+  adapter.base_model =
+      model.is_random() ? fs::weakly_canonical(fs::absolute(folder) / own_base_folder).string() : model.location;
+  // PEFT refuses or warns of keys that it does not know in its config, and ignores these.
+  ModelIdentity base = exported.identity;
+  base.adapter.clear();
+  if (model.is_random()) base.architecture = fingerprint_of(model.description.architecture);
+  SafetensorsShards files =
+      shard_safetensors(declare_tensors(contents.parameters, type), INT64_MAX, {{ModelIdentity::key, base.to_json()}});
   files.shards.front().file_name = "adapter_model.safetensors";
-  write_folder(folder, [&](const fs::path& to) {
+  write_folder(folder, {"adapter_config.json"}, [&](const fs::path& to) {
     write_tensors(to, files, contents.parameters, type, contents.source);
+    refuse_overwritten(exported);
+    if (const auto ends = adapter_end_tokens(model)) {
+      JsonConfig generation(model.generation_config.value_or("{}"));
+      generation.set("eos_token_id", *ends);
+      write_atomically(to / "generation_config.json", generation.dump());
+    }
     write_atomically(to / "adapter_config.json", exported_adapter_config(adapter, model.stored));
     write_atomically(to / "README.md", card_for(exported, true));
     if (model.tokenizer) model.tokenizer->save(to);
     if (!model.is_random()) return;
     const RunConfig unadapted{.model = exported.config.model};
-    const Decoder base = build_decoder(model.description.architecture, {});
-    write_model(to / own_base_folder, {model, unadapted, base.parameters, random_source(exported.config.train.seed)},
-                DType::fp32);
+    const Decoder plain = build_decoder(model.description.architecture, {});
+    write_model(to / own_base_folder,
+                {model, base, unadapted, plain.parameters, random_source(exported.config.train.seed)}, DType::fp32);
   });
 }
 
-void export_result(Session& session, const fs::path& folder, const ParamSource& initial,
+void export_result(Session& session, const fs::path& folder, const ParamSource& initial, const ModelIdentity& identity,
                    const CheckpointInfo& reached) {
   Engine& engine = *session.engine;
   engine.drain();
@@ -126,7 +168,7 @@ void export_result(Session& session, const fs::path& folder, const ParamSource& 
     if (spec.trained) return trained(spec, elements, out);
     if (session.ranks.leads()) initial(spec, elements, out);
   };
-  const ExportedModel exported{session.model, session.config, session.parameters(), weights, &reached};
+  const ExportedModel exported{session.model, identity, session.config, session.parameters(), weights, &reached};
   if (!session.config.lora) {
     if (session.ranks.leads()) return write_model(folder, exported, session.recipe.type);
     return feed_tensors(session.parameters(), weights);

@@ -4,7 +4,7 @@
 #include "data/token_cache.h"
 #include "train/batches.h"
 #include "train/budget.h"
-#include "train/results.h"
+#include "train/identifying.h"
 
 namespace trainer {
 namespace {
@@ -14,21 +14,46 @@ void refuse_if_any(const std::vector<std::string>& differences, const RunFolder&
   std::string lines;
   for (const std::string& line : differences) lines += std::format("  {}\n", line);
   throw SettingError("output",
-                     "is {}, which holds another experiment:\n{}Choose another output, or add --restart, which keeps "
-                     "the old folder as {}.old-N",
+                     "is {}, which holds another experiment:\n{}Choose another output, or add --restart, which moves "
+                     "the old run to {}.old-N",
                      folder.path().string(), lines, fs::canonical(folder.path()).filename().string());
 }
 
-void refuse_to_move_inputs(const RunConfig& config, const RunFolder& folder) {
+void refuse_to_move_inputs(const Session& session, const RunFolder& folder) {
+  const RunConfig& config = session.config;
   std::vector<std::string> needed{fs::current_path(), config.model.path, config.model.tokenizer.value_or("")};
+  if (session.model.repository) needed.push_back(session.model.repository->folder());
   for (const auto& paths : {config.data.train, config.data.validation}) {
     needed.insert(needed.end(), paths.begin(), paths.end());
   }
-  for (const std::string& path : needed) {
-    if (path.empty() || !lies_in(expand_home(path), folder.path())) continue;
-    throw SettingError("output", "is {}, which --restart would move, but the run needs {} in it; choose another output",
-                       folder.path().string(), path);
+  for (const fs::path& moved : own_files(folder.path())) {
+    for (const std::string& path : needed) {
+      if (path.empty() || !lies_in(expand_home(path), moved)) continue;
+      throw SettingError("output", "is {}, whose {} --restart would move, but the run needs {}; choose another output",
+                         folder.path().string(), moved.filename().string(), path);
+    }
   }
+}
+
+/// The weights are read unless the hub's commit vouches for them and nothing will need them again.
+ModelIdentity identity_of(const Session& session) {
+  const bool has_frozen = !std::ranges::all_of(session.parameters(), &ParamSpec::trained);
+  ModelIdentity identity =
+      identify(session.model, session.ranks, has_frozen ? Reading::always : Reading::unless_pinned);
+  if (session.config.lora) identity.storage = session.config.lora->base;
+  return identity;
+}
+
+void remark_on_earlier_stage(const Session& session, const RunFolder& folder) {
+  folder.on_leader([&] {
+    const std::string& path = session.config.model.path;
+    const std::optional<RunRecord> stage = path.empty() ? std::nullopt : record_of_result(expand_home(path));
+    if (!stage || !validates_on_trained_data(session, *stage)) return;
+    log::warning(
+        "{} may have been trained on the part of data.train that this run holds out, which would flatter the "
+        "validation loss. Give both runs the same data settings and seed, or name files in data.validation.",
+        path);
+  });
 }
 
 void prepare_as_recorded(Session& session, const RunRecord& record, const RunFolder& folder) {
@@ -69,7 +94,7 @@ void find_checkpoint(Course& course, const Session& session, const RunFolder& fo
   }
   if (!course.checkpoint) return log::warning("No checkpoint is whole, so the run starts over.");
   const CheckpointInfo& info = course.checkpoint->info();
-  refuse_if_any(record_differences({info.config, info.notes}, course.record), folder);
+  refuse_if_any(record_differences({info.config, info.notes}, course.record, session), folder);
   if (info.step > course.steps) {
     throw SettingError(session.config.train.steps ? "train.steps" : "train.epochs",
                        "ends the run at step {}, but {} has reached step {}; raise it, or add --restart", course.steps,
@@ -150,17 +175,19 @@ Course set_course(Session& session, RunFolder& folder, Rerun rerun) {
   }
   const int64_t steps = count_steps(session);
   if (session.config.privacy) settle_noise(session, steps);
-  Course course{record_of(session, requested, steps), steps, steps};
+  const ModelIdentity identity = identity_of(session);
+  Course course{record_of(session, requested, identity, steps), identity, steps, steps};
+  remark_on_earlier_stage(session, folder);
 
   earlier = folder.claim();
   std::optional<Ledger> found = find_ledger(session, folder);
   if (rerun == Rerun::restart && (earlier || (found && found->steps > 0))) {
-    session.ranks.together([&] { refuse_to_move_inputs(session.config, folder); });
+    folder.on_leader([&] { refuse_to_move_inputs(session, folder); });
     folder.move_aside();
     earlier.reset();
     if (found) found = carried_over(*found);
   }
-  if (earlier) refuse_if_any(record_differences(earlier->record, course.record), folder);
+  if (earlier) refuse_if_any(record_differences(earlier->record, course.record, session), folder);
   if (earlier && session.config.privacy) refuse_other_records(session, folder);
   course.ledger = open_ledger(session, folder, found);
   if (earlier) take_up(course, session, folder, *earlier);

@@ -11,6 +11,7 @@ enum class Rerun { resume, restart };
 
 struct Course {
   RunRecord record;
+  ModelIdentity identity;                ///< of the model that the run starts from
   int64_t steps = 0;                     ///< of the whole run, as configured; the learning rate follows them
   int64_t last_step = 0;                 ///< `steps`, unless the privacy budget runs out before
   std::optional<int64_t> finished_at;    ///< if the folder holds the result of that many steps already, or more

@@ -2,72 +2,16 @@
 
 #include <unistd.h>
 
-#include <nlohmann/json.hpp>
-
+#include "base/draft.h"
+#include "base/folders.h"
 #include "base/log.h"
 #include "checkpoint/history.h"
-#include "report/journal.h"
-#include "train/results.h"
 
 namespace trainer {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
-constexpr const char* record_name = "run.json";
-constexpr const char* config_name = "config.yaml";
-constexpr const char* metrics_name = "metrics.jsonl";
-constexpr const char* ledger_name = "privacy.json";
-constexpr const char* checkpoints_name = "checkpoints";
-constexpr std::array result_names{"model", "adapter"};
-
-std::string to_text(const EarlierRun& run) {
-  const Json json{{"written_by", "trainer"},
-                  {"result_step", run.result_step ? Json(*run.result_step) : Json()},
-                  {"run", run.record.notes},
-                  {"config", run.record.config}};
-  return json.dump(1) + '\n';
-}
-
-std::optional<EarlierRun> from_text(const std::string& text) try {
-  const Json json = Json::parse(text);
-  if (json.at("written_by") != "trainer") return {};
-  EarlierRun run{{json.at("config"), json.at("run")}};
-  if (const Json& step = json.at("result_step"); !step.is_null()) run.result_step = step.get<int64_t>();
-  return run;
-} catch (const Json::exception&) {
-  return {};
-}
-
-std::optional<EarlierRun> read_record(const fs::path& run) {
-  if (!fs::is_regular_file(run / record_name)) return {};
-  return from_text(read_text(run / record_name));
-}
-
-/// The result that run.json vouches for, if it is there.
-std::optional<fs::path> own_result(const fs::path& run, const std::optional<EarlierRun>& recorded) {
-  if (!recorded || !recorded->result_step) return {};
-  const fs::path result = run / result_name(recorded->record.parsed_config());
-  return fs::exists(result) ? std::optional(result) : std::nullopt;
-}
-
 void refuse_foreign_files(const fs::path& run) {
-  const std::optional<EarlierRun> recorded = read_record(run);
-  std::vector<std::string> foreign;
-  const auto check = [&](const char* name) {
-    if (fs::exists(fs::symlink_status(run / name))) foreign.emplace_back(name);
-  };
-  if (!recorded) check(record_name);
-  // Checkpoints that were copied here are enough to resume from.
-  if (!recorded && read_history(run / checkpoints_name).empty()) {
-    for (const char* name : {config_name, metrics_name, page_name}) check(name);
-    for (const char* name : {checkpoints_name, report_folder_name, events_folder_name}) {
-      if (!fs::is_directory(run / name) || !fs::is_empty(run / name)) check(name);
-    }
-  }
-  for (const char* name : result_names) {
-    if (own_result(run, recorded) != run / name) check(name);
-  }
+  const std::vector<std::string> foreign = foreign_files(run);
   if (foreign.empty()) return;
   throw SettingError("output",
                      "is {}, which holds {} that the trainer did not write; move {}, or choose another folder",
@@ -76,7 +20,7 @@ void refuse_foreign_files(const fs::path& run) {
 
 std::optional<EarlierRun> earlier_run(const fs::path& run) {
   std::optional<EarlierRun> recorded = read_record(run);
-  if (own_result(run, recorded)) return recorded;
+  if (const auto result = own_result(run, recorded); result && is_whole_result(*result)) return recorded;
   if (const auto history = read_history(run / checkpoints_name); !history.empty()) {
     return EarlierRun{{history.front().info.config, history.front().info.notes}};
   }
@@ -84,28 +28,40 @@ std::optional<EarlierRun> earlier_run(const fs::path& run) {
   return EarlierRun{recorded->record};
 }
 
-/// Removes what `temporary_beside` named after any of `names`.
-void remove_partials(const fs::path& folder, std::initializer_list<std::string_view> names) {
-  if (!fs::is_directory(folder)) return;
-  for (const fs::path& path : std::vector<fs::path>(fs::directory_iterator(folder), {})) {
-    const std::string name = path.filename();
-    const auto is_for = [&](std::string_view start) { return name.starts_with(std::format(".{}", start)); };
-    std::error_code ignored;
-    if (name.ends_with(".partial") && std::ranges::any_of(names, is_for)) fs::remove_all(path, ignored);
-  }
-}
+/// `name`, or NAME-2 and so on if that is taken.
+fs::path free_name(const std::string& name) { return is_taken(name) ? numbered(name, 2) : fs::path(name); }
 
-/// The first of STEM-N that is free, from N = `first`.
-fs::path numbered(const std::string& stem, int first) {
-  while (fs::exists(fs::symlink_status(std::format("{}-{}", stem, first)))) ++first;
-  return std::format("{}-{}", stem, first);
-}
-
-/// Renames to `name`, or to NAME-2 and so on if that is taken.
 fs::path keep_as(const fs::path& path, const std::string& name) {
-  fs::path kept = fs::exists(name) ? numbered(name, 2) : fs::path(name);
+  fs::path kept = free_name(name);
   publish(path, kept);
   return kept;
+}
+
+/// Clears the way for a new export into a result's folder.
+void set_remains_aside(const fs::path& result) {
+  log::warning("{} is no longer whole, and will be written again.", result.string());
+  const std::vector<fs::path> remains = exported_files(result);
+  if (remains.empty()) return;
+  const bool can_leave = can_move(remains.front(), result.parent_path());
+  const fs::path aside = free_name(can_leave ? result.string() + ".damaged" : (result / "damaged").string());
+  make_folder_like(aside, result);
+  for (const fs::path& file : remains) publish(file, aside / file.filename());
+  log::info("What was left of it is in {}.", aside.string());
+}
+
+/// Moves an entry of `run`, or of one of its folders, to the same place in `old`.
+void move_into(const fs::path& file, const fs::path& run, const fs::path& old) {
+  const fs::path from = file.parent_path();
+  fs::path to = from == run ? old : old / from.filename();
+  if (!is_taken(to) && can_move(file, old)) {
+    make_folder_like(to, from);
+  } else if (!is_taken(to)) {
+    // The folder is a link to another disk, or a mount point, and its old files stay there.
+    const fs::path within = fs::absolute(numbered((from / "old").string(), 1));
+    make_folder_like(within, from);
+    fs::create_directory_symlink(within, to);
+  }
+  publish(file, to / file.filename());
 }
 
 /// What is wrong with this rank's share of the checkpoint, if anything.
@@ -119,8 +75,8 @@ std::string damage_in(const fs::path& path, const Ranks& ranks, std::optional<Ch
 }  // namespace
 
 std::optional<fs::path> newest_weights(const fs::path& run) {
-  for (const char* name : result_names) {
-    if (fs::is_directory(run / name)) return run / name;
+  for (const char* name : {"model", "adapter"}) {
+    if (is_whole_result(run / name)) return run / name;
   }
   const std::optional<Checkpoint> checkpoint = newest_whole_checkpoint(run / checkpoints_name);
   return checkpoint ? std::optional(checkpoint->folder()) : std::nullopt;
@@ -164,28 +120,34 @@ void RunFolder::lock() {
   if (!read_record(path_)) refuse_foreign_files(path_);
   lock_.emplace(path_);
   refuse_foreign_files(path_);
-  remove_partials(path_, {"model.", "adapter.", record_name, config_name, page_name, ledger_name});
-  remove_partials(path_ / report_folder_name, {facts_name});
-  remove_partials(checkpoints(), {"step-"});
+  remove_drafts(path_);
 }
 
 std::optional<EarlierRun> RunFolder::claim() {
-  return from_text(ask_leader([&] {
+  return EarlierRun::from_json(ask_leader([&] {
     if (!lock_) lock();
     const std::optional<EarlierRun> earlier = earlier_run(path_);
-    return earlier ? to_text(*earlier) : "";
+    return earlier ? earlier->to_json() : "";
   }));
 }
 
 void RunFolder::move_aside() {
   on_leader([&] {
-    // If the output is a link to a larger disk, both the old run and the new one stay on that disk.
-    const fs::path real = fs::canonical(path_);
-    const fs::path old = numbered(real.string() + ".old", 1);
-    publish(real, old);
-    lock_.reset();
-    fs::create_directory(real);
-    lock();
+    // If the output is a link to a larger disk, the old run stays on that disk.
+    const fs::path run = fs::canonical(path_);
+    const bool can_leave = run.has_filename() && can_move(run / record_name, run.parent_path());
+    const fs::path old = numbered(can_leave ? run.string() + ".old" : (run / "old").string(), 1);
+    const std::vector<fs::path> files = own_files(run);
+    std::optional<EarlierRun> recorded = read_record(run);
+    if (!recorded) recorded = earlier_run(run);
+    make_folder_like(old, run);
+    if (recorded) write_atomically(old / record_name, recorded->to_json());
+    copy_access(run / record_name, old / record_name);
+    Draft::without_interruption([&] {
+      for (const fs::path& file : files) move_into(file, run, old);
+    });
+    // A record stays, so that the folder is known as a run's until the new one begins.
+    if (recorded) write_atomically(run / record_name, EarlierRun{recorded->record}.to_json());
     log::info("The earlier run is now in {}.", old.string());
   });
 }
@@ -212,25 +174,44 @@ std::optional<Checkpoint> RunFolder::resume_point() const {
 void RunFolder::begin(const RunRecord& record) const {
   on_leader([&] {
     const std::optional<EarlierRun> recorded = read_record(path_);
-    if (const std::optional<fs::path> result = own_result(path_, recorded)) {
+    EarlierRun now{record};
+    if (const std::optional<fs::path> result = own_result(path_, recorded); result && is_whole_result(*result)) {
       const fs::path kept = keep_as(*result, std::format("{}-step-{}", result->string(), *recorded->result_step));
       log::info("The earlier result is kept as {}.", kept.string());
+    } else if (result) {
+      set_remains_aside(*result);
+      now.result_step = recorded->result_step;  // which marks the folder as the run's
+      if (result->filename() != result_name(record.parsed_config())) ::rmdir(result->c_str());
     }
-    // The record comes first, since it is what marks the other files as the trainer's.
-    write_atomically(path_ / record_name, to_text({record}));
-    write_atomically(path_ / config_name, record.config);
+    // The record is what marks the other files as the trainer's, and config.yaml only while the two agree.
+    const fs::path config = path_ / config_name;
+    if (has_foreign_config(path_)) {
+      log::info("{} is yours, and stays as it is. The resolved config is in {}.", config.string(), record_name);
+      return write_atomically(path_ / record_name, now.to_json());
+    }
+    const Draft earlier(config);
+    if (is_taken(config)) publish(config, earlier.path());
+    write_atomically(path_ / record_name, now.to_json());
+    write_atomically(config, record.config);
+    copy_access(earlier.path(), config);
   });
 }
 
 void RunFolder::expect_result(const RunRecord& record, int64_t step) const {
   on_leader([&] {
     check_lock();
-    write_atomically(path_ / record_name, to_text({record, step}));
+    // Whatever has taken the result's name meanwhile must not be marked as the run's.
+    const fs::path result = path_ / result_name(record.parsed_config());
+    if (is_taken(result) && own_result(path_, read_record(path_)) != result) {
+      throw Error("{} has appeared, and the trainer did not write it; move it, and run the same command again",
+                  result.string());
+    }
+    write_atomically(path_ / record_name, EarlierRun{record, step}.to_json());
   });
 }
 
-void RunFolder::keep_last_checkpoint() const {
-  on_leader([&] { prune_checkpoints(checkpoints(), 1); });
+void RunFolder::keep_checkpoints(int64_t count) const {
+  on_leader([&] { prune_checkpoints(checkpoints(), count); });
 }
 
 void RunFolder::check_lock() const {

@@ -2,19 +2,13 @@
 
 #include "base/folder_lock.h"
 #include "checkpoint/checkpoint.h"
-#include "train/run_record.h"
+#include "train/run_files.h"
 
 namespace trainer {
 
-/// The weights that a run's folder has to offer: its model/ or adapter/, else its newest whole checkpoint, else none.
-/// It changes nothing. `Checkpoint::is_one` tells the two apart.
+/// The weights that a run's folder has to offer: its model/ or adapter/ if whole, else its newest whole checkpoint,
+/// else none. It changes nothing. `Checkpoint::is_one` tells the two apart.
 std::optional<fs::path> newest_weights(const fs::path& run);
-
-/// What an earlier run left that is worth keeping: a result, checkpoints or both.
-struct EarlierRun {
-  RunRecord record;
-  std::optional<int64_t> result_step;
-};
 
 /// The output folder of a training job. Only the leader changes it, and calls are collective unless they say otherwise.
 class RunFolder {
@@ -29,19 +23,21 @@ class RunFolder {
 
   bool exists() const;
   /// Makes and locks the folder, unless this job has done so, and clears away what a killed job left half written.
-  /// Files that the trainer did not write, under names that it would, are a SettingError.
+  /// Files that the trainer did not write, under names that it would, are a SettingError. Returns the earlier run, if
+  /// it left checkpoints or a whole result.
   std::optional<EarlierRun> claim();
-  /// Renames the claimed folder to OUTPUT.old-N, and claims a new one.
+  /// Moves what runs wrote in the claimed folder to OUTPUT.old-N, or to OUTPUT/old-N if it cannot leave the folder.
   void move_aside();
 
   /// The newest checkpoint that verifies. Newer ones are named and renamed.
   std::optional<Checkpoint> resume_point() const;
-  /// Records the run that starts now, and keeps an earlier result as model-step-N.
+  /// Records the run that starts now, and keeps an earlier result as model-step-N. A config.yaml that is the user's
+  /// stays as it is.
   void begin(const RunRecord& record) const;
   /// Records that the result which is about to be written is this run's, at `step`.
   void expect_result(const RunRecord& record, int64_t step) const;
-  /// Prunes to what a finished run keeps.
-  void keep_last_checkpoint() const;
+  /// Prunes to the newest `count` and the best.
+  void keep_checkpoints(int64_t count) const;
 
   /// Throws if another job has taken the folder over. Not collective, and any thread may call it.
   void check_lock() const;

@@ -5,6 +5,8 @@
 #include "checkpoint/checked_file.h"
 #include "config/describe.h"
 #include "config/load.h"
+#include "data/sources.h"
+#include "train/identifying.h"
 
 namespace trainer {
 namespace {
@@ -16,10 +18,12 @@ void copy_layout(RunConfig& to, const RunConfig& from) {
   to.memory = from.memory;
   to.cuda.attention = from.cuda.attention;
   to.train.micro_batch_size = from.train.micro_batch_size;
+  if (to.privacy && from.privacy) to.privacy->method = from.privacy->method;
 }
 
 auto layout_settings(const RunConfig& config) {
   RunConfig bare{.device = config.device};
+  if (config.privacy) bare.privacy.emplace();
   copy_layout(bare, config);
   return flatten(bare);
 }
@@ -28,43 +32,50 @@ RunConfig requested_config(const RunRecord& record) {
   return parse_config(record.note("requested_config"), "the config that the run was started with");
 }
 
-/// The sum of the checksums of this rank's share of the weight files' blocks.
-uint64_t sum_weight_blocks(const fs::path& folder, const Ranks& ranks) {
-  const WeightFiles weights = WeightFiles::open_folder(folder);
-  std::set<fs::path> paths;
-  for (const std::string& name : weights.names()) paths.insert(weights.find(name)->file);
-  uint64_t sum = 0;
-  std::string block(Checksums::block_bytes, '\0');
-  for (const fs::path& path : paths) {
-    const File file(path, File::Mode::read);
-    const Range mine = even_part(ceil_div(file.size(), std::ssize(block)), ranks.size(), ranks.rank());
-    for (int64_t i = mine.begin; i < mine.end; ++i) {
-      const size_t bytes = file.read_some(i * std::ssize(block), block.data(), std::ssize(block));
-      sum += std::stoull(checksum({block.data(), bytes}), nullptr, 16) * (2 * i + 1);
-    }
+auto lora_settings(const RunConfig& config) { return flatten({.lora = config.lora}); }
+
+/// The same for a file and its copies. Relative paths are the recorded run's, if there is one.
+std::set<std::string> marks_of_files(std::vector<std::string> entries, const RunRecord& record = {}) {
+  for (std::string& entry : entries) {
+    if (!entry.starts_with("hf://")) entry = record.note("directory") / expand_home(entry);
   }
-  return sum;
+  std::set<std::string> marks;
+  for (const fs::path& path : find_data_files("data.train", entries, Network::cache_only)) {
+    std::string start(size_t{1} << 16, '\0');
+    start.resize(File(path, File::Mode::read).read_some(0, start.data(), std::ssize(start)));
+    marks.insert(checksum(start));
+  }
+  return marks;
 }
 
 }  // namespace
 
 RunConfig RunRecord::parsed_config() const { return parse_config(config, "the config that the run recorded"); }
 
-std::string model_fingerprint(const ModelInputs& model, const Ranks& ranks) {
-  uint64_t mine = 0;
-  ranks.together([&] {
-    const bool is_local = model.repository && model.repository->commit().empty();
-    if (is_local && model.config.init == Init::pretrained) mine = sum_weight_blocks(model.repository->folder(), ranks);
-  });
-  uint64_t sum = 0;
-  for (const std::string& share : ranks.gather(std::to_string(mine))) sum += std::stoull(share);
-  return checksum(model.description.config_json + std::to_string(sum));
+std::optional<ModelIdentity> RunRecord::identity() const {
+  if (!notes.contains(ModelIdentity::key)) return {};
+  return ModelIdentity::from_json(notes.at(ModelIdentity::key), "the run's record");
 }
 
-RunRecord record_of(const Session& session, const RunConfig& requested, int64_t steps) {
+std::string RunRecord::located(const std::string& path) const {
+  const fs::path there = fs::path(note("directory")) / path;
+  std::error_code missing;
+  const bool leads_there = !path.empty() && !fs::exists(path, missing) && fs::exists(there, missing);
+  return leads_there ? there.string() : path;
+}
+
+std::vector<std::string> changed_parts(const RunRecord& record, const ModelInputs& model, const ModelIdentity& now,
+                                       const Ranks& ranks) {
+  if (const std::optional<ModelIdentity> then = record.identity()) return changed_parts(*then, now);
+  if (checksum_of_files(model, ranks) == record.note("model")) return {};
+  return {"config.json or weights"};
+}
+
+RunRecord record_of(const Session& session, const RunConfig& requested, const ModelIdentity& identity, int64_t steps) {
   const Dataset& train = *session.data.train;
   return {to_yaml(session.config),
-          {{"model", model_fingerprint(session.model, session.ranks)},
+          {{ModelIdentity::key, identity.to_json()},
+           {"directory", fs::current_path()},
            {"data.train", train.is_private() ? std::format("{} records", train.size()) : train.fingerprint()},
            {"data.validation", session.data.validation ? session.data.validation->fingerprint() : ""},
            {"steps", std::to_string(steps)},
@@ -75,13 +86,25 @@ RunRecord record_of(const Session& session, const RunConfig& requested, int64_t 
 void adopt_experiment(RunConfig& config, const RunRecord& record) {
   const RunConfig recorded = record.parsed_config();
   adopt_data(config.data, recorded.data);
+  const RunConfig requested = requested_config(record);
   if (!config.train.batch_size) config.train.batch_size = recorded.train.batch_size;
   if (!config.train.precision) config.train.precision = recorded.train.precision;
   if (config.privacy && recorded.privacy && !config.privacy->noise_multiplier) {
     config.privacy->noise_multiplier = recorded.privacy->noise_multiplier;
   }
-  if (config.model.path == recorded.model.path && config.model.revision == requested_config(record).model.revision) {
+  if (config.model.path == recorded.model.path && config.model.revision == requested.model.revision) {
     config.model.revision = recorded.model.revision;
+  }
+  if (!config.model.path.empty()) config.model.shape.tied = record.identity().value_or(ModelIdentity{}).tied;
+  if (!config.data.sequence_length && !requested.data.sequence_length) {
+    config.data.sequence_length = recorded.data.sequence_length;
+  }
+  // An adapter that the run started from has filled these in.
+  if (recorded.lora && lora_settings(config) == lora_settings(requested)) {
+    const BaseStorage base = config.given.contains("lora.base") ? config.lora->base : recorded.lora->base;
+    config.lora = recorded.lora;
+    config.lora->base = base;
+    config.given.insert("lora.base");
   }
 }
 
@@ -104,15 +127,30 @@ std::vector<std::string> evident_differences(const RunRecord& recorded, const Ru
   return lines;
 }
 
-std::vector<std::string> record_differences(const RunRecord& recorded, const RunRecord& current) {
+std::vector<std::string> record_differences(const RunRecord& recorded, const RunRecord& current,
+                                            const Session& session) {
   std::vector<std::string> lines = experiment_differences(recorded.parsed_config(), current.parsed_config());
   if (!lines.empty()) return lines;
-  for (const auto& [key, line] : {std::pair{"model", "the model's shape, config.json or weights have changed"},
-                                  std::pair{"data.train", "the tokens of data.train have changed"},
-                                  std::pair{"data.validation", "the tokens of data.validation have changed"}}) {
-    if (recorded.note(key) != current.note(key)) lines.emplace_back(line);
+  for (const std::string& part : changed_parts(recorded, session.model, *current.identity(), session.ranks)) {
+    lines.push_back(std::format("the model's {} {} changed", part == "config.json" ? "shape or config.json" : part,
+                                part.ends_with('s') ? "have" : "has"));
+  }
+  for (const char* key : {"data.train", "data.validation"}) {
+    if (recorded.note(key) != current.note(key)) lines.push_back(std::format("the tokens of {} have changed", key));
   }
   return lines;
+}
+
+bool validates_on_trained_data(const Session& session, const RunRecord& record) try {
+  const DataConfig& data = session.config.data;
+  if (data.validation_fraction == 0 || session.data.validation->fingerprint() == record.note("data.validation")) {
+    return false;
+  }
+  const std::set<std::string> trained = marks_of_files(record.parsed_config().data.train, record);
+  return std::ranges::any_of(marks_of_files(data.train),
+                             [&](const std::string& mark) { return trained.contains(mark); });
+} catch (const InputError&) {
+  return true;
 }
 
 }  // namespace trainer

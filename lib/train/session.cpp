@@ -66,6 +66,7 @@ void Session::prepare(Splits splits) {
   settle_data(config.data, data);
   settle(splits == Splits::both);
   if (splits == Splits::validation) return;
+  teach_end_tokens(model, config.data);
   // Only now is a default batch size known.
   check_records(config, data);
   remark_on_tuning(model, parameters());

@@ -40,6 +40,13 @@ Outcome train(Session& session, Rerun rerun) {
     return Outcome::finished;
   }
 
+  folder.on_leader([&] {
+    if (!session.profiles || !has_foreign_profile(folder.path())) return;
+    throw SettingError("output",
+                       "is {}, which holds {} that the trainer did not write; move it, or leave out --profile",
+                       folder.path().string(), profile_name);
+  });
+
   const Range steps{course.steps_done(), course.last_step};
   check_disk_space(session, folder, steps);
   const ParamSource initial = start_engine(session, course);
@@ -55,10 +62,11 @@ Outcome train(Session& session, Rerun rerun) {
               course.last_step, folder.checkpoints().string());
     return Outcome::stopped_early;
   }
-  folder.keep_last_checkpoint();
+  folder.keep_checkpoints(session.config.checkpoint.keep.value_or(1));
   folder.expect_result(course.record, course.last_step);
-  export_result(session, result, initial, reached);
+  export_result(session, result, initial, course.identity, reached);
   announce_result(session, result);
+  announce_best(session, folder, reached);
   return Outcome::finished;
 }
 

@@ -97,6 +97,11 @@ def train(config, *arguments, ranks=1, **options):
     return trainer(*arguments, **options) if ranks == 1 else mpirun(ranks, "trainer", *arguments, **options)
 
 
+def evaluate(config, *arguments, **options):
+    """What `trainer eval` prints."""
+    return json.loads(trainer("eval", "--config", config, "--json", *arguments, **options).stdout)
+
+
 def read_metrics(output, key="loss"):
     """The rows of metrics.jsonl that have `key`."""
     rows = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())

@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.adapters import load_adapter, make_adapter
+from support.adapters import NF4_LEVELS, load_adapter, make_adapter
 from support.experiments import (
     FAMILIES,
     LENGTH,
@@ -139,20 +139,16 @@ def test_an_adapter_on_a_new_model_brings_its_base(tmp_path):
     assert json.loads(trainer("eval", "--config", config, "--model", moved, "--json").stdout)["loss"] == loss
 
 
-# What bitsandbytes 0.51.0 (MIT licence) gave: get_4bit_type("nf4"), and the codes of quantize_4bit(BLOCK, "nf4").
+# What bitsandbytes 0.51.0 (MIT licence) gave as the codes of quantize_4bit(BLOCK, "nf4").
 BLOCK = torch.tensor([math.sin(i * i) * (1 + i % 3) / 8 for i in range(64)])
 CODES = "7d195641f54f53f417690b9f482811b55b65b309244eeb134c16dc9ad9c86e04"
-LEVELS = [
-    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
-    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
-]
 
 
 def test_gradients_on_a_base_that_bitsandbytes_quantised(tmp_path):
     """Each run of 64 inputs holds BLOCK, turned and scaled in a way of its own."""
     base = make_model(tmp_path / "base", "llama3", hidden_size=128, intermediate_size=192)
     start = make_adapter(tmp_path / "start", base)
-    rounded = torch.tensor([LEVELS[int(code, 16)] for code in CODES]) * BLOCK.abs().max()
+    rounded = torch.tensor([NF4_LEVELS[int(code, 16)] for code in CODES]) * BLOCK.abs().max()
     exact, quantised = load_model(base, torch.float32), [load_model(base), load_model(base)]
     for name, weight in exact.named_parameters():
         if "_proj" in name:

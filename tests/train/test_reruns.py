@@ -98,7 +98,8 @@ def test_restart_moves_the_old_folder(tmp_path):
     for rate in (0.1, 0.2, 0.3):
         train(config, "--restart", *settings(f"optimizer.lr={rate}"))
     assert [read_metrics(tmp_path / name)[0]["lr"] for name in ("run.old-1", "run.old-2", "run")] == [0.1, 0.2, 0.3]
-    assert "which --restart would move" in train(config, "--restart", cwd=tmp_path / "run", status=2).stderr
+    onward = settings("model=null", f"model.path={tmp_path}/run/model")
+    assert "whose model --restart would move" in train(config, "--restart", *onward, status=2).stderr
 
 
 def test_a_base_model_whose_weights_changed_is_refused(tmp_path):

@@ -168,7 +168,7 @@ def test_the_newest_and_the_best_are_kept(tmp_path):
 
 @pytest.mark.parametrize(("every", "saved"), [("never", []), ("0.001s", ["step-7"]), ("30m", ["step-7"])])
 def test_a_finished_run_keeps_one_checkpoint(tmp_path, every, saved):
-    train(tiny_config(tmp_path, checkpoint={"every": every, "keep": 5}))
+    train(tiny_config(tmp_path, checkpoint={"every": every}))
     assert checkpoints(tmp_path / "run") == saved
 
 

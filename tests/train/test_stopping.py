@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.experiments import LENGTH, make_blocks, make_model, read_metrics, train, write_config
-from support.programs import MPIRUN, ON_GPU
+from support.programs import MPIRUN, ON_GPU, trainer
 from support.reruns import (
     ENDLESS,
     ONE_STEP,
@@ -59,8 +59,8 @@ def test_sigterm_to_the_launcher_saves_and_stops(tmp_path):
 @on_the_cpu
 def test_a_rank_that_cannot_write_ends_all_and_harms_no_checkpoint(tmp_path):
     config, output = tiny_config(tmp_path, train=ENDLESS, checkpoint={"every": 2}), tmp_path / "run"
-    # With the signal ignored, a file that passes the limit fails as on a full disk.
-    with running(config, launcher=[*TWO_RANKS, "sh", "-c", 'trap "" XFSZ; exec "$@"', "sh"]) as mpirun:
+    # A file that passes the limit fails as on a full disk.
+    with running(config, launcher=TWO_RANKS) as mpirun:
         wait_until(lambda: len(list(output.glob("checkpoints/step-*"))) >= 2)
         resource.prlimit(rank_process(mpirun, 1), resource.RLIMIT_FSIZE, (20_000, 20_000))
         assert mpirun.wait(60) == 1
@@ -110,7 +110,10 @@ def test_fp16_skips_the_same_steps_when_only_one_stage_overflows(tmp_path):
     skipped = [row["step"] for row in read_metrics(tmp_path / "run", "skipped")]
     assert skipped[:2] == [1, 2] and len(skipped) < 12 and f"{len(skipped)} of 12 steps overflowed" in log
 
-    train(config, *settings(f"output={tmp_path}/two", "parallel.pipeline=2", "train.steps=2"), ranks=2)
+    two = settings(f"output={tmp_path}/two", "parallel.pipeline=2", "train.steps=2")
+    assert "every step overflowed fp16" in train(config, *two, ranks=2, status=1).stderr
+    assert not (tmp_path / "two/model").exists()
+    trainer("export", "--from", tmp_path / "two", "--to", tmp_path / "two/model")
     assert [row["loss_scale"] for row in read_metrics(tmp_path / "two", "skipped")] == [2**15, 2**14]
     base = {name: tensor.half() for name, tensor in load_file(tmp_path / "base/model.safetensors").items()}
     torch.testing.assert_close(weights(tmp_path / "two"), base, atol=0, rtol=0)
@@ -119,4 +122,4 @@ def test_fp16_skips_the_same_steps_when_only_one_stage_overflows(tmp_path):
 def test_a_collapsing_loss_scale_stops_with_advice(tmp_path):
     edited_base(tmp_path, "lm_head.weight", lambda head, _: head.mul_(1e7))
     log = train(write_config(tmp_path, train={"precision": "fp16", "steps": 40}), status=1).stderr
-    assert "after 16 skipped steps; use train.precision: bf16" in log
+    assert "after 16 skipped steps" in log and "--restart --set train.precision=" in log

@@ -2,7 +2,6 @@
 
 import json
 import resource
-import signal
 import subprocess
 
 import pytest
@@ -14,6 +13,7 @@ from support.adapters import load_adapter, make_adapter
 from support.experiments import (
     FAMILIES,
     LENGTH,
+    evaluate,
     load_model,
     make_blocks,
     make_model,
@@ -25,10 +25,6 @@ from support.experiments import (
 from support.programs import BIN, DEVICE, mpirun, trainer
 
 BYTES = dict(vocab_size=257, eos_token_id=256)
-
-
-def evaluate(config, *arguments):
-    return json.loads(trainer("eval", "--config", config, "--json", *arguments).stdout)
 
 
 def generate(model, prompt, *arguments, **options):
@@ -189,7 +185,6 @@ def test_export_converts_and_neither_replaces_nor_leaves_a_part(tmp_path):
     out.parent.mkdir()
 
     def limit_files():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
 
     assert "too large" in trainer("export", "--from", base, "--to", out, status=1, preexec_fn=limit_files).stderr

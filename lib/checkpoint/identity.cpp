@@ -1,0 +1,150 @@
+#include "checkpoint/identity.h"
+
+#include <xxhash.h>
+
+#include <map>
+
+#include "checkpoint/checked_file.h"
+#include "model/decoder.h"
+#include "model/description.h"
+#include "model/json_config.h"
+
+namespace trainer {
+namespace {
+
+/// From our name for each tensor to that in the files.
+using TensorNames = std::map<std::string, std::string>;
+
+/// Each run of a tensor's values has a hash that depends on its place. Their sum does not depend on who read which.
+uint64_t sum_of_hashes(const WeightFiles& files, const TensorNames& names, int share, int shares) {
+  constexpr int64_t run_length = int64_t{1} << 18;
+  struct Run {
+    const std::string* stored;
+    Range elements;
+    uint64_t seed;
+  };
+  std::vector<Run> runs;
+  for (const auto& [name, stored] : names) {
+    const int64_t size = files.find(stored)->elements();
+    for (int64_t first = 0; first < size; first += run_length) {
+      runs.push_back({&stored,
+                      {first, std::min(first + run_length, size)},
+                      XXH3_64bits_withSeed(name.data(), name.size(), first)});
+    }
+  }
+  const Range mine = even_part(std::ssize(runs), shares, share);
+  uint64_t sum = 0;
+  std::exception_ptr failure;
+#pragma omp parallel reduction(+ : sum)
+  {
+    std::vector<float> values;
+#pragma omp for schedule(dynamic, 16)
+    for (int64_t i = mine.begin; i < mine.end; ++i) {
+      try {
+        values.resize(runs[i].elements.size());
+        files.read(*runs[i].stored, runs[i].elements, DType::fp32, values.data());
+        sum += XXH3_64bits_withSeed(values.data(), values.size() * sizeof(float), runs[i].seed);
+      } catch (...) {
+#pragma omp critical
+        failure = std::current_exception();
+      }
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+  return sum;
+}
+
+}  // namespace
+
+std::string ModelIdentity::to_json() const {
+  JsonConfig json;
+  json.set("architecture", architecture);
+  json.set("tied", tied);
+  json.set("commit", commit);
+  json.set("weights", weights);
+  json.set("storage", storage == BaseStorage::nf4 ? "nf4" : "native");
+  json.set("adapter", adapter);
+  json.set("tokenizer", tokenizer);
+  json.set("end_tokens", std::vector<int64_t>(end_tokens.begin(), end_tokens.end()));
+  return json.dump_compact();
+}
+
+ModelIdentity ModelIdentity::from_json(const std::string& text, const std::string& origin) try {
+  const JsonConfig json(text, std::format("the {} of {}", key, origin));
+  const auto word = [&](const char* name) { return json.text(name).value_or(""); };
+  if (word("storage") != "native" && word("storage") != "nf4") json.refuse("storage", "but must be native or nf4");
+  const std::vector<int64_t> ends = json.integers("end_tokens").value_or(std::vector<int64_t>{});
+  return {.architecture = word("architecture"),
+          .tied = json.flag("tied").value_or(true),
+          .commit = word("commit"),
+          .weights = word("weights"),
+          .storage = word("storage") == "nf4" ? BaseStorage::nf4 : BaseStorage::native,
+          .adapter = word("adapter"),
+          .tokenizer = word("tokenizer"),
+          .end_tokens = {ends.begin(), ends.end()}};
+} catch (const SettingError& error) {
+  throw InputError("the {} of {}: {}", key, origin, error.what());
+}
+
+std::vector<std::string> changed_parts(const ModelIdentity& recorded, const ModelIdentity& now) {
+  std::vector<std::string> parts;
+  const auto compare = [&](const char* part, std::string ModelIdentity::* member) {
+    if ((recorded.*member).empty() || (now.*member).empty()) return false;
+    if (recorded.*member != now.*member) parts.emplace_back(part);
+    return true;
+  };
+  compare("config.json", &ModelIdentity::architecture);
+  if (!compare("weights", &ModelIdentity::weights)) compare("weights", &ModelIdentity::commit);
+  compare("adapter", &ModelIdentity::adapter);
+  compare("tokenizer", &ModelIdentity::tokenizer);
+  return parts;
+}
+
+// Stored runs and adapters hold these fingerprints, so the text that is hashed must never change for a given model.
+std::string fingerprint_of(const Architecture& model) {
+  const char* activation = model.activation == Activation::swiglu     ? "swiglu"
+                           : model.activation == Activation::gelu_erf ? "gelu"
+                                                                      : "gelu_tanh";
+  std::string text = std::format("{} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {}", model.family, model.layers,
+                                 model.hidden, model.heads, model.kv_heads, model.head_size, model.mlp,
+                                 model.vocabulary, model.positions == Positions::learned ? model.context : 0,
+                                 model.norm_eps, activation, model.residual == Residual::serial, model.qkv_bias,
+                                 model.attention_out_bias, model.mlp_bias, model.tied);
+  // Their last bits depend on the C library.
+  for (const float frequency : model.rotary_frequencies) text += std::format(" {:.3e}", frequency);
+  for (const int64_t window : model.windows) text += std::format(" {}", window);
+  return checksum(text);
+}
+
+std::string fingerprint_of(const Tokenizer& tokenizer) {
+  std::string text;
+  for (int32_t id = 0; id < tokenizer.size(); ++id) {
+    const std::string token = tokenizer.decode({&id, 1}, Piece::continuation);
+    text.append(std::to_string(token.size())).append(" ").append(token);
+  }
+  return checksum(text);
+}
+
+std::string fingerprint_of(const WeightFiles& files, const Architecture& architecture, const Ranks& ranks) {
+  uint64_t mine = 0;
+  ranks.together([&] {
+    TensorNames names;
+    const Decoder decoder = build_decoder(architecture, {});
+    for (const ParamSpec& spec : decoder.parameters)
+      names[spec.tensor] = files.require(stored_names(architecture, spec.tensor), spec.stored_shape);
+    mine = sum_of_hashes(files, names, ranks.rank(), ranks.size());
+  });
+  uint64_t sum = 0;
+  for (const std::string& share : ranks.gather(std::to_string(mine))) sum += std::stoull(share);
+  return std::format("{:016x}", sum);
+}
+
+std::string fingerprint_of(const WeightFiles& files) {
+  TensorNames names;
+  for (const std::string& name : files.names()) {
+    if (files.find(name)->foreign_type.empty() && files.find(name)->type <= DType::fp64) names[name] = name;
+  }
+  return std::format("{:016x}", sum_of_hashes(files, names, 0, 1));
+}
+
+}  // namespace trainer
