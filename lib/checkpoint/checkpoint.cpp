@@ -12,6 +12,16 @@ struct Checkpoint::Index {
     Range elements;
     const CheckedFile* file;
     int64_t offset;
+    DType type;
+
+    void read(CheckedReader& reader, Range within, float* out) const {
+      const int64_t start = offset + (within.begin - elements.begin) * size_of(type);
+      const int64_t bytes = within.size() * size_of(type);
+      if (type == DType::fp32) return reader.read(*file, start, out, bytes);
+      std::vector<std::byte> stored(bytes);
+      reader.read(*file, start, stored.data(), bytes);
+      convert(stored.data(), type, out, DType::fp32, within.size());
+    }
   };
 
   void add(const CheckedFile& part, CheckedReader& reader) {
@@ -23,10 +33,10 @@ struct Checkpoint::Index {
       const size_t at = name.rfind('@');
       int64_t first = -1;
       std::from_chars(name.data() + at + 1, name.data() + name.size(), first);
-      if (first < 0 || first > max_tensor_elements || tensor.type != DType::fp32) {
+      if (first < 0 || first > max_tensor_elements || (tensor.type != DType::fp32 && tensor.type != DType::bf16)) {
         throw DamageError("{} holds the tensor {}, which no checkpoint has", part.path.string(), name);
       }
-      pieces[name.substr(0, at)][first] = {{first, first + tensor.elements()}, &part, tensor.offset};
+      pieces[name.substr(0, at)][first] = {{first, first + tensor.elements()}, &part, tensor.offset, tensor.type};
     }
   }
 
@@ -69,9 +79,7 @@ ParamSource Checkpoint::source(Field field) const {
     }
     for (const auto& [first, piece] : *pieces) {
       const Range common = piece.elements.overlap(elements);
-      if (common.empty()) continue;
-      reader->read(*piece.file, piece.offset + (common.begin - first) * 4, out + (common.begin - elements.begin),
-                   common.size() * 4);
+      if (!common.empty()) piece.read(*reader, common, out + (common.begin - elements.begin));
     }
   };
 }

@@ -7,7 +7,8 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr int format_version = 1;
+/// Version 1 differs only in that all its tensors are fp32.
+constexpr int format_version = 2;
 constexpr const char* checksum_name = "checkpoint.xxh3";
 
 void write_synced(const fs::path& path, std::string_view text) {
@@ -48,8 +49,8 @@ void write_manifest(const fs::path& folder, const CheckpointInfo& info, std::spa
 
 Manifest read_manifest(const fs::path& folder) try {
   const Json json = Json::parse(read_verified(folder / Manifest::file_name, read_present(folder / checksum_name)));
-  if (json.at("format") != format_version) {
-    throw InputError("{} is a checkpoint of format {}, and this trainer reads format {}; use the trainer that wrote it",
+  if (json.at("format") != format_version && json.at("format") != 1) {
+    throw InputError("{} is a checkpoint of format {}, and this trainer reads up to {}; use the trainer that wrote it",
                      folder.string(), json.at("format").dump(), format_version);
   }
   Manifest manifest;

@@ -65,30 +65,39 @@ void Saver::write_part(std::vector<UnitShare> units) {
   for (const UnitShare& unit : units) {
     visit(unit, [&](Field field, const Slice& slice, const ParamSpec& spec) {
       const std::string name = std::format("{}@{}", saved_name(field, spec), slice.elements.begin);
-      tensors.push_back({name, DType::fp32, {slice.elements.size()}});
+      tensors.push_back({name, type_of(slice, field), {slice.elements.size()}});
     });
   }
   fs::create_directories(hidden_);
   CheckedWriter writer(hidden_ / part_name(ranks_.rank()));
-  writer.append(lay_out_safetensors(tensors).header);
+  const SafetensorsLayout layout = lay_out_safetensors(tensors);
+  ensure(std::ranges::is_sorted(layout.offsets), "a part's tensors lie in the order in which they are read");
+  writer.append(layout.header);
   for (UnitShare& unit : units) {
-    visit(unit, [&](Field field, const Slice& slice, const ParamSpec& spec) {
-      // The values go straight into the writer's block, in runs that stay in the cache for the check.
-      constexpr size_t run = size_t{1} << 17;
-      for (int64_t next = slice.elements.begin; next < slice.elements.end;) {
-        if (abandoned_) throw Error("the run has ended");
-        const size_t count =
-            std::min({run, writer.room().size() / sizeof(float), static_cast<size_t>(slice.elements.end - next)});
-        const std::span values(reinterpret_cast<float*>(writer.room().data()), count);
-        staging_.read(slice.narrowed({next, next + std::ssize(values)}), field, values.data());
-        if (!are_finite(values)) throw Error("{} is no longer finite; lower optimizer.lr", spec.name());
-        writer.advance(static_cast<int64_t>(values.size_bytes()));
-        next += std::ssize(values);
-      }
-    });
+    visit(unit, [&](Field field, const Slice& slice, const ParamSpec& /*spec*/) { write_slice(writer, slice, field); });
     unit.read.set_value();
   }
   report_ = to_report(writer.finish());
+}
+
+void Saver::write_slice(CheckedWriter& writer, const Slice& slice, Field field) {
+  // The values go into the writer's block in runs that stay in the cache for the check; fp32 ones go straight there.
+  constexpr int64_t run = int64_t{1} << 17;
+  const DType type = type_of(slice, field);
+  if (type != DType::fp32) widened_.resize(run);
+  for (int64_t next = slice.elements.begin; next < slice.elements.end;) {
+    if (abandoned_) throw Error("the run has ended");
+    const std::span<char> room = writer.room();
+    const int64_t count = std::min({run, std::ssize(room) / size_of(type), slice.elements.end - next});
+    float* values = type == DType::fp32 ? reinterpret_cast<float*>(room.data()) : widened_.data();
+    staging_.read(slice.narrowed({next, next + count}), field, values);
+    if (!are_finite({values, values + count})) {
+      throw Error("{} is no longer finite; {}", setup_.parameters[slice.param].name(), setup_.remedy);
+    }
+    if (type != DType::fp32) convert(values, DType::fp32, room.data(), type, count);
+    writer.advance(count * size_of(type));
+    next += count;
+  }
 }
 
 void Saver::commit(const std::vector<std::string>& reports) const {

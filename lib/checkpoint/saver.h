@@ -19,7 +19,8 @@ class Saver {
     int64_t keep;
     std::span<const ParamSpec> parameters;
     int moments;
-    std::function<void()> before_commit;  ///< on the leader's thread; it throws to call the checkpoint off
+    std::function<void()> before_commit;        ///< on the leader's thread; it throws to call the checkpoint off
+    std::string remedy = "lower optimizer.lr";  ///< for values that are not finite
   };
 
   Saver(Setup setup, Store& store, Device& device, const Kernels& kernels, Ranks ranks);
@@ -45,6 +46,7 @@ class Saver {
   };
 
   void write_part(std::vector<UnitShare> units);
+  void write_slice(CheckedWriter& writer, const Slice& slice, Field field);
   void commit(const std::vector<std::string>& reports) const;
   void advance();
 
@@ -52,6 +54,7 @@ class Saver {
   Store& store_;
   Ranks ranks_;
   Staging staging_;
+  std::vector<float> widened_;  ///< values on their way to a narrower type
 
   Phase phase_ = Phase::idle;
   CheckpointInfo info_;

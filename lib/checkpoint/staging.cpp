@@ -19,6 +19,11 @@ op::Master place_of(const Slice& slice, Field field) {
 
 }  // namespace
 
+DType type_of(const Slice& slice, Field field) {
+  const op::Master place = place_of(slice, field);
+  return place.rest ? DType::fp32 : place.weight.type;
+}
+
 Staging::Staging(Device& device, const Kernels& kernels)
     : device_(device),
       kernels_(kernels),

@@ -7,6 +7,9 @@ namespace trainer {
 /// What is kept for each trained weight.
 enum class Field { master, first_moment, second_moment };
 
+/// The narrowest type that holds the field's values exactly.
+DType type_of(const Slice& slice, Field field);
+
 /// Moves slices of the store to and from fp32 values on the host, a slab at a time, on one stream.
 class Staging {
  public:

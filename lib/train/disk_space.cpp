@@ -2,8 +2,7 @@
 
 #include <sys/stat.h>
 
-#include <utility>
-
+#include "base/log.h"
 #include "checkpoint/history.h"
 
 namespace trainer {
@@ -13,6 +12,7 @@ namespace {
 struct Crowd {
   int64_t training = 0;
   int64_t exporting = 0;
+  bool planned = true;  ///< otherwise the run saves only if a signal stops it
 };
 
 Crowd crowd_of(const RunConfig& config, bool validates, Range steps, int64_t present) {
@@ -30,12 +30,13 @@ Crowd crowd_of(const RunConfig& config, bool validates, Range steps, int64_t pre
   saves = std::min(saves, steps.size());
   // Nothing is pruned until one more is whole.
   const int64_t most = std::max(present, checkpoint.kept_while_running() + best) + 1;
-  return {std::min(present + saves, most), std::min(present + (never ? 0 : saves), 1 + best)};
+  return {std::min(present + saves, most), std::min(present + (never ? 0 : saves), checkpoint.keep.value_or(1) + best),
+          !never || config.train.time_limit};
 }
 
-/// What this host's ranks will offload to the file system of `output`.
+/// What this host's ranks have yet to claim, for offloading, of the file system of `output`.
 int64_t offloaded_beside(const Session& session, const fs::path& output) {
-  if (session.forecast.disk == 0) return 0;
+  if (session.forecast.disk == 0 || session.engine) return 0;
   fs::path folder = fs::absolute(expand_home(*session.config.memory.offload_path));
   struct stat offload{};
   struct stat own{};
@@ -50,27 +51,45 @@ void check_disk_space(const Session& session, const RunFolder& folder, Range ste
   session.ranks.together([&] {
     if (!session.ranks.leads()) return;
     const RunConfig& config = session.config;
+    const DType state = config.optimizer.state == StateType::bf16 ? DType::bf16 : DType::fp32;
     int64_t each = 0;
     int64_t result = 0;
     for (const ParamSpec& spec : session.parameters()) {
-      if (spec.trained) each += spec.size() * size_of(DType::fp32) * (1 + moments_of(config.optimizer));
+      if (spec.trained) each += spec.size() * size_of(state) * (1 + moments_of(config.optimizer));
       if (spec.trained || !config.lora)
         result += spec.size() * size_of(config.lora ? DType::fp32 : session.recipe.type);
     }
     const int64_t present = std::ssize(read_history(folder.checkpoints()));
     const Crowd crowd = crowd_of(config, session.data.validation.has_value(), steps, present);
-    const int64_t needed = offloaded_beside(session, folder.path()) +
-                           std::max((crowd.training - present) * each, (crowd.exporting - present) * each + result);
+    const int64_t offloaded = offloaded_beside(session, folder.path());
+    const int64_t to_finish = offloaded + std::max<int64_t>((crowd.exporting - present) * each + result, 0);
+    const int64_t to_save = offloaded + (crowd.training - present) * each;
     const fs::space_info disk = fs::space(fs::exists(folder.checkpoints()) ? folder.checkpoints() : folder.path());
     // Some FUSE file systems report no size at all.
-    if (disk.capacity == 0 || std::cmp_less_equal(needed, disk.available)) return;
-    throw SettingError(
-        "output",
-        "is {}, on a disk with {} free, but the run needs {} more: up to {} checkpoints of {} at once, and "
-        "{} for the result, beside what it offloads there; free some space, lower checkpoint.keep, or choose another "
-        "folder",
-        folder.path().string(), format_bytes(static_cast<int64_t>(disk.available)), format_bytes(needed),
-        format_count(crowd.training), format_bytes(each), format_bytes(result));
+    const auto free = static_cast<int64_t>(disk.available);
+    if (disk.capacity == 0 || std::max(to_finish, to_save) <= free) return;
+    const std::string path = folder.path();
+    if (crowd.planned) {
+      throw SettingError(
+          "output",
+          "is {}, on a disk with {} free, but the run needs {} more: up to {} checkpoints of {} at once, "
+          "and {} for the result, beside what it offloads there; free some space, lower checkpoint.keep, "
+          "set checkpoint.every: never, or choose another folder",
+          path, format_bytes(free), format_bytes(std::max(to_finish, to_save)), format_count(crowd.training),
+          format_bytes(each), format_bytes(result));
+    }
+    if (to_finish > free) {
+      throw SettingError(
+          "output",
+          "is {}, on a disk with {} free, but the run needs {} for the result and what it offloads there; "
+          "free some space, or choose another folder",
+          path, format_bytes(free), format_bytes(to_finish));
+    }
+    if (config.memory.offload_path && !session.engine) return;  // The second call warns.
+    log::warning(
+        "{} is on a disk with {} free, which holds the result but not a checkpoint of {}. If the run is told "
+        "to stop, its steps are lost",
+        path, format_bytes(free), format_bytes(each));
   });
 }
 

@@ -19,10 +19,10 @@ from support.experiments import (
     train,
     write_config,
 )
-from support.reruns import settings, weights
+from support.reruns import ONE_STEP, assert_same_run, settings, tiny_config, unbroken, weights
 
 BLOCK = 4 << 20
-FORMAT_1 = Path(__file__).parent / "format-1"
+HERE = Path(__file__).parent
 
 
 def xxh3(content):
@@ -65,7 +65,7 @@ def test_a_checkpoint_holds_pytorchs_weights_and_moments(tmp_path):
         mean_loss(model, blocks).backward()
         adam.step()
     manifest, saved = read_checkpoint(tmp_path / "run/checkpoints/step-3")
-    assert (manifest["format"], manifest["step"], manifest["updates"]) == (1, 3, 3)
+    assert (manifest["format"], manifest["step"], manifest["updates"]) == (2, 3, 3)
     assert len(manifest["parts"][0]["checksums"]) > 2
     assert len(saved) == 3 * len(list(model.parameters()))
     for name, parameter in model.named_parameters():
@@ -77,21 +77,56 @@ def test_a_checkpoint_holds_pytorchs_weights_and_moments(tmp_path):
             assert (saved[f"{field}/{name}"] - expected).abs().max() < 1e-3 * expected.abs().max(), (field, name)
 
 
+@pytest.mark.parametrize(
+    ("assignments", "dtype"),
+    [
+        (("train.precision=bf16", "optimizer.state=bf16"), torch.bfloat16),
+        (("train.precision=bf16", "optimizer.state=bf16", "memory.offload=all"), torch.bfloat16),
+        (("train.precision=bf16",), torch.float32),
+        (("train.precision=fp16",), torch.float32),
+    ],
+)
+def test_tensors_are_stored_in_the_type_that_they_have_and_lose_nothing(tmp_path, assignments, dtype):
+    # The odd width leaves tensors that end between two words.
+    config = tiny_config(tmp_path, model={"mlp": 37}, train={"steps": 3})
+    arguments = settings(*assignments)
+    train(config, *arguments, *ONE_STEP, status=75)
+    (folder,) = (tmp_path / "run/checkpoints").iterdir()
+    assert {tensor.dtype for tensor in read_checkpoint(folder)[1].values()} == {dtype}
+    train(config, *arguments)
+    assert_same_run(tmp_path / "run", unbroken(config, *arguments))
+
+
+def resume_stored(name, folder):
+    """Two ranks wrote each stored checkpoint, after two steps of its config. Returns its format and its tensors."""
+    shutil.copytree(HERE / name, folder)
+    manifest, stored = read_checkpoint(folder / "run/checkpoints/step-2")
+    assert "Resuming" in train("config.yaml", cwd=folder).stderr
+    return manifest["format"], stored
+
+
 def test_format_1_resumes(tmp_path):
-    """Two ranks wrote it, after two steps of its config."""
-    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
-    assert read_checkpoint(tmp_path / "run/checkpoints/step-2")[0]["format"] == 1
-    assert "Resuming" in train("config.yaml", cwd=tmp_path).stderr
-    train("config.yaml", *settings("output=unbroken"), cwd=tmp_path)
-    ours, theirs = ([row["loss"] for row in read_metrics(tmp_path / name)] for name in ("run", "unbroken"))
+    folder = tmp_path / "stored"
+    assert resume_stored("format-1", folder)[0] == 1
+    train("config.yaml", *settings("output=unbroken"), cwd=folder)
+    ours, theirs = ([row["loss"] for row in read_metrics(folder / name)] for name in ("run", "unbroken"))
     assert ours == pytest.approx(theirs[2:], rel=1e-4)
-    torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "unbroken"), atol=1e-4, rtol=0)
+    torch.testing.assert_close(weights(folder / "run"), weights(folder / "unbroken"), atol=1e-4, rtol=0)
+
+
+def test_bf16_state_resumes_alike_from_both_formats(tmp_path):
+    first, wide = resume_stored("format-1-bf16", tmp_path / "1")
+    second, narrow = resume_stored("format-2", tmp_path / "2")
+    assert (first, second) == (1, 2)
+    assert {tensor.dtype for tensor in narrow.values()} == {torch.bfloat16}
+    torch.testing.assert_close({name: tensor.float() for name, tensor in narrow.items()}, wide, atol=0, rtol=0)
+    assert_same_run(tmp_path / "2/run", tmp_path / "1/run")
 
 
 def test_a_later_format_is_refused_and_left_alone(tmp_path):
-    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(HERE / "format-2", tmp_path, dirs_exist_ok=True)
     folder = tmp_path / "run/checkpoints/step-2"
-    (folder / "checkpoint.json").write_bytes(b'{"format": 2}')
-    (folder / "checkpoint.xxh3").write_text(xxh3(b'{"format": 2}'))
-    assert "is a checkpoint of format 2" in train("config.yaml", cwd=tmp_path, status=2).stderr
+    (folder / "checkpoint.json").write_bytes(b'{"format": 3}')
+    (folder / "checkpoint.xxh3").write_text(xxh3(b'{"format": 3}'))
+    assert "is a checkpoint of format 3" in train("config.yaml", cwd=tmp_path, status=2).stderr
     assert folder.exists()
