@@ -3,7 +3,7 @@
 
 trainer_build=${TRAINER_BUILD:-$(cd "$(dirname "${BASH_SOURCE[0]:-$0}")/.." && pwd)/build}
 if [[ -e $trainer_build/prefix ]]; then
-  PATH=$trainer_build/bin:$(< "$trainer_build/prefix")/bin:$PATH
+  PATH=$trainer_build/bin:$(sed 's|$|/bin:|' "$trainer_build/sites" 2> /dev/null | tr -d '\n')$(< "$trainer_build/prefix")/bin:$PATH
   export PATH
   unset trainer_build
 else

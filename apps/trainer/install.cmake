@@ -13,7 +13,7 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/scripts/slurm DESTINATION share/trainer/
 
 set(kind cpu)
 if(TRAINER_CUDA)
-  set(kind cuda)
+  set(kind cuda${CUDAToolkit_VERSION_MAJOR})
 endif()
 set(CPACK_GENERATOR TGZ)
 set(CPACK_PACKAGE_FILE_NAME trainer-${PROJECT_VERSION}-${kind}-linux-${CMAKE_SYSTEM_PROCESSOR})

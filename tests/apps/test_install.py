@@ -8,6 +8,7 @@ import subprocess
 import pyarrow
 import pyarrow.parquet
 import pytest
+from support.mounts import can_mount, mounted
 from support.programs import BIN, ON_GPU, trainer
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="a GPU's machine need not have the build folder")
@@ -20,17 +21,8 @@ train: {steps: 2}
 """
 
 
-def hiding(folder):
-    """The words before a command that is not to see `folder`; none if this user cannot make a mount namespace."""
-    script = 'mount -t tmpfs hidden "$0" && exec "$@"'
-    words = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, str(folder)]
-    return words if shutil.which("unshare") and subprocess.run([*words, "true"]).returncode == 0 else []
-
-
 def test_a_moved_installation_trains_on_two_ranks_from_parquet(tmp_path):
     build = BIN.parent
-    if (build / "kind").read_text().strip() != "cpu":
-        pytest.skip("installing the CUDA build copies gigabytes")
     subprocess.run(["cmake", "--install", build, "--prefix", tmp_path / "first"], check=True, capture_output=True)
     prefix = (tmp_path / "first").rename(tmp_path / "moved")
     environment = (build / "prefix").read_text().strip()
@@ -42,7 +34,8 @@ def test_a_moved_installation_trains_on_two_ranks_from_parquet(tmp_path):
 
     (tmp_path / "run.yaml").write_text(CONFIG)
     pyarrow.parquet.write_table(pyarrow.table({"text": ["some words"] * 40}), tmp_path / "rows.parquet")
-    command = [*hiding(environment), "env", "-i", prefix / "bin/trainer", "launch", "--config=run.yaml", "--ranks=2"]
+    hiding = mounted("-t", "tmpfs", "hidden", environment) if can_mount() else []
+    command = [*hiding, "env", "-i", prefix / "bin/trainer", "launch", "--config=run.yaml", "--ranks=2"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     assert "Plan for 2 x" in done.stderr
