@@ -3,10 +3,10 @@ find_package(MPI REQUIRED COMPONENTS C) # for the path of its mpirun
 
 # What the commands share, and the launcher: a library, so that the tests can put a mock in place of training.
 file(GLOB shared_sources CONFIGURE_DEPENDS cli11.cpp config_command.cpp failure.cpp installation.cpp launch*.cpp
-     program.cpp)
+     program.cpp site_network.cpp)
 add_library(trainer_apps STATIC ${shared_sources})
 target_include_directories(trainer_apps PUBLIC .)
-target_link_libraries(trainer_apps PUBLIC CLI11::CLI11 trainer_config PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(trainer_apps PUBLIC CLI11::CLI11 trainer_config PRIVATE trainer_device trainer_hub ${CMAKE_DL_LIBS})
 # CLI11_COMPILE leaves CLI11's function bodies to cli11.cpp, which makes every other file quick to compile.
 target_compile_definitions(trainer_apps PUBLIC CLI11_COMPILE)
 set_source_files_properties(installation.cpp PROPERTIES COMPILE_DEFINITIONS
@@ -15,8 +15,10 @@ target_compile_options(trainer_apps PRIVATE -O0)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(REMOVE_ITEM sources ${shared_sources})
-add_executable(trainer ${sources})
-target_link_libraries(trainer PRIVATE trainer_apps)
-target_link_libraries(trainer PRIVATE trainer_train nlohmann_json::nlohmann_json)
+# The commands and `main`, which the tests also link with a mock of NCCL.
+add_library(trainer_commands OBJECT ${sources})
+target_link_libraries(trainer_commands PUBLIC trainer_apps trainer_train nlohmann_json::nlohmann_json)
+add_executable(trainer)
+target_link_libraries(trainer PRIVATE trainer_commands)
 
 include(install.cmake)

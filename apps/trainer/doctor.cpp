@@ -52,7 +52,8 @@ int examine_here(const Flags& flags) {
 
 void add_doctor_command(CLI::App& app) {
   const auto flags = std::make_shared<Flags>();
-  CLI::App& command = *app.add_subcommand("doctor", "Checks devices, core binding, kernels and collectives");
+  CLI::App& command =
+      *app.add_subcommand("doctor", "Checks devices, core binding, kernels, collectives and the network");
   add_launch_flags(command, flags->launch);
   add_choice(command, "--device", flags->device, "What to check, by default a GPU if there is one",
              {{"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}});

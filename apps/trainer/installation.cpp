@@ -8,6 +8,8 @@
 #include <cstdlib>
 #include <format>
 
+#include "site_network.h"
+
 namespace trainer {
 namespace {
 
@@ -87,7 +89,10 @@ void complete_environment() {
   const fs::path bundle = program_folder().parent_path();
   if (fs::exists(bundle / "bin/mpirun") && fs::exists(bundle / "share/openmpi")) {
     for (const char* name : {"OPAL_PREFIX", "PMIX_PREFIX", "PRTE_PREFIX"}) setenv(name, bundle.c_str(), /*replace=*/1);
-    name_infiniband_drivers(bundle / "lib/libibverbs");
+    // Only a rank knows whose libibverbs it has.
+    if (std::getenv("PMIX_RANK") != nullptr && !is_preloaded("libibverbs.")) {
+      name_infiniband_drivers(bundle / "lib/libibverbs");
+    }
   }
   // Of the variables that name certificates, this is the last that the hub's client consults.
   if (const fs::path certificates = bundle / "ssl/cacert.pem"; fs::exists(certificates)) {

@@ -5,12 +5,13 @@
 #include <iostream>
 #include <set>
 
+#include "base/machine.h"
 #include "commands.h"
 #include "config/spelling.h"
 #include "config_command.h"
+#include "device/cores.h"
 #include "failure.h"
 #include "installation.h"
-#include "launch_binding.h"
 #include "launch_plan.h"
 #include "launch_process.h"
 
@@ -27,7 +28,7 @@ Launch launch_here(const LaunchFlags& flags) {
   if (const char* nodes = std::getenv("SLURM_JOB_NUM_NODES")) launch.slurm_nodes = parse_whole(nodes).value_or(0);
   if (!flags.ranks) launch.gpus = count_gpus();
   std::set<int> sockets;
-  for (const Core& core : allowed_cores()) sockets.insert(core.socket);
+  for (const Core& core : cores_of(machine::allowed_cpus())) sockets.insert(core.socket);
   launch.sockets = std::ssize(sockets);
   for (char** entry = environ; *entry != nullptr; ++entry) {
     launch.variables.emplace_back(*entry, std::string_view(*entry).find('='));

@@ -8,7 +8,8 @@
 #include "base/error.h"
 #include "base/sizes.h"
 #include "config/spelling.h"
-#include "launch_binding.h"
+#include "device/cores.h"
+#include "hub/settings.h"
 
 namespace trainer {
 namespace {
@@ -74,14 +75,20 @@ std::string dealt(const std::vector<Host>& hosts, int64_t ranks) {
   return list;
 }
 
+/// Whether the trainer or one of its libraries reads it, so that every rank needs it.
 bool is_forwarded(const std::string& variable, const Launch& launch) {
   // Slurm gives each node a list of its own.
   if (variable == "CUDA_VISIBLE_DEVICES" && launch.slurm_nodes > 0) return false;
-  constexpr std::array prefixes{"HF_",       "NCCL_",    "CUDA_",          "CUBLAS_",        "OMP_", "MKL_",
-                                "ONEDNN_",   "TORCH_",   "PYTORCH_",       "UCX_",           "FI_",  "TRAINER_",
-                                "SSL_CERT_", "CURL_CA_", "XDG_CACHE_HOME", "LD_LIBRARY_PATH"};
+  constexpr std::array prefixes{// ours, Hugging Face's and the dynamic loader's
+                                "TRAINER_", "HF_", "LD_LIBRARY_PATH", "LD_PRELOAD",
+                                // computing
+                                "CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_TF32_", "TORCH_", "PYTORCH_", "OMP_", "GOMP_",
+                                "KMP_", "MKL_", "ONEDNN_", "DNNL_",
+                                // NCCL, its plugins and the networks' libraries
+                                "NCCL_", "OFI_NCCL_", "SHARP_", "UCX_", "UCC_", "FI_", "RDMAV_", "IBV_", "MLX5_"};
   return lower_case(variable).ends_with("_proxy") ||
-         std::ranges::any_of(prefixes, [&](const char* prefix) { return variable.starts_with(prefix); });
+         std::ranges::any_of(prefixes, [&](const char* prefix) { return variable.starts_with(prefix); }) ||
+         std::ranges::any_of(hub::variables(), [&](const char* name) { return variable == name; });
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 #include "launch_process.h"
 
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -15,6 +14,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/terminal.h"
+#include "device/gpus.h"
 #include "failure.h"
 #include "launch_relay.h"
 
@@ -29,15 +29,6 @@ pid_t start_child(const Body& body) {
   if (child < 0) throw Error("cannot start a process: {}", std::strerror(errno));
   if (child == 0) _exit(body());
   return child;
-}
-
-int ask_driver_for_gpus() {
-  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
-  if (driver == nullptr) return 0;
-  const auto initialize = reinterpret_cast<int (*)(unsigned)>(dlsym(driver, "cuInit"));
-  const auto get_count = reinterpret_cast<int (*)(int*)>(dlsym(driver, "cuDeviceGetCount"));
-  int count = 0;
-  return initialize != nullptr && get_count != nullptr && initialize(0) == 0 && get_count(&count) == 0 ? count : 0;
 }
 
 pid_t start_mpirun(std::vector<std::string>& command, const sigset_t& blocked, std::array<int, 2> errors) {
@@ -83,7 +74,7 @@ int status_of(int wait_status, bool stop_requested) {
 int count_gpus() {
   // In a child, so that the driver's threads and memory do not stay with the launcher.
   int status = 0;
-  waitpid(start_child(ask_driver_for_gpus), &status, 0);
+  waitpid(start_child([] { return static_cast<int>(visible_gpus().size()); }), &status, 0);
   return WIFEXITED(status) ? WEXITSTATUS(status) : 0;
 }
 
@@ -105,7 +96,7 @@ int run_mpirun(std::vector<std::string> command) {
   int wait_status = 0;
   while (waitpid(mpirun, &wait_status, WNOHANG) == 0) {
     const auto now = std::chrono::steady_clock::now();
-    if (!ending_since && (at_once || relay.saw_timeout())) ending_since = now;
+    if (!ending_since && (at_once || relay.saw_loss())) ending_since = now;
     if (ending_since) hurry(mpirun, now - *ending_since);
     // With a time limit, since the SIGCHLD is lost if a thread of some library takes it.
     const timespec limit{.tv_nsec = 300'000'000};

@@ -17,7 +17,9 @@ Relay::~Relay() {
 }
 
 void Relay::copy(const std::stop_token& stop) {
-  constexpr std::string_view report = "error: no answer from rank ";  // from comm/watchdog.cpp
+  // From comm/watchdog.cpp; the longest is last.
+  constexpr std::array<std::string_view, 2> reports{"error: no answer from rank ",
+                                                    "error: a link has failed for rank "};
   std::array<char, 4096> buffer{};
   std::string recent;
   for (bool last = false; !last;) {
@@ -27,8 +29,10 @@ void Relay::copy(const std::stop_token& stop) {
       if (count <= 0) return;
       std::fwrite(buffer.data(), 1, count, stderr);
       recent.append(buffer.data(), count);
-      if (recent.find(report) != std::string::npos) saw_timeout_ = true;
-      recent.erase(0, recent.size() - std::min(recent.size(), report.size()));
+      for (const std::string_view report : reports) {
+        if (recent.find(report) != std::string::npos) saw_loss_ = true;
+      }
+      recent.erase(0, recent.size() - std::min(recent.size(), reports.back().size()));
     }
   }
 }

@@ -16,13 +16,13 @@ class Relay {
   /// Copies what is left, without waiting for the writers to close their end.
   ~Relay();
 
-  bool saw_timeout() const { return saw_timeout_; }
+  bool saw_loss() const { return saw_loss_; }
 
  private:
   void copy(const std::stop_token& stop);
 
   int pipe_;
-  std::atomic<bool> saw_timeout_ = false;
+  std::atomic<bool> saw_loss_ = false;
   std::jthread thread_;
 };
 

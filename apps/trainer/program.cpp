@@ -8,6 +8,7 @@
 #include "failure.h"
 #include "installation.h"
 #include "launch_binding.h"
+#include "site_network.h"
 
 namespace trainer {
 namespace {
@@ -48,6 +49,7 @@ void run(std::vector<std::string> arguments, AddCommands add_commands) {
 
 int run_program(std::vector<std::string> arguments, AddCommands add_commands) {
   try {
+    restart_with_site_libfabric(arguments);
     complete_environment();
     take_share_of_cores();
     stop_signals::end_cleanly();

@@ -38,10 +38,10 @@ std::vector<fs::path> cgroups(std::string_view controller) {
 
 }  // namespace
 
-std::vector<int> allowed_cpus() {
+std::vector<int> allowed_cpus(int process) {
   cpu_set_t mask;
   CPU_ZERO(&mask);
-  sched_getaffinity(0, sizeof mask, &mask);
+  sched_getaffinity(process, sizeof mask, &mask);
   std::vector<int> cpus;
   for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
     if (CPU_ISSET(cpu, &mask)) cpus.push_back(cpu);

@@ -7,8 +7,8 @@
 /// What the operating system grants this process.
 namespace trainer::machine {
 
-/// The logical CPUs in the affinity mask.
-std::vector<int> allowed_cpus();
+/// The logical CPUs in the affinity mask of this thread, or of another process.
+std::vector<int> allowed_cpus(int process = 0);
 
 /// The physical cores behind `allowed_cpus`, within the cgroup's CPU quota: the size of a thread pool.
 int usable_cores();

@@ -1,5 +1,5 @@
 pkg_check_modules(MPI REQUIRED IMPORTED_TARGET ompi-c)
-trainer_library(comm PUBLIC trainer_device PRIVATE PkgConfig::MPI ${CMAKE_DL_LIBS})
+trainer_library(comm PUBLIC trainer_device PRIVATE PkgConfig::MPI trainer_config ${CMAKE_DL_LIBS})
 target_compile_definitions(trainer_comm PRIVATE OMPI_SKIP_MPICXX)
 target_link_options(trainer_comm INTERFACE LINKER:--export-dynamic-symbol=ucm_set_global_opts)
 target_compile_options(trainer_comm PRIVATE -O3 -fopenmp-simd)

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/machine.h"
 #include "comm/communicator.h"
+#include "comm/connections.h"
 
 namespace trainer {
 namespace {
@@ -88,6 +89,7 @@ Ranks Ranks::host_by_host() const { return split(0, first_on_this_host()); }
 
 void Ranks::await(const std::function<void()>& call) const {
   if (!communicator_) return call();
+  connections::halt_if_aborted();
   communicator_->waits->begin();
   const auto end = [](Waits* waits) { waits->end(); };
   const std::unique_ptr<Waits, decltype(end)> waiting(communicator_->waits.get(), end);
@@ -96,6 +98,7 @@ void Ranks::await(const std::function<void()>& call) const {
 
 void Ranks::exchange(std::span<const Message> messages) const {
   constexpr int64_t most_bytes = int64_t{1} << 30;  // MPI counts in 32 bits
+  connections::halt_if_aborted();
   std::vector<MPI_Request> requests;
   for (const Message& message : messages) {
     for (int64_t done = 0; done < message.bytes; done += most_bytes) {
@@ -113,6 +116,7 @@ void Ranks::exchange(std::span<const Message> messages) const {
 
 std::vector<std::string> Ranks::gather(const std::string& mine) const {
   if (size_ == 1) return {mine};
+  connections::halt_if_aborted();
   MPI_Request request = MPI_REQUEST_NULL;
   const int length = static_cast<int>(mine.size());
   std::vector<int> lengths(size_);
@@ -133,6 +137,7 @@ std::vector<std::string> Ranks::gather(const std::string& mine) const {
 
 std::vector<int64_t> Ranks::largest(std::vector<int64_t> mine) const {
   if (size_ == 1) return mine;
+  connections::halt_if_aborted();
   MPI_Request request = MPI_REQUEST_NULL;
   MPI_Iallreduce(MPI_IN_PLACE, mine.data(), static_cast<int>(mine.size()), MPI_INT64_T, MPI_MAX, communicator_->handle,
                  &request);
@@ -194,6 +199,7 @@ std::string Job::this_rank() {
 }
 
 void Job::abort(int status) {
+  connections::abort_all();
   // MPI_Abort waits for the launcher's answer.
   std::thread([status] {
     std::this_thread::sleep_for(std::chrono::seconds(3));

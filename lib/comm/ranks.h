@@ -82,7 +82,8 @@ class Job {
   static std::string this_rank();
 
   /// Ends this process without unwinding, which could wait for ranks that will never answer, and every other rank too.
-  /// This process is gone within seconds even if the launcher is out of reach.
+  /// This process is gone within seconds even if the launcher is out of reach. Print the cause first: this aborts
+  /// NCCL's communicators, on which the other ranks fail too.
   [[noreturn]] static void abort(int status);
 
  private:

@@ -17,6 +17,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "comm/communicator.h"
+#include "comm/connections.h"
 
 namespace trainer {
 namespace {
@@ -136,6 +137,14 @@ void release_mpirun() {
   Job::abort(1);
 }
 
+/// A collective whose link has failed neither returns an error nor ends.
+void check_connections() {
+  const std::string fault = connections::first_fault();
+  if (fault.empty()) return;
+  end_job(
+      std::format("a link has failed for {}: {}; `trainer doctor` tests devices and links", Job::this_rank(), fault));
+}
+
 }  // namespace
 
 class Watchdog::Thread {
@@ -194,6 +203,7 @@ class Watchdog::Thread {
   void answer(const std::stop_token& stop) {
     const double patience = timeout_ + (ranks_.rank() == 1 ? 0 : deference);
     for (AwakeClock clock(tick_);; pause(stop)) {
+      check_connections();
       const double now = clock.read();
       const std::optional<Word> word = receive(0);
       if (word == dismiss) return;
@@ -208,6 +218,7 @@ class Watchdog::Thread {
   void lead(const std::stop_token& stop) {
     double moved = 0;
     for (AwakeClock clock(tick_);; pause(stop)) {
+      check_connections();
       const double now = clock.read();
       members_[0].state = state(stop);
       members_[0].heard = now;

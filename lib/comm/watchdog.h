@@ -9,6 +9,8 @@ namespace trainer {
 /// - a rank has not answered, because it is dead, frozen or cut off; or
 /// - every rank has been waiting, for another rank or for its device, and nothing has moved.
 ///
+/// A fault that NCCL reports ends it within a second.
+///
 /// A thread of each rank answers for it, so work on the host may take any time. Time in which this process did not run
 /// does not count, so a job may be suspended. It talks through MPI whatever carries the tensors. A job of one is not
 /// watched.

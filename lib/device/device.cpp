@@ -3,22 +3,14 @@
 #include <omp.h>
 
 #include <bit>
-#include <cstdlib>
 
 #include "base/error.h"
-#include "base/files.h"
 #include "base/machine.h"
 #include "device/cuda/cuda_device.h"
+#include "device/gpus.h"
 
 namespace trainer {
 namespace {
-
-bool gpu_is_present() {
-  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  if (visible != nullptr && (*visible == '\0' || *visible == '-')) return false;
-  std::error_code ignored;
-  return fs::exists("/dev/nvidiactl", ignored) || fs::exists("/dev/dxg", ignored);
-}
 
 std::unique_ptr<Device> open_gpu([[maybe_unused]] int local_rank) {
 #ifdef TRAINER_CUDA
@@ -51,7 +43,7 @@ void Device::drain() noexcept {
 }
 
 std::unique_ptr<Device> open_device(std::optional<DeviceKind> kind, int local_rank, int ranks_sharing_cores) {
-  if (kind ? *kind == DeviceKind::cuda : gpu_is_present()) return open_gpu(local_rank);
+  if (wants_gpu(kind)) return open_gpu(local_rank);
   return open_cpu(std::clamp(machine::usable_cores() / ranks_sharing_cores, 1, omp_get_max_threads()));
 }
 

@@ -5,11 +5,16 @@
 
 #include <algorithm>
 #include <cmath>
+#include <sstream>
 
+#include "base/error.h"
 #include "base/log.h"
 #include "base/machine.h"
+#include "comm/binding.h"
+#include "comm/nccl_log.h"
 #include "comm/self_check.h"
 #include "comm/watchdog.h"
+#include "device/cores.h"
 #include "kernels/self_check.h"
 #include "kernels/trials.h"
 #include "train/agreement.h"
@@ -19,36 +24,28 @@ namespace {
 
 using enum Finding::Verdict;
 
-/// "0-3,8"
-std::string format_cpus(std::span<const int> cpus) {
-  std::string text;
-  for (size_t first = 0, last = 0; first < cpus.size(); first = ++last) {
-    while (last + 1 < cpus.size() && cpus[last + 1] == cpus[last] + 1) ++last;
-    text += std::format("{}{}", first == 0 ? "" : ",", cpus[first]);
-    if (last > first) text += std::format("-{}", cpus[last]);
-  }
-  return text;
-}
-
 /// How many of the CPUs that the launcher may use on this host are in no rank's mask.
 int64_t unused_cpus(const Ranks& on_host) {
   std::vector<int64_t> used(CPU_SETSIZE);
   for (const int cpu : machine::allowed_cpus()) used[cpu] = 1;
   used = on_host.largest(used);
-  cpu_set_t granted;
-  CPU_ZERO(&granted);
-  sched_getaffinity(getppid(), sizeof granted, &granted);
-  int64_t unused = 0;
-  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) unused += CPU_ISSET(cpu, &granted) && used[cpu] == 0 ? 1 : 0;
-  return unused;
+  return std::ranges::count_if(machine::allowed_cpus(getppid()), [&](int cpu) { return used[cpu] == 0; });
 }
 
-Finding check_cores(const Ranks& on_host, int sharing) {
+Finding check_cores(const Ranks& on_host, int sharing, const std::vector<int>& near_gpu) {
   const int cores = machine::usable_cores();
   const std::string text =
       std::format("{} core{} on CPUs {}{}", cores, cores == 1 ? "" : "s", format_cpus(machine::allowed_cpus()),
                   sharing > 1 ? std::format(", shared by {} ranks", sharing) : "");
-  if (const int64_t unused = unused_cpus(on_host); unused > 0 && on_host.leads()) {
+  const int64_t unused = unused_cpus(on_host);
+  if (!near_gpu.empty() && !std::ranges::includes(near_gpu, machine::allowed_cpus())) {
+    return {warning, "cores",
+            std::format("{}, but its GPU is next to CPUs {}, and copies from other NUMA nodes are slower; give the job "
+                        "those cores, as a whole node has",
+                        text, format_cpus(near_gpu))};
+  }
+  // Cores that are next to no GPU are left idle on purpose.
+  if (unused > 0 && on_host.leads() && (near_gpu.empty() || cores == 1)) {
     return {warning, "cores",
             std::format("{}, and no rank may use {} of the host's CPUs; start with `trainer launch`, or give mpirun "
                         "--map-by slot:PE=N for N cores a rank",
@@ -56,7 +53,7 @@ Finding check_cores(const Ranks& on_host, int sharing) {
   }
   if (sharing > cores)
     return {warning, "cores", text + "; they take turns, so start fewer ranks or ask for more cores"};
-  return {ok, "cores", text};
+  return {ok, "cores", near_gpu.empty() ? text : text + ", next to its GPU"};
 }
 
 Finding check_all_kernels(Device& device) {
@@ -81,6 +78,33 @@ Finding check_fast_paths(Device& device) {
           std::format("CUDA graphs {}; cuDNN's attention kernels {}", verdict(graphs), verdict(cudnn))};
 }
 
+/// What all ranks' logs say together.
+NcclLog::Facts gather(const NcclLog::Facts& mine, const Ranks& ranks) {
+  NcclLog::Facts all{.uses_tcp = ranks.largest({mine.uses_tcp ? 1 : 0}).front() > 0,
+                     .plugin_error = std::ranges::max(ranks.gather(mine.plugin_error))};
+  std::string names;
+  for (const std::string& name : mine.transports) names += name + '\n';
+  for (const std::string& theirs : ranks.gather(names)) {
+    std::istringstream lines(theirs);
+    for (std::string name; getline(lines, name);) all.transports.insert(name);
+  }
+  return all;
+}
+
+Finding judge_transports(const NcclLog::Facts& links, const std::string& scope, int64_t bandwidth) {
+  const std::vector names(links.transports.begin(), links.transports.end());
+  const std::string text =
+      std::format("{}: NCCL uses {}, and all-reduces at {}/s", scope, list_of(names, "and"), format_bytes(bandwidth));
+  const bool on_network = std::ranges::any_of(names, [](const std::string& name) { return name.starts_with("NET/"); });
+  if (!links.uses_tcp || !on_network) return {ok, "transport", text};
+  return {warning, "transport",
+          std::format("{}. That is TCP, far slower than InfiniBand or EFA. {}", text,
+                      links.plugin_error.empty()
+                          ? "If the hosts have either, put the site's NCCL plugin on LD_LIBRARY_PATH, and check "
+                            "NCCL_IB_DISABLE and NCCL_NET; NCCL_DEBUG=INFO shows what NCCL found"
+                          : "The site's plugin did not load: " + links.plugin_error)};
+}
+
 class Doctor {
  public:
   Doctor(const Ranks& ranks, const Examination& examination, const std::function<void(const Finding&)>& report)
@@ -89,6 +113,8 @@ class Doctor {
   bool run() {
     agree_on_program(ranks_);
     const Ranks on_host = ranks_.on_this_host();
+    const GpuBinding binding = bind_near_gpus(ranks_, on_host, examination_.device);
+    if (!binding.warning.empty()) note({warning, "device", binding.warning});
     const int sharing = ranks_sharing_cores(on_host);
     check_each("device", [&] {
       device_ = open_device(examination_.device, on_host.rank(), sharing);
@@ -96,7 +122,7 @@ class Doctor {
                      std::format("{}, {} free{}", device_->name(), format_bytes(device_->available_memory()),
                                  device_->has_bf16() ? "" : ", no bf16")};
     });
-    check_each("cores", [finding = check_cores(on_host, sharing)] { return finding; });
+    check_each("cores", [finding = check_cores(on_host, sharing, binding.near)] { return finding; });
     if (!healthy_) return false;
     watchdog_.watch(*device_);
     check_each("kernels", [&] { return check_all_kernels(*device_); });
@@ -137,9 +163,11 @@ class Doctor {
 
   void check_group(const Ranks& members, int64_t bytes, const std::string& scope) {
     const std::unique_ptr<Group> group = open_group(members, device_->kind());
+    int64_t all_reduce = 0;
     for (const CollectiveCheck& check : check_collectives(*group, *device_, bytes)) {
       const std::string faulty = std::ranges::max(ranks_.gather(check.wrong > 0 ? Job::this_rank() : ""));
       const int64_t slowest = -ranks_.largest({members.size() > 1 ? -std::llround(check.bandwidth) : INT64_MIN})[0];
+      if (check.name == "all-reduce") all_reduce = slowest;
       if (faulty.empty()) {
         note({ok, check.name,
               std::format("{}: right, at {}/s on {}", scope, format_bytes(slowest), format_bytes(bytes))});
@@ -149,8 +177,11 @@ class Doctor {
                           scope, faulty)});
       }
     }
+    const NcclLog::Facts links = gather(nccl_log_.take(), ranks_);
+    if (!links.transports.empty()) note(judge_transports(links, scope, all_reduce));
   }
 
+  NcclLog nccl_log_;
   Ranks ranks_;
   Examination examination_;
   std::function<void(const Finding&)> report_;

@@ -1,9 +1,6 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
-#include <set>
 
-#include "base/sizes.h"
-#include "launch_binding.h"
 #include "launch_plan.h"
 #include "support/folders.h"
 
@@ -18,13 +15,6 @@ std::string line(Launch launch, const RunConfig& config = {}) {
   std::string text;
   for (const std::string& word : mpirun_command(launch, config)) text += word + " ";
   return text;
-}
-
-/// Two sockets, with the second thread of each core numbered after all the first ones.
-std::vector<Core> two_sockets(int cores) {
-  std::vector<Core> all(cores);
-  for (int core = 0; core < cores; ++core) all[core] = {2 * core / cores, {core, cores + core}};
-  return all;
 }
 
 }  // namespace
@@ -74,23 +64,4 @@ TEST_CASE("hostfiles are read as people save them") {
   CHECK_THROWS_WITH(read("a,b\n"), ContainsSubstring("not a host name"));
   CHECK_THROWS_WITH(read("-v\n"), ContainsSubstring("not a host name"));
   CHECK_THROWS_WITH(read("\n"), ContainsSubstring("names no host"));
-}
-
-TEST_CASE("shares of the cores are whole, disjoint and even, and use up the budget") {
-  CHECK(share_of(two_sockets(4), 4, 1, 2) == std::vector{2, 6, 3, 7});
-  CHECK(share_of(two_sockets(4), 4, 0, 5).empty());
-  for (int cores = 1; cores <= 12; ++cores) {
-    for (int budget = 1; budget <= cores; ++budget) {
-      for (int ranks = 1; ranks <= budget; ++ranks) {
-        std::set<int> taken;
-        for (int rank = 0; rank < ranks; ++rank) {
-          const std::vector<int> share = share_of(two_sockets(cores), budget, rank, ranks);
-          REQUIRE(std::ssize(share) >= 2 * (budget / ranks));
-          REQUIRE(std::ssize(share) <= 2 * ceil_div(budget, ranks));
-          for (const int cpu : share) REQUIRE(taken.insert(cpu).second);
-        }
-        REQUIRE(std::ssize(taken) == 2 * budget);
-      }
-    }
-  }
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import time
@@ -84,6 +85,19 @@ def test_settings_and_environment_reach_the_ranks_unchanged(config):
     environment = {"HF_TOKEN": "made-up", "PATH": "/usr/bin:/bin", "HOME": os.environ["HOME"]}
     done = launch(config, "--ranks=2", "--act", "echo", "--set", f"data.text_field='{text}'", env=environment)
     assert done.stdout.splitlines() == [f"{text} made-up"] * 2
+
+
+def test_every_variable_that_the_trainer_or_nccl_reads_is_forwarded(config):
+    sources = [file.read_text() for top in ("lib", "apps") for file in (ROOT / top).rglob("*.cpp")]
+    read = {name for text in sources if "getenv" in text for name in re.findall(r'"([A-Z]+(?:_[A-Z]+)+)"', text)}
+    assert {"HUGGING_FACE_HUB_TOKEN", "NCCL_NET_PLUGIN"} <= read
+    # The launchers set these for each rank, or the rank does.
+    ours = {name for name in read if not re.match("OMPI_|PMIX?_|SLURM_|(OPAL|PRTE)_PREFIX|TRAINER_SHARE_CORES", name)}
+    names = ours | {"LD_PRELOAD", "OFI_NCCL_PROTOCOL", "FI_EFA_USE_DEVICE_RDMA", "CUDNN_LOGLEVEL_DBG", "https_proxy"}
+    environment = os.environ | dict.fromkeys([*names, "DISPLAY", "AWS_SECRET_ACCESS_KEY"], "")
+    words = set(launch(config, "--ranks=2", "--dry-run", env=environment).stdout.splitlines())
+    assert names - words == set()
+    assert not words & {"DISPLAY", "AWS_SECRET_ACCESS_KEY"}
 
 
 def test_a_bad_config_is_reported_once(config):

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -104,7 +105,13 @@ def test_the_doctor_fails_without_the_device_and_notices_idle_cores():
 def test_the_doctor_checks_kernels_and_collectives():
     done = mpirun(2, "trainer", "doctor", "--device", DEVICE, "--mebibytes=1")
     passed = [line.split()[1] for line in done.stdout.splitlines() if line.startswith("ok")]
-    assert [topic for topic in passed if topic != "cores"] == ["device", "device", "kernels", "kernels", *COLLECTIVES]
+    assert [topic for topic in passed if topic not in ("cores", "fast", "transport")] == [
+        "device",
+        "device",
+        "kernels",
+        "kernels",
+        *COLLECTIVES,
+    ]
 
 
 def test_two_hosts_train_as_one_rank_does(tmp_path, hosts, alone):
@@ -124,6 +131,24 @@ def test_an_output_folder_that_is_not_shared_is_refused(tmp_path, hosts):
     config = write_run(tmp_path, hosts.private / "run")
     done = trainer("--config", config, launcher=across(hosts, 2, "--map-by", "node"), status=2)
     assert "which is another folder for rank 1 on beta than for rank 0 on alpha" in done.stderr
+
+
+def test_a_token_reaches_other_hosts_and_shows_to_no_other_user(tmp_path, hosts):
+    token, scratch = "hf_madeup", tmp_path / "scratch"
+    scratch.mkdir()
+    command = [*hosts.on("login"), BIN / "mock_trainer", "launch", "--config", write_run(tmp_path), "--act=hang"]
+    command += ["--hostfile", hosts.hostfile, "--ranks=2"]
+    environment = os.environ | {"HUGGING_FACE_HUB_TOKEN": token, "TMPDIR": str(scratch)}
+    assert token.encode() not in subprocess.check_output([*command, "--dry-run"], env=environment)
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as job:
+        try:
+            ranks = [int(job.stdout.readline()) for _ in range(2)]
+            assert all(token.encode() in Path(f"/proc/{pid}/environ").read_bytes() for pid in ranks)
+            everything = [pid for name in ("login", *WORKERS) for pid in hosts.processes(name)]
+            assert not any(token.encode() in Path(f"/proc/{pid}/cmdline").read_bytes() for pid in everything)
+            assert not any(token.encode() in file.read_bytes() for file in scratch.rglob("*") if file.is_file())
+        finally:
+            job.kill()
 
 
 def test_ranks_are_renumbered_host_by_host(hosts):

@@ -244,13 +244,27 @@ class CudaDevice : public Device {
   std::shared_ptr<HostFailure> failure_ = std::make_shared<HostFailure>();
 };
 
+constexpr const char* use_cuda_12 = "build with scripts/setup.sh --cuda12";
+
+/// Without this, the first kernel would fail with "no kernel image is available".
+void require_generation(int gpu) {
+  cudaDeviceProp card{};
+  check_cuda(cudaGetDeviceProperties(&card, gpu), "query the GPU");
+  const int capability = card.major * 10 + card.minor;
+  if (capability >= (CUDART_VERSION >= 13000 ? 75 : 70)) return;
+  throw SettingError("device", "is a {} of compute capability {}.{}, which this build has no code for; {}",
+                     std::string(card.name), card.major, card.minor,
+                     capability >= 70 ? use_cuda_12 : "use a V100 or a later card, or set device: cpu");
+}
+
 /// CUDA's own message is the same for a missing driver and an old one.
 std::string why_no_gpu(cudaError_t status) {
   if (status != cudaErrorInsufficientDriver) return cudaGetErrorString(status);
   int version = 0;
   cudaDriverGetVersion(&version);
   if (version == 0) return "there is no NVIDIA driver";
-  return std::format("the driver is for CUDA {}, and this build needs {}", version / 1000, CUDART_VERSION / 1000);
+  return std::format("the driver is for CUDA {}, and this build needs {}: {}", version / 1000, CUDART_VERSION / 1000,
+                     version < 12000 ? "the oldest driver that any build runs on is 525" : use_cuda_12);
 }
 
 }  // namespace
@@ -269,6 +283,7 @@ std::unique_ptr<Device> open_cuda(int local_rank) {
     throw SettingError("device", "needs a GPU, but none is usable ({}); check nvidia-smi, or set device: cpu",
                        why_no_gpu(status));
   }
+  require_generation(local_rank % count);
   return std::make_unique<CudaDevice>(static_cast<c10::DeviceIndex>(local_rank % count));
 }
 
