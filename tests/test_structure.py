@@ -16,6 +16,7 @@ LAYERS = [
     ["model"],
     ["state", "generate"],
     ["checkpoint", "privacy", "plan"],
+    ["planner"],
     ["train"],
 ]
 ROW = {folder: row for row, folders in enumerate(LAYERS) for folder in folders}

@@ -52,6 +52,7 @@ Json json_of(const Measurement& measurement, int ranks) {
   if (measurement.loss) run["loss"] = *measurement.loss;
   run["layout"] = measurement.layout;
   run["chosen"] = measurement.chosen;
+  if (!measurement.profile.empty()) run["profile"] = measurement.profile;
   return run;
 }
 
@@ -76,6 +77,7 @@ Json run_in_new_job(const LoadedConfig& loaded, const Flags& flags) {
   std::vector<std::string> arguments = config_arguments(trial_command, loaded);
   arguments.push_back(std::format("--steps={}", flags.trial.timed_steps));
   if (flags.trial.made_up_data) arguments.emplace_back("--made-up-data");
+  if (flags.trial.profiles) arguments.emplace_back("--profile");
   const auto [status, output] = run_for_output(launch_command(flags.launch, arguments, loaded.config));
   if (status == exit_status::stopped_early) return not_run("stopped", "a signal ended the comparison");
   const size_t start = output.rfind(trial_command + " {");
@@ -99,7 +101,7 @@ bool any_is_private(const LoadedConfig& base, const std::vector<Variant>& varian
 }
 
 Json run_variant(const LoadedConfig& base, const Variant& variant, const Flags& flags) {
-  Json run;
+  Json run{{"settings", Json::object()}};
   for (const std::string& setting : variant) {
     const size_t equals = setting.find('=');
     run["settings"][setting.substr(0, equals)] = setting.substr(equals + 1);
@@ -162,13 +164,19 @@ int compare(const LoadedConfig& base, Flags flags) {
   if (std::getenv("OMPI_COMM_WORLD_RANK") != nullptr) {
     throw InputError("compare starts mpirun itself, once for each run; start it alone, with --ranks N");
   }
+  if (flags.variations.empty() && !flags.trial.profiles)
+    throw InputError("--vary is required, as in --vary parallel.sharding=zero2,fsdp; only --profile needs none");
   const std::vector<Variant> variants = cross_variants(flags.variations);
   flags.trial.made_up_data = any_is_private(base, variants);
   Json runs;
   std::map<std::string, size_t> counts;
   for (const Variant& variant : variants) {
-    log::info("Run {} of {}: {}", runs.size() + 1, variants.size(), list_of(variant, "and"));
+    const std::string title = std::format("Run {} of {}{}{}", runs.size() + 1, variants.size(),
+                                          variant.empty() ? "" : ": ", list_of(variant, "and"));
+    log::info("{}", title);
     runs.push_back(run_variant(base, variant, flags));
+    if (runs.back().contains("profile") && !flags.json)
+      std::cout << title << '\n' << runs.back()["profile"].get<std::string>() << '\n' << std::flush;
     ++counts[runs.back()["status"].get<std::string>()];
     if (counts["stopped"] > 0) break;
   }
@@ -194,6 +202,7 @@ void add_trial_command(CLI::App& app) {
   });
   command.add_option("--steps", trial->timed_steps)->check(CLI::Range(1, 10'000));
   command.add_flag("--made-up-data", trial->made_up_data);
+  command.add_flag("--profile", trial->profiles);
   command.group("");
 }
 
@@ -208,12 +217,13 @@ void add_compare_command(CLI::App& app) {
       add_config_command(app, "compare", "Runs a few steps of several settings, and shows speed and memory", action);
   command.add_option("--vary", flags->variations, "YAML values to try for a key; several of these are crossed")
       ->type_name("KEY=A,B")
-      ->allow_extra_args(false)
-      ->required();
+      ->allow_extra_args(false);
   add_launch_flags(command, flags->launch);
   command.add_option("--steps", flags->trial.timed_steps, "How many steps are timed, after two to warm up")
       ->check(CLI::Range(1, 10'000))
       ->capture_default_str();
+  command.add_flag("--profile", flags->trial.profiles,
+                   "Shows where the time goes in one more step of each run; with privacy, on made-up records");
   command.add_flag("--json", flags->json, "Prints one JSON object");
   add_trial_command(app);
 }

@@ -1,5 +1,7 @@
 #include "device/dry_device.h"
 
+#include <cmath>
+
 namespace trainer {
 namespace {
 
@@ -13,7 +15,36 @@ struct Moment : Event::Marker {
   double seconds;
 };
 
+/// The kernels that a host can have launched before it must wait for the oldest.
+constexpr size_t launch_queue = 1024;
+
+double over(int64_t amount, double speed) { return static_cast<double>(amount) / speed; }
+
+/// A GEMM computes while it loads, but not where the two rates are close: hence neither the larger time nor the sum.
+double product_seconds(const Speeds& speeds, const Effort& effort) {
+  const double slowdown = 1 + speeds.half_speed_edge / static_cast<double>(std::max<int64_t>(effort.shortest_edge, 1));
+  const double computing = effort.product_flops * slowdown / (speeds.products * (effort.in_fp8 ? speeds.fp8_gain : 1));
+  const double moving = over(effort.memory_bytes, speeds.memory) +
+                        speeds.accumulation_passes * over(effort.accumulated_bytes, speeds.memory);
+  return speeds.product_latency + std::hypot(computing, moving);
+}
+
+double attention_seconds(const Speeds& speeds, const Effort& effort) {
+  const AttentionSpeed& kernel = speeds.attention_directions.at(effort.is_backward ? 1 : 0);
+  const double slowdown = (1 + speeds.half_speed_head / static_cast<double>(std::max<int64_t>(effort.head_size, 1))) *
+                          (effort.head_size > 128 ? kernel.wide_heads : 1);
+  return (effort.attention_flops + effort.masked_flops) * slowdown / (kernel.share * speeds.attention) +
+         kernel.passes * over(effort.query_bytes, speeds.memory);
+}
+
 }  // namespace
+
+double Speeds::seconds_of(const Effort& effort) const {
+  if (effort.product_flops > 0) return latency + product_seconds(*this, effort);
+  if (effort.attention_flops > 0) return latency + attention_seconds(*this, effort);
+  return latency + over(effort.memory_bytes, memory) + over(effort.link_bytes, link) +
+         over(effort.network_bytes, network) + over(effort.shelf_bytes, shelf);
+}
 
 class DryDevice::Timeline : public Stream {
  public:
@@ -21,15 +52,7 @@ class DryDevice::Timeline : public Stream {
 
   bool rehearse(const Effort& effort) override {
     const Speeds& speeds = device_.speeds_;
-    const auto over = [](int64_t amount, double speed) { return static_cast<double>(amount) / speed; };
-    const double slowdown =
-        1 + speeds.half_speed_edge / static_cast<double>(std::max<int64_t>(effort.shortest_edge, 1));
-    const double products = speeds.products * (effort.in_fp8 ? speeds.fp8_gain : 1);
-    const double seconds = speeds.latency + effort.product_flops * slowdown / products +
-                           effort.attention_flops / speeds.attention + over(effort.memory_bytes, speeds.memory) +
-                           over(effort.link_bytes, speeds.link) + over(effort.network_bytes, speeds.network) +
-                           over(effort.shelf_bytes, speeds.shelf);
-    advance(seconds);
+    launch_for(speeds.seconds_of(effort));
     // On the CPU, the cores that compute also do all copying.
     if (auto& compute = static_cast<Timeline&>(device_.compute());
         device_.kind_ == DeviceKind::cpu && &compute != this) {
@@ -51,7 +74,7 @@ class DryDevice::Timeline : public Stream {
   void call(std::function<void()> /*work*/) override {}
   void copy(void* /*to*/, const void* /*from*/, int64_t bytes) override { rehearse({.memory_bytes = 2 * bytes}); }
   void fill(void* /*to*/, uint8_t /*byte*/, int64_t bytes) override { rehearse({.memory_bytes = bytes}); }
-  Event record() override { return Event(std::make_shared<Moment>(now_)); }
+  Event record() override { return Event(std::make_shared<Moment>(std::max(now_, device_.host_))); }
   void wait(const Event& event) override {
     if (event.marker() != nullptr) now_ = std::max(now_, static_cast<Moment*>(event.marker())->seconds);
   }
@@ -62,6 +85,17 @@ class DryDevice::Timeline : public Stream {
   }
 
  private:
+  void launch_for(double seconds) {
+    now_ = std::max(now_, device_.host_);
+    advance(seconds);
+    if (device_.speeds_.host_latency == 0) return;
+    device_.host_ += device_.speeds_.host_latency;
+    device_.queued_.push_back(now_);
+    if (device_.queued_.size() < launch_queue) return;
+    device_.host_ = std::max(device_.host_, device_.queued_.front());
+    device_.queued_.pop_front();
+  }
+
   DryDevice& device_;
   double now_ = 0;
 };

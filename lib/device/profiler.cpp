@@ -16,6 +16,7 @@ WorkItem item_of(WorkItem::Kind kind, const char* name, const Effort& effort = {
 }  // namespace
 
 struct Profiler::Log {
+  bool is_dry = false;
   bool is_timing = false;
   int instruction = -1;
   Profile profile;
@@ -52,6 +53,15 @@ class Profiler::Tap : public Forwarder {
   void fill(void* to, uint8_t byte, int64_t bytes) override {
     time(item_of(WorkItem::Kind::copy, "fill", {.memory_bytes = bytes}), [&] { behind_.fill(to, byte, bytes); });
   }
+  /// A dry run has no work to submit for what leaves the device, and only says how much that is.
+  bool rehearse(const Effort& effort) override {
+    if (!log_->is_dry) return behind_.rehearse(effort);
+    const bool offloads = effort.shelf_bytes > 0;
+    time(
+        item_of(offloads ? WorkItem::Kind::copy : WorkItem::Kind::collective, offloads ? "copy" : "collective", effort),
+        [&] { behind_.rehearse(effort); });
+    return true;
+  }
   void wait(const Event& event) override {
     if (event.marker() != nullptr) time(item_of(WorkItem::Kind::wait, "wait"), [&] { behind_.wait(event); });
   }
@@ -73,7 +83,7 @@ class Profiler::Tap : public Forwarder {
   std::shared_ptr<Log> log_;
 };
 
-Profiler::Profiler(Device& device) : device_(device), log_(std::make_shared<Log>()) {
+Profiler::Profiler(Device& device) : device_(device), log_(std::make_shared<Log>(Log{.is_dry = device.is_dry()})) {
   for (const Lane lane : lanes) device.interpose(lane, std::make_unique<Tap>(device.stream(lane), lane, log_));
 }
 
@@ -84,7 +94,7 @@ Profile Profiler::measure(const std::function<void()>& queue) {
   for (const Lane lane : lanes) device_.stream(lane).wait(origin);
   log_->is_timing = true;
   queue();
-  Log log = std::exchange(*log_, {});
+  Log log = std::exchange(*log_, {.is_dry = log_->is_dry});
   for (const Lane lane : lanes) device_.stream(lane).synchronize();
   for (size_t i = 0; i < log.stamps.size(); ++i) {
     Profile::Span& span = log.profile.spans[i];

@@ -1,7 +1,10 @@
 #include "train/forecast.h"
 
+#include <cmath>
+
 #include "checkpoint/staging.h"
 #include "plan/schedule.h"
+#include "planner/speeds.h"
 
 namespace trainer {
 namespace {
@@ -53,7 +56,9 @@ int64_t runtime_bytes(const Blueprint& blueprint, const Footprint& footprint, co
     const int groups =
         std::ranges::count_if(std::array{mesh.pipeline, mesh.replica, mesh.shard, mesh.tensor, mesh.ranks()},
                               [](int size) { return size > 1; });
-    return (1280 + 512 * groups) * mebibyte + capture_bytes + 2 * temporaries;
+    const int ends = mesh.pipeline > 1 ? 1 : 0;
+    const int64_t each_group = std::max(512 * mebibyte, hardware.links.group_memory);
+    return 1280 * mebibyte + (groups + ends) * each_group + capture_bytes + 2 * temporaries;
   }
   const bool widens = blueprint.recipe.type != DType::fp32;
   const int64_t each_thread = temporaries + (widens ? 26 : 12) * mebibyte;
@@ -66,7 +71,7 @@ Forecast forecast_rank(const Blueprint& blueprint, const Hardware& hardware) {
   const bool to_disk = blueprint.layout.placement.offload_folder.has_value();
   const Mesh mesh = open_dry_mesh(blueprint.rank, blueprint.layout.mesh, hardware.ranks_per_host);
   const Footprint footprint =
-      rehearse(blueprint, hardware.kind, mesh, speeds_of(hardware, blueprint.recipe.type, to_disk));
+      rehearse(blueprint, hardware.kind, mesh, speeds_of(hardware, blueprint.recipe.type, blueprint.layout));
   const ArenaPlan& fullest = *std::ranges::max_element(footprint.plans, {}, &ArenaPlan::bytes);
   const int64_t activations = fullest.bytes_at_peak(Use::activations);
   const int64_t gradients = fullest.bytes_at_peak(Use::gradients);
@@ -85,47 +90,8 @@ Forecast forecast_rank(const Blueprint& blueprint, const Hardware& hardware) {
           .seconds = footprint.seconds};
 }
 
-}  // namespace
-
-int64_t batch_bytes(const Blueprint& blueprint) {
-  return blueprint.micro_batches * batch_words(blueprint.micro_batch_tokens) * size_of(DType::int32);
-}
-
-Footprint rehearse(const Blueprint& blueprint, DeviceKind kind, const Mesh& dry_mesh, const Speeds& speeds) {
-  DryDevice device(kind, speeds);
-  Executor executor(blueprint, device, dry_mesh, Kernels(device));
-  const LargestBatch largest(blueprint);
-  const std::vector<Batch> batches(blueprint.micro_batches, largest.batch);
-  Footprint footprint{.store = executor.store().sizes(), .shelved = executor.shelved_bytes()};
-  const auto run = [&](Rhythm::Goal goal, std::optional<Work::Late> late, int64_t times_a_step) {
-    const Effort before = device.effort();
-    const double start = device.seconds();
-    executor.arena().begin_rehearsal();
-    executor.run(
-        {.goal = goal, .batches = std::span(batches).first(blueprint.rhythm(goal).micro_batches), .late = late});
-    footprint.plans.at(static_cast<size_t>(goal)) = executor.arena().end_rehearsal();
-    footprint.seconds += static_cast<double>(times_a_step) * (device.seconds() - start);
-    for (const auto bytes : {&Effort::link_bytes, &Effort::network_bytes, &Effort::shelf_bytes})
-      footprint.effort.*bytes += times_a_step * (device.effort().*bytes - before.*bytes);
-  };
-  const bool trains = blueprint.recipe.tuning.trains;
-  run(Rhythm::Goal::train, Work::Late{}, trains ? 1 : 0);
-  if (blueprint.recipe.privacy) {
-    // Only a step's first round makes the late updates.
-    run(Rhythm::Goal::accumulate, {}, blueprint.rounds(blueprint.recipe.batch_size) - 1);
-    run(Rhythm::Goal::accumulate, Work::Late{}, 0);
-  }
-  run(Rhythm::Goal::evaluate, {}, trains ? 0 : 1);
-  run(Rhythm::Goal::drain, Work::Late{}, 0);
-  footprint.effort.temporary_bytes = device.effort().temporary_bytes;
-  const StoreSizes& store = footprint.store;
-  const int64_t copies_of_batches = kind == DeviceKind::cpu ? 3 : 1;
-  footprint.other = device.peak_memory() - store.weights - store.gradients - store.optimizer +
-                    copies_of_batches * batch_bytes(blueprint);
-  return footprint;
-}
-
-Forecast forecast(const Recipe& recipe, const Layout& layout, const Hardware& hardware, Detail detail) {
+/// As if every micro-batch were full.
+Forecast forecast_full(const Recipe& recipe, const Layout& layout, const Hardware& hardware, Detail detail) {
   const int64_t per_micro_batch = layout.micro_batch_size * layout.mesh.data();
   const int64_t micro_batches = ceil_div(recipe.batch_size, per_micro_batch);
   // Beyond a few hundred micro-batches, even the exact forecast has seen all there is to see.
@@ -141,7 +107,10 @@ Forecast forecast(const Recipe& recipe, const Layout& layout, const Hardware& ha
   int slowest_stage = 0;
   for (int stage = 0; stage < layout.mesh.pipeline; ++stage) {
     const Forecast own = forecast_rank(blueprint_of(stage, 2 * half), hardware);
+    const int64_t host_memory = std::max(largest.host_memory, own.host_memory);
+    const int64_t disk = std::max(largest.disk, own.disk);
     if (own.peak() > largest.peak()) largest = own;
+    std::tie(largest.host_memory, largest.disk) = std::pair(host_memory, disk);
     if (own.seconds > slowest.seconds) std::tie(slowest, slowest_stage) = std::pair(own, stage);
   }
   // Each further micro-batch costs what one of the second half did.
@@ -162,6 +131,66 @@ Forecast forecast(const Recipe& recipe, const Layout& layout, const Hardware& ha
   largest.sent_bytes = extended(&Forecast::sent_bytes);
   largest.offloaded_bytes = extended(&Forecast::offloaded_bytes);
   return largest;
+}
+
+}  // namespace
+
+int64_t batch_bytes(const Blueprint& blueprint) {
+  return blueprint.micro_batches * batch_words(blueprint.micro_batch_tokens) * size_of(DType::int32);
+}
+
+Footprint rehearse(const Blueprint& blueprint, DeviceKind kind, const Mesh& dry_mesh, const Speeds& speeds) {
+  DryDevice device(kind, speeds);
+  Executor executor(blueprint, device, dry_mesh, Kernels(device));
+  const LargestBatch largest(blueprint);
+  const std::vector<Batch> batches(blueprint.micro_batches, largest.batch);
+  Footprint footprint{.store = executor.store().sizes(), .shelved = executor.shelved_bytes()};
+  const auto run = [&](Rhythm::Goal goal, std::optional<Work::Late> late, int64_t times_a_step) {
+    const Effort before = device.effort();
+    const double start = device.seconds();
+    executor.arena().begin_rehearsal();
+    executor.run(
+        {.goal = goal, .batches = std::span(batches).first(blueprint.rhythm(goal).micro_batches), .late = late});
+    ArenaPlan plan = executor.arena().end_rehearsal();
+    if (late || goal != Rhythm::Goal::accumulate) footprint.plans.at(static_cast<size_t>(goal)) = std::move(plan);
+    footprint.seconds += static_cast<double>(times_a_step) * (device.seconds() - start);
+    for (const auto bytes : {&Effort::link_bytes, &Effort::network_bytes, &Effort::shelf_bytes})
+      footprint.effort.*bytes += times_a_step * (device.effort().*bytes - before.*bytes);
+  };
+  const bool trains = blueprint.recipe.tuning.trains;
+  run(Rhythm::Goal::train, Work::Late{}, trains ? 1 : 0);
+  if (blueprint.recipe.privacy) {
+    // Only a step's first round makes the late updates, and finds the host far ahead.
+    run(Rhythm::Goal::accumulate, Work::Late{}, 0);
+    run(Rhythm::Goal::accumulate, {}, blueprint.rounds(blueprint.recipe.batch_size) - 1);
+  }
+  run(Rhythm::Goal::evaluate, {}, trains ? 0 : 1);
+  run(Rhythm::Goal::drain, Work::Late{}, 0);
+  footprint.effort.temporary_bytes = device.effort().temporary_bytes;
+  const StoreSizes& store = footprint.store;
+  const int64_t copies_of_batches = kind == DeviceKind::cpu ? 3 : 1;
+  footprint.other = device.peak_memory() - store.weights - store.gradients - store.optimizer +
+                    copies_of_batches * batch_bytes(blueprint);
+  return footprint;
+}
+
+Forecast forecast(const Recipe& recipe, const Layout& layout, const Hardware& hardware, Detail detail) {
+  Forecast result = forecast_full(recipe, layout, hardware, detail);
+  // A rank shares its sequences evenly among its micro-batches, which may then be smaller than there is room for.
+  const int64_t sequences = ceil_div(recipe.batch_size, layout.mesh.data());
+  const int64_t count = ceil_div(sequences, layout.micro_batch_size);
+  const auto seconds_with = [&](int64_t size) {
+    if (size == layout.micro_batch_size) return result.seconds;
+    Recipe fewer = recipe;
+    Layout smaller = layout;
+    fewer.batch_size = count * size * layout.mesh.data();
+    smaller.micro_batch_size = size;
+    return forecast_full(fewer, smaller, hardware, Detail::sampled).seconds;
+  };
+  const double larger_share = static_cast<double>(sequences % count) / static_cast<double>(count);
+  const double small = seconds_with(sequences / count);
+  result.seconds = larger_share > 0 ? std::lerp(small, seconds_with(sequences / count + 1), larger_share) : small;
+  return result;
 }
 
 }  // namespace trainer

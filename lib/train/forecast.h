@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "plan/hardware.h"
+#include "device/dry_device.h"
+#include "planner/hardware.h"
 #include "train/executor.h"
 
 namespace trainer {
@@ -26,7 +27,7 @@ Footprint rehearse(const Blueprint& blueprint, DeviceKind kind, const Mesh& dry_
 /// The bytes that a step's batches take.
 int64_t batch_bytes(const Blueprint& blueprint);
 
-/// The rank that needs the most memory, and the speed of the whole job.
+/// The rank that needs the most of its device, the most host memory and disk that any needs, and the job's speed.
 struct Forecast {
   int64_t weights = 0;
   int64_t gradients = 0;

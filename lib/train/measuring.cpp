@@ -6,6 +6,7 @@
 #include "train/batches.h"
 #include "train/plan_text.h"
 #include "train/privacy_rules.h"
+#include "train/profiling.h"
 #include "train/session.h"
 
 namespace trainer {
@@ -47,6 +48,12 @@ void take_steps(Session& session, const Trial& trial, Measurement& measurement) 
     if (has_data) measurement.loss = result.loss();
   }
   const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
+  if (trial.profiles) {
+    const std::vector<Sequence> batch = batches(steps);
+    const Profile profile = profile_together(*session.profiler, session.ranks, [&] { engine.train(batch, steps, 0); });
+    engine.finish();
+    measurement.profile = profile_report(profile, session.ranks, steps + 1);
+  }
   engine.drain();
   measurement.step_seconds = seconds / static_cast<double>(trial.timed_steps);
   measurement.tokens_per_second = static_cast<double>(tokens) / seconds;
@@ -86,11 +93,12 @@ Measurement measure(Session& session, Trial trial) {
   try {
     trial.made_up_data || requested.privacy ? prepare_without_data(session) : session.prepare(Splits::both);
   } catch (const SettingError& error) {
-    if (error.key() == "memory.limit") return too_large(session, requested, error.what());
+    if (lacks_memory(error)) return too_large(session, requested, error.what());
     return {.status = Measurement::Status::refused, .reason = error.what()};
   }
   ParamSource initial;
   session.ranks.together([&] { initial = initial_weights(session.model, session.parameters(), session.recipe.seed); });
+  session.profiles = trial.profiles;
   session.start(initial);
   Measurement measurement = planned({session.config, session.layout, session.forecast, true}, requested);
   take_steps(session, trial, measurement);

@@ -15,6 +15,7 @@ struct Trial {
   static constexpr int64_t warmup_steps = 2;  ///< before those that are timed
   int64_t timed_steps = 5;
   bool made_up_data = false;  ///< random records of full length; the config's data is then never opened
+  bool profiles = false;      ///< one more step, after those that are timed
 };
 
 struct Measurement {
@@ -28,6 +29,7 @@ struct Measurement {
   double step_seconds = 0;
   double tokens_per_second = 0;
   std::optional<double> loss;  ///< of the last step, which is that step of the whole run; none on made-up data
+  std::string profile;         ///< its tables
 };
 
 /// Downloads and tokenizes what `measure` reads, so that this work is in no trial's peak memory.

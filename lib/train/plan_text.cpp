@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "config/describe.h"
+#include "train/settling.h"
 
 namespace trainer {
 namespace {
@@ -37,6 +38,7 @@ std::string activation_advice(const Plan& plan, const Recipe& recipe) {
   if (layout.wave > 1) levers.emplace_back("wave: 1");
   if (layout.recompute != Recompute::full || layout.recomputed_blocks < recipe.architecture.layers)
     levers.emplace_back("recompute: full");
+  if (layout.logit_bytes > least_logit_bytes(DeviceKind::cuda)) levers.emplace_back("smaller logits");
   if (recipe.architecture.kv_heads % (2 * layout.mesh.tensor) == 0)
     levers.push_back(std::format("tensor: {}", 2 * layout.mesh.tensor));
   if (levers.size() < 2) levers.emplace_back("a shorter sequence_length");
@@ -103,6 +105,8 @@ std::string settings_text(const Plan& plan) {
   if (layout.placement.offload != Offload::none) {
     text += std::format(", offload: {} ({} units)", values.at("memory.offload"), layout.placement.offloaded_units);
   }
+  if (layout.logit_bytes != least_logit_bytes(plan.config.device.value_or(DeviceKind::cpu)))
+    text += ", logits: " + values.at("memory.logits");
   return text;
 }
 
@@ -116,13 +120,18 @@ std::string summary_text(const Plan& plan, const Recipe& recipe, const Hardware&
     const std::string bar((bar_width * bytes + f.peak() / 2) / f.peak(), '#');
     text += std::format("  {:<12}{:>10}{}{}\n", name, format_bytes(bytes), bar.empty() ? "" : "  ", bar);
   }
-  text += std::format("  {:<12}{:>10}  a rank, of {}: {}\n", "peak", format_bytes(f.peak()), format_bytes(limit),
-                      plan.fits ? "it fits" : "IT DOES NOT FIT");
-  if (f.host_memory > 0)
-    text += std::format("  {:<12}{:>10}  a rank, pinned\n", "host memory", format_bytes(f.host_memory));
+  const auto verdict = [](int64_t needed, int64_t free) {
+    return std::format(", of {}: {}", format_bytes(free), needed <= free ? "it fits" : "IT DOES NOT FIT");
+  };
+  text += std::format("  {:<12}{:>10}  a rank{}\n", "peak", format_bytes(f.peak()), verdict(f.peak(), limit));
+  if (f.host_memory > 0) {
+    text += std::format("  {:<12}{:>10}  a rank, pinned{}\n", "host memory", format_bytes(f.host_memory),
+                        hardware.host_memory == INT64_MAX ? "" : verdict(f.host_memory, hardware.host_memory));
+  }
   if (f.disk > 0)
     text += std::format("  {:<12}{:>10}  a rank, in {}\n", "disk", format_bytes(f.disk),
                         *plan.layout.placement.offload_folder);
+  if (const std::string links = links_text(hardware.links); !links.empty()) text += std::format("Links: {}.\n", links);
   text += std::format("Each step a rank sends {} to others and moves {} of offloaded tensors.\n",
                       format_bytes(f.sent_bytes), format_bytes(f.offloaded_bytes));
   text += std::format("Estimated speed: {} tokens/s", speed_text(plan, recipe));
@@ -140,8 +149,9 @@ std::string alternatives_text(std::span<const Plan> alternatives, const Recipe& 
 }
 
 std::string remedy_text(const Plan& plan, std::span<const Plan> alternatives, const Hardware& hardware) {
+  // Where only the host's memory is short, the caller has said so.
   const std::string host =
-      plan.forecast.host_memory <= hardware.host_memory
+      plan.forecast.host_memory <= hardware.host_memory || plan.forecast.peak() <= memory_limit(plan.config, hardware)
           ? ""
           : std::format("It would offload {} to {} of free host memory. ", format_bytes(plan.forecast.host_memory),
                         format_bytes(hardware.host_memory));

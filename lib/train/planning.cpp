@@ -1,6 +1,5 @@
 #include "train/planning.h"
 
-#include "base/machine.h"
 #include "train/inputs.h"
 #include "train/plan_text.h"
 #include "train/privacy_rules.h"
@@ -8,35 +7,18 @@
 #include "train/settling.h"
 
 namespace trainer {
-namespace {
-
-Hardware this_machine(std::optional<DeviceKind> kind, int ranks) {
-  const auto device = open_device(kind, 0, 1);
-  if (device->kind() == DeviceKind::cpu) return named_hardware("cpu", ranks);
-  const int per_host = std::min(ranks, 8);
-  return {DeviceKind::cuda,
-          device->has_bf16(),
-          ranks,
-          per_host,
-          device->peak_memory() + device->available_memory(),
-          machine::available_memory() / per_host,
-          1,
-          device->name()};
-}
-
-}  // namespace
 
 std::string describe_plan(RunConfig config, const PlanRequest& request) {
   check_privacy(config);
-  const Hardware hardware = request.device.empty() ? this_machine(config.device, request.ranks)
-                                                   : named_hardware(request.device, request.ranks);
+  const Hardware hardware = imagine_hardware(request.hardware, config.device);
   const ModelInputs model = open_model(config.model, Fetch::description);
   adopt_adapter(config, model);
   const Architecture& architecture = model.description.architecture;
   const Recipe recipe = settle_recipe(config, architecture, hardware, true);
   const Plan plan = best_plan(config, recipe, hardware);
   if (request.form == PlanRequest::Form::program) return to_text(Blueprint(recipe, plan.layout, 0).training);
-  if (request.form == PlanRequest::Form::profile) return rehearsed_profile(recipe, plan.layout, hardware);
+  if (request.form == PlanRequest::Form::profile)
+    return summary_text(plan, recipe, hardware) + "\n\n" + rehearsed_profile(recipe, plan.layout, hardware);
 
   const std::vector<Plan> alternatives = alternative_plans(config, recipe, hardware);
   if (request.form == PlanRequest::Form::json) return plan_json(plan, alternatives, recipe, hardware) + '\n';

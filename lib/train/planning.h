@@ -1,13 +1,13 @@
 #pragma once
 
 #include "config/run_config.h"
+#include "planner/hardware.h"
 
 namespace trainer {
 
 struct PlanRequest {
   enum class Form { text, json, program, profile };
-  int ranks = 1;
-  std::string device;  ///< empty: this machine's
+  HardwareRequest hardware;
   Form form = Form::text;
 };
 

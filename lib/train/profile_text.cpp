@@ -14,7 +14,10 @@ constexpr std::array kind_names{"products", "attention", "fused kernels", "copie
 const char* kind_of(const Span& span) { return kind_names.at(static_cast<size_t>(span.kind)); }
 const char* lane_of(const Span& span) { return lane_names.at(static_cast<size_t>(span.lane)); }
 double flops_of(const Span& span) { return span.effort.product_flops + span.effort.attention_flops; }
-int64_t bytes_of(const Span& span) { return span.effort.memory_bytes + span.effort.link_bytes; }
+int64_t bytes_of(const Span& span) {
+  const Effort& effort = span.effort;
+  return effort.memory_bytes + effort.link_bytes + effort.network_bytes + effort.shelf_bytes;
+}
 
 struct Row {
   int64_t calls = 0;
@@ -37,9 +40,8 @@ std::string amount_and_rate(double amount, double seconds) {
   return std::format("{:>10.3f}{:>10.1f}", amount / 1e9, amount / 1e9 / seconds);
 }
 
-/// The longest first.
-std::string table(const char* title, const Rows& rows, double whole) {
-  constexpr size_t most_rows = 40;
+/// The longest first, and then the total.
+std::string table(const char* title, const Rows& rows, double whole, size_t most_rows) {
   std::vector<std::pair<std::string, Row>> sorted(rows.begin(), rows.end());
   std::ranges::stable_sort(sorted, std::greater{}, [](const auto& entry) { return entry.second.seconds; });
   if (sorted.size() > most_rows) {
@@ -47,6 +49,9 @@ std::string table(const char* title, const Rows& rows, double whole) {
     sorted[most_rows - 1].first = std::format("{} others", sorted.size() - most_rows + 1);
     sorted.resize(most_rows);
   }
+  Row total;
+  for (const auto& [name, row] : rows) total.add(row);
+  sorted.emplace_back("total", total);
   std::string text = std::format("{:<42}{:>7}{:>11}{:>7}{:>12}{:>10}{:>12}{:>10}\n", title, "Calls", "ms", "Share",
                                  "GFLOP", "GFLOP/s", "GB", "GB/s");
   for (const auto& [name, row] : sorted) {
@@ -72,7 +77,7 @@ std::string event(const std::string& name, const char* category, int rank, const
 
 }  // namespace
 
-std::string profile_tables(const Profile& profile) {
+std::string profile_tables(const Profile& profile, size_t most_kernels) {
   Rows kernels;
   Rows kinds;
   Rows instructions;
@@ -90,8 +95,9 @@ std::string profile_tables(const Profile& profile) {
     idle.seconds = std::max(idle.seconds - row.seconds, 0.0);
   }
   kinds["idle"] = instructions["idle"] = idle;
-  return table("Kernel", kernels, profile.seconds) + '\n' + table("Compute stream, by kind", kinds, profile.seconds) +
-         '\n' + table("Compute stream, by instruction", instructions, profile.seconds);
+  return table("Kernel", kernels, profile.seconds, most_kernels) + '\n' +
+         table("Compute stream, by kind", kinds, profile.seconds, SIZE_MAX) + '\n' +
+         table("Compute stream, by instruction", instructions, profile.seconds, SIZE_MAX);
 }
 
 std::string stream_shares(const Profile& profile) {

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/log.h"
+#include "planner/speeds.h"
 #include "train/executor.h"
 #include "train/profile_text.h"
 
@@ -27,39 +28,82 @@ void write_trace(const Profile& profile, const Ranks& ranks, const fs::path& pat
   });
 }
 
+/// Micro-batches of full sequences, which have no memory on the device.
+class FullBatches {
+ public:
+  explicit FullBatches(const Blueprint& blueprint) : blueprint_(blueprint), ids_(blueprint.recipe.sequence_length) {
+    std::iota(ids_.begin(), ids_.end(), 0);
+  }
+
+  /// The first rank's part of so many sequences, divided as the engine does it.
+  std::vector<Batch> of(int64_t sequences, int micro_batches) {
+    const int64_t own = ceil_div(sequences, blueprint_.layout.mesh.data());
+    std::vector<Batch> batches;
+    batches.reserve(micro_batches);
+    for (int i = 0; i < micro_batches; ++i) batches.push_back(with(even_part(own, micro_batches, i).size()));
+    return batches;
+  }
+
+ private:
+  const Batch& with(int64_t count) {
+    auto& [words, batch] = by_count_[count];
+    if (words.empty()) {
+      words.resize(batch_words(blueprint_.micro_batch_tokens));
+      batch = pack_batch(std::vector<Sequence>(count, {ids_, ids_, {0}}), 0, 0, blueprint_.token_share,
+                         {words.data(), reinterpret_cast<int32_t*>(dry_address(0))});
+    }
+    return batch;
+  }
+
+  const Blueprint& blueprint_;
+  std::vector<int32_t> ids_;
+  std::map<int64_t, std::pair<std::vector<int32_t>, Batch>> by_count_;
+};
+
 }  // namespace
 
-void profile_step(Profiler& profiler, const Ranks& ranks, const fs::path& folder, int64_t step,
-                  const std::function<void()>& queue) {
-  // The ranks start together, each with nothing left to do.
+Profile profile_together(Profiler& profiler, const Ranks& ranks, const std::function<void()>& queue) {
   profiler.measure([] {});
   ranks.barrier();
-  const Profile profile = profiler.measure(queue);
-  const fs::path path = folder / "profile.json";
-  write_trace(profile, ranks, path);
+  return profiler.measure(queue);
+}
+
+std::string profile_report(const Profile& profile, const Ranks& ranks, int64_t step) {
   std::string shares;
   for (const std::string& line : ranks.gather(std::format("Rank {}: {}\n", ranks.rank(), stream_shares(profile))))
     shares += line;
-  log::info("Step {} took {:.1f} ms on rank 0.\n\n{}\n{}The trace is in {}.", step, 1e3 * profile.seconds,
-            profile_tables(profile), shares, path.string());
+  return std::format("Step {} took {:.1f} ms on rank 0.\n\n{}\n{}", step, 1e3 * profile.seconds,
+                     profile_tables(profile), shares);
+}
+
+void profile_step(Profiler& profiler, const Ranks& ranks, const fs::path& folder, int64_t step,
+                  const std::function<void()>& queue) {
+  const Profile profile = profile_together(profiler, ranks, queue);
+  const fs::path path = folder / "profile.json";
+  write_trace(profile, ranks, path);
+  log::info("{}The trace is in {}.", profile_report(profile, ranks, step), path.string());
 }
 
 std::string rehearsed_profile(const Recipe& recipe, const Layout& layout, const Hardware& hardware) {
   const Blueprint blueprint(recipe, layout, 0);
-  DryDevice device(hardware.kind, speeds_of(hardware, recipe.type, layout.placement.offload_folder.has_value()));
+  DryDevice device(hardware.kind, speeds_of(hardware, recipe.type, layout));
   Profiler profiler(device);
   const Mesh mesh = open_dry_mesh(0, layout.mesh, hardware.ranks_per_host);
   Executor executor(blueprint, device, mesh, Kernels(device));
 
-  std::vector<int32_t> ids(recipe.sequence_length);
-  std::iota(ids.begin(), ids.end(), 0);
-  const std::vector<Sequence> sequences(layout.micro_batch_size, {ids, ids, {0}});
-  std::vector<int32_t> words(batch_words(blueprint.micro_batch_tokens));
-  const BatchMemory memory{words.data(), reinterpret_cast<int32_t*>(dry_address(0))};
-  const std::vector<Batch> batches(blueprint.micro_batches, pack_batch(sequences, 0, 0, blueprint.token_share, memory));
+  FullBatches full(blueprint);
   executor.arena().begin_rehearsal();
-  return "FLOPs and bytes are counted. Times are estimates from the device's published rates, not measurements.\n\n" +
-         profile_tables(profiler.measure([&] { executor.run({.batches = batches, .late = Work::Late{}}); }));
+  const Profile profile = profiler.measure([&] {
+    const int64_t rounds = recipe.privacy ? blueprint.rounds(recipe.batch_size) : 1;
+    for (int64_t round = 0; round < rounds; ++round) {
+      const auto goal = round + 1 < rounds ? Rhythm::Goal::accumulate : Rhythm::Goal::train;
+      const std::vector<Batch> batches =
+          full.of(even_part(recipe.batch_size, rounds, round).size(), blueprint.rhythm(goal).micro_batches);
+      executor.run({.goal = goal, .batches = batches, .late = round == 0 ? std::optional(Work::Late{}) : std::nullopt});
+    }
+  });
+  return "Calls, FLOPs and bytes are counted. Times are estimates, not measurements.\n\n" +
+         profile_tables(profile, SIZE_MAX);
 }
 
 }  // namespace trainer

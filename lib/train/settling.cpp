@@ -50,6 +50,8 @@ int data_ranks(const ParallelConfig& parallel, const Hardware& hardware) {
   return static_cast<int>(groups / parallel.pipeline);
 }
 
+int64_t least_logit_bytes(DeviceKind kind) { return int64_t{kind == DeviceKind::cuda ? 512 : 80} << 20; }
+
 Layout layout_of(const RunConfig& config, const Recipe& recipe, const Hardware& hardware) {
   const ParallelConfig& parallel = config.parallel;
   const MemoryConfig& memory = config.memory;
@@ -69,7 +71,7 @@ Layout layout_of(const RunConfig& config, const Recipe& recipe, const Hardware& 
           .micro_batch_size = micro_batch_size,
           .wave = static_cast<int>(std::min(*memory.wave, ceil_div(recipe.batch_size, data * micro_batch_size))),
           .schedule = *parallel.schedule,
-          .logit_bytes = int64_t{hardware.kind == DeviceKind::cuda ? 512 : 80} << 20,
+          .logit_bytes = memory.logits.value_or(least_logit_bytes(hardware.kind)),
           .piece_tokens = hardware.kind == DeviceKind::cuda ? 1024 : 512,
           .clipping = recipe.privacy ? *config.privacy->method : Clipping::defer,
           .clipping_tile = hardware.kind == DeviceKind::cuda ? 1024 : 128};

@@ -2,7 +2,7 @@
 
 #include "config/run_config.h"
 #include "plan/blueprint.h"
-#include "plan/hardware.h"
+#include "planner/hardware.h"
 
 /// From a config to a recipe and a layout.
 namespace trainer {
@@ -12,6 +12,9 @@ Recipe settle_recipe(RunConfig& config, const Architecture& architecture, const 
 
 /// The ranks that see different data. Refuses tensor and pipeline degrees that don't fit the ranks or their hosts.
 int data_ranks(const ParallelConfig& parallel, const Hardware& hardware);
+
+/// Where `memory.logits: auto` starts. Runs that recorded no value for it had this one.
+int64_t least_logit_bytes(DeviceKind kind);
 
 /// For a config that leaves no part of the layout open.
 Layout layout_of(const RunConfig& config, const Recipe& recipe, const Hardware& hardware);

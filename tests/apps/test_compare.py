@@ -47,7 +47,9 @@ def test_each_combination_has_the_loss_of_its_run_and_leaves_nothing(config, tmp
 
 def test_a_peak_is_its_own_runs_and_what_does_not_fit_is_marked(config):
     models = "model={hidden: 16384, layers: 8},{hidden: 512},{hidden: 32}"
-    done = compare(config, "--vary", models, "--set", "memory={limit: 6GiB, offload: none}", "--json")
+    done = compare(
+        config, "--vary", models, "--set", "memory={limit: 6GiB, offload: none}", "--set=device=cpu", "--json"
+    )
     huge, large, small = json.loads(done.stdout)["runs"]
     assert (huge["status"], huge["fits"], "loss" in huge) == ("does_not_fit", False, False)
     assert huge["planned_memory_bytes"] > 16 * 8 * 12 * 16384**2
@@ -62,9 +64,16 @@ def test_private_data_is_not_opened_even_by_a_run_without_privacy(config):
     assert "made-up records" in note
 
 
+def test_private_training_is_profiled_on_made_up_records(config, tmp_path):
+    text = compare(config, "--set=data.train=absent.jsonl", "--set=privacy={epsilon: 8}", "--profile").stdout
+    assert all(words in text for words in ("Step 5 took", "AddNoise", "by instruction", "made-up records"))
+    assert not (tmp_path / "run").exists()
+
+
 @pytest.mark.parametrize(
     ("varied", "message"),
     [
+        ([], "--vary is required"),
         (["parallel.shardng=a,b"], "did you mean parallel.sharding?"),
         (["parallel.sharding"], "has no values"),
         (["train.seed=1", "train.seed=2"], "names train.seed twice"),

@@ -61,22 +61,45 @@ def test_a_private_run_is_not_profiled(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def counted(layers):
-    """Calls, and GFLOP or GB, for each kernel of GPT-J-6B with so many blocks."""
-    model = f"model={{layers: {layers}, hidden: 4096, heads: 16, rotary: 64, context: 2048}}"
-    settings = [model, "device=cuda", "data.sequence_length=2048", "train={batch_size: 1, precision: bf16}"]
-    text = demo("unused", "plan", "--profile", "--device=h100", settings=settings).stdout
-    rows = re.findall(r"^(\S.*?) +(\d+) +[\d.]+ +[\d.]+% +([\d.]+)", text.split("\nCompute stream")[0], re.MULTILINE)
-    return {name: (int(calls), float(amount)) for name, calls, amount in rows}
+def planned_tables(*settings, ranks=1):
+    """For each table of `plan --profile` on an H100, each row's calls, milliseconds and further figures."""
+    flags = ["plan", "--profile", "--device=h100", f"--ranks={ranks}"]
+    text = demo("unused", *flags, settings=["device=cuda", *settings]).stdout
+    return [
+        {
+            name: (int(calls or 0), float(ms), *map(float, rest.split()))
+            for name, calls, ms, rest in re.findall(r"^(\S.*?) +(\d*) +(\d+\.\d+) +[\d.]+%(.*)", table, re.MULTILINE)
+        }
+        for table in text.split("\nCompute stream")
+    ]
 
 
-def test_the_docs_table_of_a_block_is_what_the_plan_counts():
-    one, two = counted(1), counted(2)
-    block = {name: (calls - one[name][0], amount - one[name][1]) for name, (calls, amount) in two.items()}
-    rows = re.findall(
-        r"^\| `(.+?)`.*?\| (\d+) \| *([\d.]*) *\| *([\d.]*) *\|", (ROOT / "docs/gpu.md").read_text(), re.M
-    )
-    documented = {name: (int(calls), float(flops or 0) + float(size or 0) / 1e3) for name, calls, flops, size in rows}
-    assert documented.keys() == {name for name, (calls, _) in block.items() if calls} - {"Update", "Sum"}
-    for name, figures in documented.items():
-        assert figures == pytest.approx(block[name], rel=2e-3, abs=2e-3), name
+def test_a_plan_counts_the_flops_of_uneven_micro_batches_and_adds_up():
+    kernels, kinds, instructions = planned_tables("train={batch_size: 50, micro_batch_size: 16}")
+    flops = 6 * 50 * LENGTH * (LAYERS * 12 * WIDTH**2 + VOCABULARY * WIDTH)
+    assert kinds["products"][2] == pytest.approx(flops / 1e9, abs=1e-3)
+    for table in (kernels, kinds, instructions):
+        calls, milliseconds, *_ = table.pop("total")
+        assert calls == sum(row[0] for row in table.values())
+        assert milliseconds == pytest.approx(sum(row[1] for row in table.values()), abs=0.03)
+    assert not any("others" in name for name in kernels)
+
+
+def test_a_plan_profiles_every_round_of_a_private_step():
+    def attention(records):
+        settings = [
+            "privacy.epsilon=8",
+            "data.validation=null",
+            f"train={{batch_size: {records}, micro_batch_size: 2}}",
+        ]
+        kernels, kinds, _ = planned_tables(*settings)
+        return kinds["attention"][0], kernels["AddNoise"][0]
+
+    one_round, three_rounds = attention(2), attention(6)
+    assert one_round[0] == 2 * LAYERS
+    assert three_rounds == (3 * one_round[0], one_round[1])
+
+
+def test_a_plan_shows_collectives_and_offloading():
+    kernels, *_ = planned_tables("parallel.sharding=zero3", "memory.offload=optimizer", ranks=2)
+    assert {"collective on transfer", "copy on inbound", "copy on outbound"} <= kernels.keys()

@@ -1,6 +1,7 @@
 """`trainer plan`, `auto` and offloading, through the commands."""
 
 import json
+import os
 import re
 
 import pytest
@@ -15,9 +16,9 @@ PARAMETERS = 6_050_882_784
 exact = pytest.mark.skipif(ON_GPU, reason="a GPU repeats nothing bit for bit")
 
 
-def plan(config, ranks, device, *settings):
+def plan(config, ranks, device, *settings, **options):
     arguments = ["--ranks", ranks, "--device", device, *(f"--set={setting}" for setting in settings)]
-    return json.loads(trainer("plan", "--json", "--config", config, *arguments).stdout)
+    return json.loads(trainer("plan", "--json", "--config", config, *arguments, **options).stdout)
 
 
 @pytest.fixture
@@ -65,7 +66,9 @@ def test_bytes_of_state_for_each_parameter(gptj, settings, weights, gradients, o
 def test_auto_recomputes_activation_functions_where_that_is_nearly_free(gptj):
     def recompute(*settings):
         shape = ["model.layers=6", "model.hidden=1024", "model.heads=4", "train.batch_size=1", "memory.limit=64GiB"]
-        return plan(gptj, 1, "cpu", *shape, *settings)["config"]["memory"]["recompute"]
+        # With many cores, memory is the slower part, and recomputing is not nearly free.
+        one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+        return plan(gptj, 1, "cpu", *shape, *settings, launcher=one_core)["config"]["memory"]["recompute"]
 
     assert recompute("model.vocabulary=1024") == "light"
     assert recompute("data.sequence_length=32") == "none"
@@ -83,7 +86,7 @@ def test_auto_recomputes_only_the_blocks_that_it_must(gptj):
 
 def test_more_ranks_do_not_lower_activations_and_the_plan_says_so(gptj):
     settings = ["parallel.sharding=zero3", "train.micro_batch_size=4", "memory.recompute=none", "train.batch_size=256"]
-    settings.append("memory.wave=1")
+    settings += ["memory.wave=1", "memory.logits=512MiB"]
     few, many = (plan(gptj, ranks, "h200", *settings) for ranks in (8, 64))
     assert many["memory_bytes"]["activations"] >= 0.99 * few["memory_bytes"]["activations"]
     assert re.match(r"Activations are \d\d%: more ranks won't lower this; .*recompute: full", many["advice"])

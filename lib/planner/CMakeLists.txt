@@ -1,0 +1,1 @@
+trainer_library(planner PUBLIC trainer_plan PRIVATE trainer_config)
