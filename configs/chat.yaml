@@ -12,7 +12,6 @@ data:
   train: chats.jsonl
   validation: 0.05
   chat: chatml
-  packing: documents # no conversation is split, or sees its neighbour
 
 train:
   epochs: 2

@@ -13,7 +13,6 @@ data:
   train: seed_tasks.jsonl
   validation: 0.1
   sequence_length: 512
-  packing: documents
   prompt: "Instruction: {instruction}\n{instances.0.input}\nAnswer:"
   completion: " {instances.0.output}"
 

@@ -37,6 +37,7 @@ void preview(const RunConfig& config, const PreviewFlags& flags) {
   const std::optional<Dataset>& data = flags.validation ? sets.validation : sets.train;
   if (!data) throw SettingError("data.validation", "is not set; set it, or leave out --validation");
 
+  log_private_losses(sets);
   if (data->is_private())
     log::warning("These are the first private records, as they are; a run draws its own in secret.");
   const bool shuffle = config.data.shuffle && !flags.validation && !data->is_private();

@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "commands.h"
+#include "config/options.h"
 #include "data/encode.h"
 #include "data/sources.h"
 #include "data/tokenizer_source.h"
@@ -33,14 +34,18 @@ void add_tokenize_command(CLI::App& app) {
   CLI::App* command = app.add_subcommand("tokenize", "Prints each document's token ids, as one JSON array a line");
   CLI::Option* source = command->add_option("--tokenizer", "A file, a folder, a hub id, or bytes")->required();
   CLI::Option* field = command->add_option("--text-field", "The field that holds the text")->default_val("text");
+  CLI::Option* format = command->add_option("--format", "How the files are read, as data.format")->default_val("auto");
   CLI::Option* files = command->add_option("files", "Data files, as in data.train")->required();
   files->take_all()->expected(1, -1)->allow_extra_args();
   command->callback([=] {
     const auto paths = find_data_files("files", files->as<std::vector<std::string>>(), Network::allowed);
     const Tokenizer tokenizer = open_tokenizer(source->as<std::string>());
-    const Encoding encoding{.config = {.text_field = field->as<std::string>(), .append_eos = false},
-                            .tokenizer = [&] { return Tokenizer(tokenizer); },
-                            .add_bos = false};
+    RunConfig config{.data = {.text_field = field->as<std::string>(), .append_eos = false}};
+    const Option& option = *find_option("data.format");
+    if (!option.type.read({.kind = Yaml::Kind::scalar, .text = format->as<std::string>()}, config)) {
+      throw InputError("--format is {}; it must be {}", format->as<std::string>(), option.type.expects);
+    }
+    const Encoding encoding{.config = config.data, .tokenizer = [&] { return Tokenizer(tokenizer); }, .add_bos = false};
     bool in_document = false;
     encode_files(paths, encoding, [&](const TokenRun& run) { print(run, in_document); });
   });

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/credentials.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "config/translation.h"
@@ -100,10 +101,10 @@ std::string import_config(const ImportRequest& request) {
   translation.require("data.train", "files, globs or hf://datasets/OWNER/NAME/GLOB");
   if (from_run_clm) translate_run_clm(translation, request.ranks);
   if (from_neox) translate_neox(translation);
-  translate_deepspeed(translation, /*alone=*/!from_run_clm && !from_neox);
+  translate_deepspeed(translation, from_run_clm ? Host::run_clm : from_neox ? Host::neox : Host::none);
   translate_batch(translation, request.ranks, from_run_clm);
   if (translation.config().model.shape.family.empty()) translation.require("model.path", "a hub id or a folder");
-  return translation.finish();
+  return without_credentials(translation.finish());
 }
 
 }  // namespace trainer

@@ -26,7 +26,7 @@ constexpr auto needless = std::to_array<Verdicts>({
      "comms_logger.*", "every step is logged, to metrics.jsonl and for TensorBoard"},
     {"zero_allow_untested_optimizer zero_force_ds_cpu_optimizer optimizer.legacy_fusion optimizer.params.torch_adam "
      "optimizer.params.fused bf16.immediate_grad_update", "there is one implementation of each optimizer"},
-    {"data_types.grad_accum_dtype fp32_allreduce", "gradients are summed in fp32"},
+    {"data_types.grad_accum_dtype", "gradients are summed in fp32"},
     {"autotuning.*", "trainer plan and trainer compare do this"},
     {"scheduler.params.last_batch_iteration", "a checkpoint holds the schedule's position"}});
 
@@ -51,8 +51,23 @@ void translate_precision(Translation& t, bool alone) {
     t.set("train.precision", "fp32", switches);
   }
   t.not_needed(std::format("{} fp16.type", switches), "train.precision is another");
+}
+
+/// Gradients travel in the type of training, where DeepSpeed knows of it.
+void translate_reduction(Translation& t, Host host) {
   const std::string sent = t.word("communication_data_type");
-  if (!sent.empty()) t.set("parallel.reduce_dtype", sent == "bfp16" ? "bf16" : sent, "communication_data_type");
+  const std::optional<Precision> precision = t.config().train.precision;
+  const bool knows_type = host == Host::neox || t.has_auto("bf16.enabled bfloat16.enabled fp16.enabled") ||
+                          t.is_on("bf16.enabled") == true || t.is_on("bfloat16.enabled") == true ||
+                          t.is_on("fp16.enabled") == true;
+  if (!sent.empty()) {
+    t.set("parallel.reduce_dtype", sent == "bfp16" ? "bf16" : sent, "communication_data_type");
+  } else if (t.is_on("fp32_allreduce") == true) {
+    t.set("parallel.reduce_dtype", "fp32", "fp32_allreduce");
+  } else if (knows_type && (precision == Precision::bf16 || precision == Precision::fp16)) {
+    t.set("parallel.reduce_dtype", precision == Precision::bf16 ? "bf16" : "fp16", "", "fp32 is more exact");
+  }
+  t.not_needed("fp32_allreduce", "parallel.reduce_dtype says how gradients travel");
 }
 
 void translate_optimizer(Translation& t) {
@@ -86,7 +101,12 @@ void translate_scheduler(Translation& t, bool alone) {
                                   : "cosine",
         "scheduler.type",
         t.has_any("scheduler.params.warmup_type") ? "" : "DeepSpeed's warm-up is logarithmic, and this one linear");
-  t.copy("optimizer.lr", "scheduler.params.warmup_max_lr");
+  const char* peak = "scheduler.params.warmup_max_lr";
+  t.copy("optimizer.lr", peak);
+  if (type == "warmupdecaylr" && !t.has_any(peak) && !t.has_auto(peak)) {
+    t.set("optimizer.lr", "1e-3", "scheduler.type",
+          "without warmup_max_lr it peaks here, whatever the optimizer's rate");
+  }
   const char* warmup = "scheduler.params.warmup_num_steps";
   t.copy("optimizer.warmup", warmup, t.has_auto(warmup) ? "" : "1000");
   t.copy("train.steps", "scheduler.params.total_num_steps");
@@ -130,13 +150,17 @@ void translate_layout(Translation& t) {
 
 }  // namespace
 
-void translate_deepspeed(Translation& t, bool alone) {
+void translate_deepspeed(Translation& t, Host host) {
+  const bool alone = host == Host::none;
   if (alone) t.tool = "DeepSpeed";
   translate_layout(t);
   translate_precision(t, alone);
   t.tool = "DeepSpeed";
   const bool decides_clipping = (alone || !t.text("--deepspeed").empty()) && !t.has_auto("gradient_clipping");
-  t.copy("train.clip_norm", "gradient_clipping", decides_clipping ? "0" : "");
+  if (decides_clipping && !t.has_any("gradient_clipping"))
+    t.set("train.clip_norm", "1", "", "before its release 0.19.3 it was 0, which is off");
+  t.copy("train.clip_norm", "gradient_clipping");
+  translate_reduction(t, host);
   translate_optimizer(t);
   translate_scheduler(t, alone);
   for (const Verdicts& row : lacking) t.only(row.names, row.values, row.reason);

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/sizes.h"
 #include "config/spelling.h"
 #include "config/translation.h"
 
@@ -51,21 +52,62 @@ bool is_dense(const Yaml& config) {
   return (known || parse_number(config.text)) && std::ranges::all_of(config.items, is_dense);
 }
 
+/// A setting that is `otherwise` when absent, and that the family can follow only with one of `values`.
+void expect(Translation& t, const std::string& name, const std::string& otherwise, std::string_view values,
+            const std::string& reason) {
+  t.only(name, values, reason);
+  if (std::ranges::count(words_of(values), otherwise) == 0) t.unsupported_default(name, otherwise, reason);
+}
+
+/// The width of one of the MLP's matrices. Under swiglu, the stated width is that of all three together.
+void translate_mlp(Translation& t) {
+  const std::string stated = t.first_of("intermediate_size expansion_factor");
+  const int64_t hidden = t.count("hidden_size").value_or(0);
+  const bool is_old_llama = t.word("mlp_type") == "llama";
+  const bool is_swiglu = t.word("activation") == "swiglu" && !is_old_llama;
+  if (hidden == 0 || (stated.empty() && !is_old_llama && !is_swiglu && !t.has_any("mlp_multiple_of"))) return;
+  const double factor = t.number("expansion_factor").value_or(is_old_llama ? 8.0 / 3 : 4);
+  const double scaled = std::clamp(factor * static_cast<double>(hidden), 0.0, 1e12);
+  int64_t width = t.count("intermediate_size").value_or(static_cast<int64_t>(scaled));
+  if (is_swiglu) width /= 3;
+  const int64_t multiple = t.count("mlp_multiple_of").value_or(is_old_llama && stated.empty() ? 256 : 1);
+  t.set("model.mlp", std::to_string(round_up(width, multiple)), stated + " mlp_multiple_of");
+}
+
+void translate_llama(Translation& t) {
+  const bool is_old = t.word("mlp_type") == "llama";
+  const char* no_biases = "the llama family has no biases";
+  t.copy("model.kv_heads", "num_kv_heads");
+  expect(t, "norm", "layernorm", "rmsnorm te_rmsnorm", "the only family with a gated MLP has RMS norms");
+  expect(t, "pos_emb", "learned", "rotary", "the only family with a gated MLP has rotary positions");
+  expect(t, "activation", "gelu", is_old ? "silu swiglu" : "swiglu", "the gate's activation is SiLU");
+  expect(t, "rms_norm_epsilon", "1e-8", "1e-6", "a new model has 1e-6; for another, give model.path a config.json");
+  expect(t, "use_bias_in_attn_linear", "true", "false", no_biases);
+  expect(t, "use_bias_in_mlp", is_old ? "false" : "true", "false", no_biases);
+  t.not_needed("use_bias_in_norms", "RMS norms have none");
+  t.only("use_*_bias", "false", no_biases);
+  t.only("rotary_pct", "1", "the llama family rotates whole heads");
+}
+
 void translate_model(Translation& t) {
   if (t.find("attention_config") != nullptr && is_dense(*t.find("attention_config"))) {
     t.not_needed("attention_config", "attention is always fused");
   }
   t.unsupported("attention_config", "every block of a new model has full attention");
-  const bool is_llama = t.word("norm").ends_with("rmsnorm");
-  const bool is_gpt2 = !is_llama && t.word("pos_emb", "learned") == "learned";
-  t.only("norm", "layernorm rmsnorm te_layernorm te_rmsnorm", "there is no such family");
-  t.only("pos_emb", is_gpt2 ? "learned" : "rotary", "no family has these positions with this norm");
-  t.only("activation", is_llama ? "swiglu silu" : "gelu", "no family has this activation with this norm");
   if (!t.has_any("num_layers hidden_size num_attention_heads")) {
-    return t.unsupported("max_position_embeddings rotary_pct no_weight_tying gpt_j_residual",
+    return t.unsupported("max_position_embeddings rotary_pct no_weight_tying gpt_j_residual norm pos_emb activation",
                          "the model's size is not in the source");
   }
-  t.set("model.family", is_llama ? "llama" : is_gpt2 ? "gpt2" : "neox", "pos_emb norm");
+  const bool is_llama = t.word("activation") == "swiglu" || t.word("mlp_type") == "llama";
+  const bool is_gpt2 = !is_llama && t.word("pos_emb", "learned") == "learned";
+  t.set("model.family",
+        is_llama  ? "llama"
+        : is_gpt2 ? "gpt2"
+                  : "neox",
+        "pos_emb activation mlp_type",
+        t.has_any("output_layer_init_method")
+            ? ""
+            : "new weights are drawn as in Transformers, not by the default output_layer_init_method, scaled_normal");
   for (const auto& [key, name] : {std::pair("model.layers", "num_layers"), std::pair("model.hidden", "hidden_size"),
                                   std::pair("model.heads", "num_attention_heads")}) {
     t.copy(key, name);
@@ -74,14 +116,16 @@ void translate_model(Translation& t) {
   t.copy("model.context", "max_position_embeddings");
   t.copy("model.vocabulary", "padded_vocab_size");
   t.set("model.tied", t.is_on("no_weight_tying") == true ? "false" : "true", "no_weight_tying");
+  translate_mlp(t);
   if (is_llama) {
-    t.copy("model.kv_heads", "num_kv_heads");
-    t.only("rotary_pct", "1", "the llama family rotates whole heads");
-    t.only("use_bias_in_* use_*_bias", "false", "the llama family has no biases");
-    t.unsupported("intermediate_size expansion_factor", "set model.mlp to the width of one of the MLP's matrices");
+    translate_llama(t);
   } else {
-    t.copy("model.mlp", "intermediate_size");
+    t.only("norm", "layernorm te_layernorm", "the families without a gated MLP have layer norms");
+    t.only("pos_emb", "learned rotary", "positions are learned or rotary");
+    t.only("activation", "gelu", "the families without a gated MLP have GELU");
     t.only("use_bias_in_* use_*_bias", "true", "this family has biases");
+    t.only("num_kv_heads", t.word("num_attention_heads"), "this family has no grouped-query attention");
+    t.not_needed("rms_norm_epsilon", "this family has layer norms");
   }
   if (is_llama || is_gpt2) return t.only("gpt_j_residual", "false", "only the neox family has this choice");
   t.set("model.parallel_residual", t.is_on("gpt_j_residual") == true ? "true" : "false", "gpt_j_residual");
@@ -108,6 +152,9 @@ void translate_tokenizer(Translation& t) {
 void translate_data(Translation& t) {
   t.copy("data.train", "train_data_paths data_path");
   t.copy("data.sequence_length", "seq_length");
+  if (const Yaml* paths = t.find("train_data_paths"); paths != nullptr && paths->items.size() > 1) {
+    t.unsupported_default("train_data_weights", "equal", "the files are joined, not mixed by weight");
+  }
   if (t.has_any("train_data_paths valid_data_paths")) {
     t.copy("data.validation", "valid_data_paths");
     return t.not_needed("split", "the validation data has its own files");
@@ -124,10 +171,11 @@ void translate_data(Translation& t) {
 }
 
 void translate_training(Translation& t) {
+  t.copy("train.epochs", "train_epochs");
   t.copy("train.steps", "train_iters");
   t.copy("train.seed", "seed", "1234");
   t.copy("train.eval_every", "eval_interval", "1000");
-  t.copy("train.clip_norm", "clip_grad");
+  t.not_needed("clip_grad", "GPT-NeoX replaces it with gradient_clipping, which is 1 by default");
   t.copy("model.dropout", "hidden_dropout");
   const std::string precision = t.word("precision", "fp32");
   t.set("train.precision", precision == "bfloat16" ? "bf16" : precision, "precision");

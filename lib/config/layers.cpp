@@ -24,8 +24,12 @@ class Layer {
     if (const auto [first, fresh] = lines_.emplace(key, value.line); !fresh) {
       throw InputError("{}: {} is given twice, first on line {}; keep one", origin, key, first->second);
     }
-    if (const Option* option = find_option(key)) {
-      value.kind == Yaml::Kind::null ? unset(*option, origin) : set(key, value);
+    const Option* option = find_option(key);
+    if (value.kind == Yaml::Kind::null && !value.spelt) refuse_blank(key, option, origin);
+    if (option != nullptr && value.kind == Yaml::Kind::null) {
+      settings_.erase(key);
+    } else if (option != nullptr) {
+      set(key, value);
     } else if (is_section(key)) {
       apply_section(key, value);
     } else if (key != "extends" || file_.empty()) {
@@ -38,6 +42,16 @@ class Layer {
   }
 
  private:
+  /// Such a line is unfinished, or its keys are commented out. To take it for null would turn off privacy, for one.
+  static void refuse_blank(const std::string& key, const Option* option, const std::string& origin) {
+    if (option != nullptr || key == "extends") {
+      throw InputError("{}: {} has no value; give it {}, write null for its default, or remove it", origin, key,
+                       option != nullptr ? option->type.expects : "a file");
+    }
+    if (!is_section(key)) return;
+    throw InputError("{0}: {1} has no value; give it keys, or write {1}: null to do without the section", origin, key);
+  }
+
   void apply_section(const std::string& section, const Yaml& value) {
     if (value.kind == Yaml::Kind::null) {
       std::erase_if(settings_, [&](const auto& s) { return s.first == section || section_of(s.first) == section; });
@@ -63,14 +77,6 @@ class Layer {
     settings_[key] = {value, origin_of(value)};
     if (const auto section = section_of(key); !section.empty()) {
       settings_.try_emplace(std::string(section), Setting{.origin = origin_of(value)});
-    }
-  }
-
-  /// A line such as "lr:" that removes nothing is more likely unfinished than a request for the default.
-  void unset(const Option& option, const std::string& origin) {
-    if (settings_.erase(option.key) > 0 || file_.empty()) return;
-    if (option.type.absence == option_types::Absence::never && option.default_text() != "null") {
-      throw InputError("{}: {} has no value; give it {}, or remove the line", origin, option.key, option.type.expects);
     }
   }
 

@@ -16,7 +16,8 @@ struct Setting {
 using Settings = std::map<std::string, Setting, std::less<>>;
 
 /// What remains set after the files that `file` extends, then `file`, then each "KEY=VALUE". Maps merge, lists
-/// replace, null removes, and train.steps and train.epochs replace each other. Keys are checked, values are not.
+/// replace, the word null removes, and train.steps and train.epochs replace each other. Keys are checked, and must have
+/// a value; values are not checked.
 Settings merge_layers(const fs::path& file, std::span<const std::string> overrides);
 
 /// The settings of one file's text, which extends nothing.

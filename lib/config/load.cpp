@@ -1,5 +1,6 @@
 #include "config/load.h"
 
+#include "base/credentials.h"
 #include "config/layers.h"
 #include "config/options.h"
 
@@ -36,6 +37,17 @@ void check_model_source(const ModelConfig& model) {
   }
   if (!model.path.empty() && !model.shape.family.empty()) {
     throw SettingError("model.family", "makes a new model, but model.path names one to read; set one of them to null");
+  }
+}
+
+/// A config is printed, recorded and published with the model.
+void refuse_credentials(const RunConfig& config) {
+  for (const char* key :
+       {"output", "model.path", "model.revision", "model.tokenizer", "data.train", "data.validation"}) {
+    const std::string value = find_option(key)->type.write(config);
+    if (without_credentials(value) == value) continue;
+    throw SettingError(key, "is {}, with a credential; name a path or a hub id, and put a token in HF_TOKEN",
+                       without_credentials(value));
   }
 }
 
@@ -141,6 +153,7 @@ LoadedConfig load_config(const fs::path& file, std::span<const std::string> over
   try {
     loaded.config = read_values(settings);
     for (const auto& [key, setting] : settings) loaded.config.given.insert(key);
+    refuse_credentials(loaded.config);
     check_model_source(loaded.config.model);
     check_conditions(loaded.config, settings);
     check_combinations(loaded.config, settings);

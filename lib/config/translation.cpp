@@ -2,7 +2,6 @@
 
 #include <fnmatch.h>
 
-#include <array>
 #include <sstream>
 
 #include "base/log.h"
@@ -20,9 +19,12 @@ constexpr size_t longest_name = 512;
 std::string on_one_line(const std::string& text) { return yaml_line({.kind = Yaml::Kind::scalar, .text = text}); }
 
 bool is_secret(const std::string& name, const Yaml& value) {
-  constexpr std::array endings{"token", "key", "secret", "password"};
-  return std::ranges::any_of(endings, [&](const char* ending) { return lower_case(name).ends_with(ending); }) ||
-         yaml_line(value).find("api_key") != std::string::npos;
+  // A value may hold settings of its own, as JSON or as NAME=VALUE.
+  std::string text = lower_case(name + "=" + yaml_line(value));
+  std::erase_if(text, [](char c) { return c == '"' || c == '\'' || c == '\\' || c == ' '; });
+  std::ranges::replace(text, ':', '=');
+  return std::ranges::any_of(words_of("token key key_id secret password passwd pass auth authorization credentials"),
+                             [&](const std::string& ending) { return text.find(ending + "=") != std::string::npos; });
 }
 
 /// As Python's YAML and Transformers' flags spell it.
@@ -235,6 +237,16 @@ void Translation::only(std::string_view names, std::string_view values, const st
   }
 }
 
+void Translation::unsupported_default(const std::string& name, const std::string& value, const std::string& reason) {
+  if (find(name) != nullptr) return;
+  settings_.push_back({.name = name,
+                       .written = name,
+                       .value = {.kind = Yaml::Kind::scalar, .text = value},
+                       .counts = false,
+                       .verdict = Verdict::unsupported,
+                       .reason = std::format("{}'s default, but {}", tool, reason)});
+}
+
 std::string Translation::cited(const std::vector<size_t>& sources) const {
   std::string text;
   for (const size_t source : sources) text += (text.empty() ? "" : ", ") + settings_[source].written;
@@ -263,7 +275,9 @@ std::string Translation::listed(Verdict verdict) const {
     const bool is_open = setting.verdict == Verdict::open;
     if (translated[i] && setting.verdict != Verdict::unsupported) continue;
     if ((is_open ? Verdict::unsupported : setting.verdict) != verdict) continue;
-    const std::string value = is_secret(setting.name, setting.value) ? "(hidden)" : yaml_line(setting.value);
+    const std::string value = is_secret(setting.name, setting.value)   ? "(hidden)"
+                              : setting.value.kind == Yaml::Kind::null ? "null"
+                                                                       : yaml_line(setting.value);
     text += std::format("#   {}{}: {}\n", setting.written, is_bare_flag(setting.value) ? "" : " = " + value,
                         is_open ? "this setting is unknown" : setting.reason);
   }

@@ -47,6 +47,9 @@ class Translation {
   /// Not needed if the value is one of `values`, between spaces; otherwise unsupported.
   void only(std::string_view names, std::string_view values, const std::string& reason);
 
+  /// Lists `name` as unsupported if it is absent, and so has the tool's default, `value`.
+  void unsupported_default(const std::string& name, const std::string& value, const std::string& reason);
+
   /// Asks the user for a key, unless it gets set.
   void require(const std::string& key, const std::string& hint) { required_[key] = hint; }
 
@@ -100,7 +103,9 @@ std::vector<std::string> run_clm_flags();
 
 void translate_run_clm(Translation& translation, std::optional<int> ranks);
 void translate_neox(Translation& translation);
-/// `alone` unless a script or GPT-NeoX supplies what the file leaves out.
-void translate_deepspeed(Translation& translation, bool alone);
+
+/// What supplies the settings that DeepSpeed's leave out.
+enum class Host { none, run_clm, neox };
+void translate_deepspeed(Translation& translation, Host host);
 
 }  // namespace trainer

@@ -23,13 +23,15 @@ constexpr size_t deepest = 32;
 /// Builds the tree from the parser's events. Every copy that an anchor or alias makes counts against the limits.
 class TreeBuilder : public YAML::EventHandler {
  public:
-  explicit TreeBuilder(std::string source) : source_(std::move(source)) {}
+  TreeBuilder(std::string source, std::string_view text) : source_(std::move(source)), text_(text) {}
 
   Yaml take() { return std::exchange(root_, {}); }
 
   void OnDocumentStart(const YAML::Mark&) override {}
   void OnDocumentEnd() override {}
-  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override { add({.line = mark.line + 1}, anchor); }
+  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    add({.spelt = spells_null(mark.pos), .line = mark.line + 1}, anchor);
+  }
   void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                 const std::string& text) override {
     add({.kind = Yaml::Kind::scalar, .text = text, .quoted = tag != "?", .line = mark.line + 1}, anchor);
@@ -58,6 +60,14 @@ class TreeBuilder : public YAML::EventHandler {
 
   [[noreturn]] void refuse(int line, std::string_view reason) const {
     throw InputError("{}:{}: {}", source_, line, reason);
+  }
+
+  /// The parser puts a missing value where the next token starts.
+  bool spells_null(size_t position) const {
+    std::string_view rest = text_.substr(std::min(position, text_.size()));
+    if (rest.starts_with('&')) rest.remove_prefix(std::min(rest.find_first_not_of(' ', rest.find(' ')), rest.size()));
+    const std::string word = lower_case(rest.substr(0, rest.find_first_of(" \t\r\n,]}")));
+    return word == "null" || word == "~";
   }
 
   void charge(const Yaml& value, int line, size_t depth) {
@@ -111,6 +121,7 @@ class TreeBuilder : public YAML::EventHandler {
   }
 
   std::string source_;
+  std::string_view text_;
   Yaml root_;
   std::vector<Open> open_;
   std::map<YAML::anchor_t, Yaml> anchors_;
@@ -151,7 +162,7 @@ Yaml parse_yaml(std::string text, const std::string& source) {
   // The scanner overlooks an unclosed quote if the text ends with a line break. A comment there changes nothing else.
   if (text.ends_with('\n')) text += '#';
   std::istringstream stream(text);
-  TreeBuilder builder(source);
+  TreeBuilder builder(source, text);
   try {
     YAML::Parser parser(stream);
     parser.HandleNextDocument(builder);
@@ -201,7 +212,7 @@ std::string yaml_line(const Yaml& value) {
     const bool printable = std::ranges::all_of(text, [](unsigned char c) { return c >= ' ' && c <= '~'; });
     return printable && !quoted && !text.empty() ? text : yaml_scalar(text);
   };
-  if (value.kind == Yaml::Kind::null) return "null";
+  if (value.kind == Yaml::Kind::null) return value.spelt ? "null" : "";
   if (value.kind == Yaml::Kind::scalar) return bare_or_quoted(value.text, value.quoted);
   const bool is_map = value.kind == Yaml::Kind::map;
   std::string items;

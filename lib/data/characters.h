@@ -21,6 +21,8 @@ inline std::string_view trimmed(std::string_view text) {
   return text.substr(0, text.find_last_not_of(" \t\n") + 1);
 }
 
+inline bool is_blank(std::string_view text) { return trimmed(text).empty(); }
+
 /// Whether two names of a column, field or role differ only in letter case and surrounding space.
 inline bool same_name(std::string_view a, std::string_view b) {
   const auto fold = [](unsigned char c) { return std::tolower(c); };

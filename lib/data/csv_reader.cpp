@@ -1,159 +1,168 @@
 #include <algorithm>
+#include <ranges>
 
 #include "base/error.h"
-#include "base/sizes.h"
 #include "data/characters.h"
+#include "data/csv_cells.h"
+#include "data/formats.h"
 #include "data/rows.h"
-#include "data/text_stream.h"
 
 namespace trainer {
 namespace {
 
-constexpr size_t most_columns = 100'000;
+bool is_wanted(std::string_view name, const WantedFields& wanted) {
+  return std::ranges::any_of(wanted.names, [&](const std::string& each) { return same_name(each, name); });
+}
 
-bool is_blank(std::string_view cell) { return trimmed(cell).empty(); }
+/// The separator that stands beside a wanted name in `line`, if there is such a name.
+std::optional<char> separator_in(std::string_view line, char likeliest, const WantedFields& wanted) {
+  for (const char candidate : {likeliest, '\t', ';', '|', ','}) {
+    for (const auto part : std::views::split(line, candidate)) {
+      std::string name(part.begin(), part.end());
+      std::erase(name, '"');
+      if (is_wanted(name, wanted)) return candidate;
+    }
+  }
+  return std::nullopt;
+}
 
-/// RFC 4180, with a header row and the separator that the header uses.
+/// A header row, and rows that fit it, with the separator that the header uses.
 class CsvReader final : public RowReader {
  public:
-  CsvReader(const fs::path& path, const WantedFields& wanted) : stream_(path) {
+  CsvReader(const fs::path& path, const WantedFields& wanted, const DataConfig& config, Quotes quotes)
+      : file_(path, config) {
+    file_.separator = format_of(path, config) == DataFormat::tsv ? '\t' : ',';
+    file_.quotes = quotes;
     choose_separator(wanted);
-    if (!read_filled_cells()) return;
-    for (const std::string& name : cells_) {
-      const bool is_wanted = std::ranges::any_of(wanted.names, [&](const auto& w) { return same_name(w, name); });
-      if (is_wanted && std::ranges::count(cells_, name) > 1) {
-        fail(std::format("the header has the column {} twice; rename one", excerpt(name)));
+    if (!file_.read_row()) return;
+    const std::vector<std::string>& cells = file_.cells;
+    for (const std::string& name : cells) {
+      wanted_.push_back(is_wanted(name, wanted));
+      if (wanted_.back() && std::ranges::count(cells, name) > 1) {
+        file_.fail(std::format("the header has the column {} twice; rename one", excerpt(name)));
       }
       append_json_string(keys_.emplace_back(), name);
-      wanted_.push_back(is_wanted);
     }
     const auto is_spaced = [](const std::string& name) { return name.starts_with(' '); };
-    spaced_ = cells_.size() > 1 && std::all_of(cells_.begin() + 1, cells_.end(), is_spaced);
-    named_columns_ = std::find_if_not(cells_.rbegin(), cells_.rend(), is_blank).base() - cells_.begin();
+    file_.spaced = cells.size() > 1 && std::all_of(cells.begin() + 1, cells.end(), is_spaced);
+    named_columns_ = std::find_if_not(cells.rbegin(), cells.rend(), is_blank).base() - cells.begin();
   }
 
   std::optional<Row> next() override {
-    if (!read_filled_cells()) return std::nullopt;
-    while (cells_.size() > keys_.size() && is_blank(cells_.back())) cells_.pop_back();
-    if (cells_.size() > keys_.size() || cells_.size() < named_columns_) {
-      fail(
-          std::format("this row has {} cells but the header has {}; the header must come first, and a cell with {} "
-                      "or a line break must be in double quotes",
-                      cells_.size(), keys_.size(), separator_ == '\t' ? "a tab" : excerpt({&separator_, 1})));
-    }
-    Row row{.line = line_, .number = ++rows_};
-    for (size_t i = 0; i < cells_.size(); ++i) {
+    if (!read_row()) return std::nullopt;
+    Row row{.line = file_.line, .number = ++rows_};
+    for (size_t i = 0; i < file_.cells.size(); ++i) {
       row.content.append(i == 0 ? "{" : ",").append(keys_[i]).append(":");
-      append_json_string(row.content, wanted_[i] ? std::string_view(cells_[i]) : "");
+      append_json_string(row.content, wanted_[i] ? std::string_view(file_.cells[i]) : "");
     }
     row.content += '}';
     return row;
   }
 
- private:
-  [[noreturn]] void fail(std::string_view problem) const {
-    throw InputError("{}:{}: {}", stream_.path().string(), line_, problem);
+  bool read_row() {
+    if (!file_.read_row()) return false;
+    std::vector<std::string>& cells = file_.cells;
+    while (cells.size() > keys_.size() && is_blank(cells.back())) cells.pop_back();
+    if (cells.size() <= keys_.size() && cells.size() >= named_columns_) return true;
+    file_.fail(
+        std::format("this row has {} cells but the header has {}; the header must come first, and a cell with {} "
+                    "or a line break must be in double quotes",
+                    cells.size(), keys_.size(), file_.separator == '\t' ? "a tab" : excerpt({&file_.separator, 1})));
   }
 
-  /// Takes Excel's "sep=;" line if there is one; else the separator that stands beside a wanted name in the header.
-  void choose_separator(const WantedFields& wanted) {
-    const std::string_view start = stream_.peek();
-    if (start.size() > 5 && start.starts_with("sep=") && start[5] == '\n') {
-      separator_ = start[4];
-      stream_.skip(6);
-      return;
-    }
-    std::string_view header = start.substr(std::min(start.find_first_not_of(" \t\n,;"), start.size()));
-    header = header.substr(0, header.find('\n'));
-    separator_ = format_extension(stream_.path()) == ".tsv" ? '\t' : ',';
-    for (const char candidate : {separator_, '\t', ';', '|', ','}) {
-      for (size_t at = 0; at <= header.size();) {
-        std::string name(header.substr(at, header.find(candidate, at) - at));
-        at += name.size() + 1;
-        std::erase(name, '"');
-        if (std::ranges::none_of(wanted.names, [&](const auto& w) { return same_name(w, name); })) continue;
-        separator_ = candidate;
-        return;
-      }
-    }
-  }
+  const CsvCells& file() const { return file_; }
 
-  bool read_filled_cells() {
-    while (!stream_.peek().empty()) {
-      cells_.clear();
-      line_ = stream_.line();
-      row_size_ = 0;
-      while (read_cell() == separator_) {
-        if (cells_.size() == most_columns) fail(std::format("this row has over {} cells", format_count(most_columns)));
-      }
-      if (!std::ranges::all_of(cells_, is_blank)) return true;
+  /// Whether literal quotes would make another row of the latest, in the columns that are read.
+  bool hangs_on_quotes() const {
+    for (size_t i = 0; i < file_.cells.size(); ++i) {
+      if (file_.enclosed[i] && (wanted_[i] || file_.cells[i].find_first_of("\t\n") != std::string::npos)) return true;
     }
     return false;
   }
 
-  /// Appends a cell, and returns what ended it: the separator or "\n".
-  char read_cell() {
-    if (spaced_ && !cells_.empty() && stream_.peek().starts_with(' ')) stream_.skip(1);
-    std::string& cell = cells_.emplace_back();
-    const auto ends_cell = [this](char c) { return c == separator_ || c == '\n'; };
-    char end = copy_until(cell, [&](char c) { return c != ' '; }).value_or('\n');
-    if (end == '"') {
-      read_quoted(cell);
-      std::string rest;
-      end = copy_until(rest, ends_cell).value_or('\n');
-      if (!is_blank(rest)) {
-        fail(std::format("{} follows a closing quote; inside quotes, write a quote twice", excerpt(rest)));
+ private:
+  /// Takes Excel's "sep=;" line if there is one; else the separator that stands beside a wanted name in the header.
+  void choose_separator(const WantedFields& wanted) {
+    constexpr int most_title_lines = 20;
+    std::string_view rest = file_.stream.peek();
+    if (rest.size() > 5 && rest.starts_with("sep=") && rest[5] == '\n') {
+      file_.separator = rest[4];
+      file_.stream.skip(6);
+      return;
+    }
+    const std::string_view start = rest;
+    rest.remove_prefix(std::min(rest.find_first_not_of(" \t\n,;"), rest.size()));
+    for (int passed = 0; passed <= most_title_lines && !rest.empty(); ++passed) {
+      const std::string_view line = rest.substr(0, rest.find('\n'));
+      if (const std::optional<char> separator = separator_in(line, file_.separator, wanted)) {
+        file_.separator = *separator;
+        if (passed == 0 || std::count(start.begin(), line.begin(), '"') % 2 == 1) return;
+        file_.fail(std::format("the header must come first, but it is on line {}; remove the title or notes above it",
+                               std::count(start.begin(), line.begin(), '\n') + 1));
       }
-    } else {
-      end = copy_until(cell, ends_cell).value_or('\n');
-    }
-    if (!stream_.peek().empty()) stream_.skip(1);
-    return end;
-  }
-
-  void read_quoted(std::string& cell) {
-    cell.clear();
-    while (true) {
-      stream_.skip(1);
-      if (!copy_until(cell, [](char c) { return c == '"'; })) fail("a quote opened in this row is never closed");
-      stream_.skip(1);
-      if (!stream_.peek().starts_with('"')) return;
-      cell += '"';
+      rest.remove_prefix(std::min(line.size() + 1, rest.size()));
     }
   }
 
-  /// Copies what comes before the first character that `stops`, and returns that character if there is one.
-  template <class Predicate>
-  std::optional<char> copy_until(std::string& cell, Predicate stops) {
-    for (std::string_view rest = stream_.peek(); !rest.empty(); rest = stream_.peek()) {
-      const size_t size = std::ranges::find_if(rest, stops) - rest.begin();
-      row_size_ += static_cast<int64_t>(size) + 1;
-      if (row_size_ > largest_row) {
-        fail(std::format("this row is larger than {}; split it, or close its open quote", format_bytes(largest_row)));
-      }
-      cell += rest.substr(0, size);
-      stream_.skip(size);
-      if (size < rest.size()) return rest[size];
-    }
-    return std::nullopt;
-  }
-
-  TextStream stream_;
-  char separator_ = ',';
-  bool spaced_ = false;            ///< the header has a space after each separator, so that space is no part of a cell
+  CsvCells file_;
   std::vector<std::string> keys_;  ///< the header, as JSON strings
   std::vector<bool> wanted_;
   size_t named_columns_ = 0;  ///< the columns up to the last that has a name
-  std::vector<std::string> cells_;
-  int64_t line_ = 1;
-  int64_t row_size_ = 0;
   int64_t rows_ = 0;
 };
 
+/// What comes of reading a whole file in one way.
+struct Reading {
+  int64_t lines = 0;  ///< up to the first row that does not fit
+  bool fits = false;
+  bool quotes_header = false;
+  CsvCells::Traces traces;
+  std::optional<int64_t> first_doubt;  ///< a line that the other way would read otherwise
+};
+
+Reading try_reading(const fs::path& path, const WantedFields& wanted, const DataConfig& config, Quotes quotes) {
+  Reading reading;
+  try {
+    CsvReader reader(path, wanted, config, quotes);
+    reading.quotes_header = reader.file().traces.opening_quote;
+    while (reader.read_row()) {
+      reading.lines = reader.file().line;
+      if (!reading.first_doubt && reader.hangs_on_quotes()) reading.first_doubt = reading.lines;
+    }
+    reading.traces = reader.file().traces;
+    reading.fits = true;
+  } catch (const InputError&) {
+    reading.fits = false;
+  }
+  return reading;
+}
+
+/// A CSV library encloses every cell that holds a quote, and doubles that quote. Other programs write cells as they
+/// are.
+Quotes quotes_of_tsv(const fs::path& path, const WantedFields& wanted, const DataConfig& config) {
+  const Reading literal = try_reading(path, wanted, config, Quotes::literal);
+  if (literal.fits && !literal.traces.opening_quote) return Quotes::literal;
+  const Reading enclosed = try_reading(path, wanted, config, Quotes::enclose);
+  if (literal.fits != enclosed.fits) return literal.fits ? Quotes::literal : Quotes::enclose;
+  if (!literal.fits) return literal.lines > enclosed.lines ? Quotes::literal : Quotes::enclose;
+
+  const bool by_library = enclosed.quotes_header || enclosed.traces.doubled_quote;
+  if (by_library != enclosed.traces.bare_quote) return by_library ? Quotes::enclose : Quotes::literal;
+  if (!enclosed.first_doubt || enclosed.quotes_header) return Quotes::enclose;
+  if (config.format) return Quotes::literal;
+  throw SettingError("data.format",
+                     "is auto, and at {}:{} a cell starts with a quote, which may enclose it or belong to its text; "
+                     "set it to csv for the first, or to tsv to read such cells as they are written",
+                     path.string(), *enclosed.first_doubt);
+}
+
 }  // namespace
 
-std::unique_ptr<RowReader> open_csv(const fs::path& path, const WantedFields& wanted) {
-  return std::make_unique<CsvReader>(path, wanted);
+std::unique_ptr<RowReader> open_csv(const fs::path& path, const WantedFields& wanted, const DataConfig& config) {
+  const bool is_tsv = format_of(path, config) == DataFormat::tsv && !config.is_version_1() &&
+                      CsvReader(path, wanted, config, Quotes::literal).file().separator == '\t';
+  return std::make_unique<CsvReader>(path, wanted, config,
+                                     is_tsv ? quotes_of_tsv(path, wanted, config) : Quotes::enclose);
 }
 
 }  // namespace trainer

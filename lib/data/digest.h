@@ -26,6 +26,13 @@ class Digest {
   Digest& add(int64_t value) { return add_run<int64_t>({&value, 1}); }
   Digest& add(std::string_view text) { return add(std::ssize(text)).add_run<char>(text); }
 
+  /// 64 bits of the hash. The next value starts a new series.
+  uint64_t take_short() {
+    const uint64_t hash = XXH3_128bits_digest(&state_).low64;
+    XXH3_128bits_reset(&state_);
+    return hash;
+  }
+
   /// 32 hexadecimal digits.
   std::string hex() const {
     const XXH128_hash_t hash = XXH3_128bits_digest(&state_);

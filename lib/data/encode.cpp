@@ -10,6 +10,7 @@
 #include "base/machine.h"
 #include "data/characters.h"
 #include "data/fields.h"
+#include "data/required_fields.h"
 #include "data/row_encoder.h"
 
 namespace trainer {
@@ -45,7 +46,10 @@ struct Batch {
     Piece piece;
   };
 
+  bool is_end() const { return items.empty() && empty_files == 0 && !failure; }
+
   std::vector<Item> items;
+  int64_t empty_files = 0;
   std::exception_ptr failure;
 };
 
@@ -55,14 +59,15 @@ class Feeder {
   Feeder(const std::vector<fs::path>& files, const Encoding& encoding)
       : files_(files), encoding_(&encoding), wanted_(example_reader(encoding.config).wanted) {}
 
-  /// Has neither items nor a failure at the end.
   Batch next() {
     Batch batch;
     try {
       for (size_t bytes = 0; bytes < batch_bytes && !files_.empty();) {
-        if (!reader_) reader_ = open_rows(files_.front(), wanted_, encoding_->config.split_text);
+        const bool is_first = !reader_;
+        if (is_first) reader_ = open_rows(files_.front(), wanted_, encoding_->config);
         std::optional<Row> row = reader_->next();
         if (!row) {
+          batch.empty_files += is_first ? 1 : 0;
           reader_.reset();
           files_ = files_.subspan(1);
           continue;
@@ -85,7 +90,7 @@ class Feeder {
     if (wanted_.streamed.empty()) {
       throw InputError(
           "{} is plain text, which has no fields for a template; name a .jsonl, .json, .csv or .parquet "
-          "file, or remove the templates",
+          "file, set data.format, or remove the templates",
           files_.front().string());
     }
     held_ += row.content;
@@ -116,6 +121,7 @@ class Feeder {
 /// A bad row adds nothing to the run, and becomes the batch's failure.
 TokenRun encode_batch(Batch& batch, RowEncoder& encoder) {
   TokenRun run;
+  run.remarks[Remark::empty_file] = batch.empty_files;
   for (const auto& [file, row, piece] : batch.items) {
     const size_t size = run.tokens.size();
     try {
@@ -153,7 +159,7 @@ class Pipeline {
     while (true) {
       std::unique_lock reading(read_mutex_);
       Batch batch = feeder_.next();
-      if (batch.items.empty() && !batch.failure) return;
+      if (batch.is_end()) return;
       const int64_t ticket = tickets_++;
       reading.unlock();
       const TokenRun run = encode_batch(batch, encoder);
@@ -192,6 +198,7 @@ class Pipeline {
 }  // namespace
 
 void encode_files(const std::vector<fs::path>& files, const Encoding& encoding, const TokenSink& sink) {
+  require_fields(files, encoding);
   Encoding shared = encoding;
   shared.tokenizer = loaded_once(encoding.tokenizer);
   Pipeline(files, shared, sink).run(machine::usable_cores());

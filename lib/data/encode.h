@@ -15,8 +15,9 @@ struct Encoding {
   DataConfig config;                     ///< says how rows are read; its lists of files are not used
   std::function<Tokenizer()> tokenizer;  ///< called at most once, and only if some row holds text
   int64_t vocabulary = std::numeric_limits<int32_t>::max();
-  bool add_bos = true;      ///< where the tokenizer has one to add
-  bool is_private = false;  ///< nothing that depends on the rows' content is logged
+  std::vector<fs::path> related_files;  ///< whose rows may have a field of the templates that all of these leave out
+  bool add_bos = true;                  ///< where the tokenizer has one to add
+  bool is_private = false;              ///< nothing that depends on the rows' content is logged
 };
 
 /// Calls `load` the first time that the result is called, from any thread, and repeats its outcome from then on.

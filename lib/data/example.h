@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "config/sections.h"
+#include "data/remarks.h"
 #include "data/rows.h"
 
 namespace trainer {
@@ -21,9 +22,9 @@ struct Turn {
 struct Example {
   std::string_view text;
   std::vector<Turn> turns;
-  bool unanswered = false;  ///< it has a prompt or messages, but no completion
   std::vector<int64_t> ids;
-  std::vector<bool> ignored;  ///< for each id, whether `labels` excludes it; empty without labels
+  std::vector<bool> ignored;  ///< for each id, whether `labels` or a mask excludes it; empty without either
+  Remarks remarks;
 };
 
 /// Reads records in the way that the data section asks. One serves one thread.
@@ -34,6 +35,9 @@ struct ExampleReader {
   /// The result's views last until the next call. A record that does not fit is a RowError.
   std::function<Example(const Row&)> read;
 };
+
+/// Whether rows are read as conversations.
+bool is_chat(const DataConfig& config);
 
 /// Settings that contradict each other, and faulty templates, are a SettingError.
 ExampleReader example_reader(const DataConfig& config);

@@ -64,11 +64,15 @@ std::optional<JsonValue> RowField::find(JsonValue row) const {
   return descend(row) == steps_.size() ? std::optional(row) : std::nullopt;
 }
 
-JsonValue RowField::get(JsonValue row, std::string_view remedy) const {
+std::string RowField::absence(JsonValue row) const {
   const size_t taken = descend(row);
-  if (taken == steps_.size()) return row;
-  throw RowError("has no field \"{}\": {} {}; {}", name_, taken == 0 ? "it" : excerpt(steps_[taken - 1]),
-                 contents_of(row), remedy);
+  return std::format("has no field \"{}\": {} {}", name_, taken == 0 ? "it" : excerpt(steps_[taken - 1]),
+                     contents_of(row));
+}
+
+JsonValue RowField::get(JsonValue row, std::string_view remedy) const {
+  if (const auto value = find(row)) return *value;
+  throw RowError("{}; {}", absence(row), remedy);
 }
 
 std::string_view kind_of(JsonValue value) {
@@ -79,7 +83,7 @@ std::string_view kind_of(JsonValue value) {
   return value.is_bool() ? "true or false" : "a number";
 }
 
-Template::Template(std::string key, std::string_view source) : remedy_("correct the row, or " + key), literals_(1) {
+Template::Template(std::string key, std::string_view source) : key_(std::move(key)), literals_(1) {
   for (size_t at = 0; at < source.size(); ++at) {
     const std::string_view rest = source.substr(at);
     const bool doubled = rest.starts_with("{{") || rest.starts_with("}}");
@@ -90,8 +94,7 @@ Template::Template(std::string key, std::string_view source) : remedy_("correct 
     }
     const size_t end = rest.find_first_of("{}\"\n", 1);
     if (rest[0] == '}' || end == std::string_view::npos || end == 1 || rest[end] != '}') {
-      throw SettingError(std::move(key),
-                         "has a brace that encloses no field, at {}; write {{name}}, or double the brace",
+      throw SettingError(key_, "has a brace that encloses no field, at {}; write {{name}}, or double the brace",
                          excerpt(rest));
     }
     fields_.emplace_back(std::string(trimmed(rest.substr(1, end - 1))));
@@ -103,15 +106,19 @@ Template::Template(std::string key, std::string_view source) : remedy_("correct 
 std::string Template::fill(JsonValue row) const {
   std::string text = literals_[0];
   for (size_t i = 0; i < fields_.size(); ++i) {
-    const JsonValue value = fields_[i].get(row, remedy_);
-    if (value.is_string()) {
-      text += std::string_view(value);
-    } else if (!value.is_null()) {
-      text += simdjson::minify(value);
+    const std::optional<JsonValue> value = fields_[i].find(row);
+    if (value && value->is_string()) {
+      text += std::string_view(*value);
+    } else if (value && !value->is_null()) {
+      text += simdjson::minify(*value);
     }
     text += literals_[i + 1];
   }
   return text;
+}
+
+bool Template::is_filled_by(JsonValue row) const {
+  return std::ranges::all_of(fields_, [&](const RowField& field) { return field.find(row).has_value(); });
 }
 
 }  // namespace trainer

@@ -33,7 +33,10 @@ class RowField {
   /// Null if the way to it leads through a null.
   std::optional<JsonValue> find(JsonValue row) const;
 
-  /// A missing field is a RowError that lists those present, and ends in `remedy`.
+  /// For a row in which it is not found: "has no field ...", with a list of those present.
+  std::string absence(JsonValue row) const;
+
+  /// A missing field is a RowError with its `absence` and `remedy`.
   JsonValue get(JsonValue row, std::string_view remedy) const;
 
  private:
@@ -53,16 +56,20 @@ class Template {
   /// `key` is the setting that holds `source`, and is blamed for its faults.
   Template(std::string key, std::string_view source);
 
+  const std::string& key() const { return key_; }
   const std::vector<RowField>& fields() const { return fields_; }
 
   /// The text before each field, and after the last.
   const std::vector<std::string>& literals() const { return literals_; }
 
-  /// A string goes in as it is, a null as nothing, and any other value as JSON.
+  /// A string goes in as it is, a null or absent field as nothing, and any other value as JSON.
   std::string fill(JsonValue row) const;
 
+  /// Whether no field is absent.
+  bool is_filled_by(JsonValue row) const;
+
  private:
-  std::string remedy_;
+  std::string key_;
   std::vector<std::string> literals_;
   std::vector<RowField> fields_;
 };

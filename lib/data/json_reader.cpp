@@ -5,6 +5,8 @@
 #include "base/error.h"
 #include "base/sizes.h"
 #include "data/characters.h"
+#include "data/formats.h"
+#include "data/json_syntax.h"
 #include "data/rows.h"
 #include "data/text_stream.h"
 
@@ -16,11 +18,11 @@ constexpr size_t longest_whole_text = 1 << 20;
 /// Finds where the objects of a JSON array or of JSON Lines begin and end. Parsing them is left to other threads.
 class JsonReader final : public RowReader {
  public:
-  JsonReader(const fs::path& path, const WantedFields& wanted) : stream_(path) {
+  JsonReader(const fs::path& path, const WantedFields& wanted, const DataConfig& config) : stream_(path, config) {
     if (!wanted.streamed.empty()) append_json_string(streamed_key_, wanted.streamed);
     in_array_ = next_symbol() == '[';
     if (in_array_) stream_.skip(1);
-    one_line_each_ = !in_array_ && format_extension(path) != ".json";
+    one_line_each_ = !in_array_ && format_of(path, config) == DataFormat::jsonl;
   }
 
   std::optional<Row> next() override {
@@ -134,8 +136,10 @@ class JsonReader final : public RowReader {
       size = std::min(size, text.size());
     }
     std::string_view decoded;
-    if (const auto error = parser_.parse(std::format("\"{}\"", text.substr(0, size))).get(decoded)) {
-      fail(std::format("is not valid JSON: {}", simdjson::error_message(error)));
+    try {
+      decoded = std::string_view(parse_json(parser_, std::format("\"{}\"", text.substr(0, size))));
+    } catch (const RowError& error) {
+      fail(error.what());
     }
     row_.content.erase(string_start_ + 1, size);
     return {Row::Kind::text, std::string(decoded), {}, !in_string_, row_.line, row_.number};
@@ -159,8 +163,8 @@ class JsonReader final : public RowReader {
 
 }  // namespace
 
-std::unique_ptr<RowReader> open_json(const fs::path& path, const WantedFields& wanted) {
-  return std::make_unique<JsonReader>(path, wanted);
+std::unique_ptr<RowReader> open_json(const fs::path& path, const WantedFields& wanted, const DataConfig& config) {
+  return std::make_unique<JsonReader>(path, wanted, config);
 }
 
 }  // namespace trainer

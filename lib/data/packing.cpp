@@ -13,90 +13,98 @@ struct Packed::Start {
 
 namespace {
 
-constexpr int64_t header_size = sizeof(Packed::Truncation);
+constexpr int64_t truncation_numbers = sizeof(Packed::Truncation) / sizeof(int64_t);
 
 Range head(Range range, int64_t size) { return {range.begin, std::min(range.end, range.begin + size)}; }
 
 /// Appends tokens that attend to each other and to nothing before them.
-void append_segment(Sequence& sequence, const TokenStore& store, Range range) {
-  const std::vector<int32_t> tokens = store.tokens(range);
-  const std::vector<uint8_t> ignored = store.ignored(range);
-  sequence.starts.push_back(static_cast<int32_t>(sequence.tokens.size()));
-  sequence.tokens.insert(sequence.tokens.end(), tokens.begin(), tokens.end());
-  for (size_t i = 1; i < tokens.size(); ++i) sequence.targets.push_back(ignored[i] != 0 ? -1 : tokens[i]);
+void append_segment(Sequence& sequence, const TokenStore& store, const std::vector<Range>& ranges) {
+  const size_t start = sequence.tokens.size();
+  sequence.starts.push_back(static_cast<int32_t>(start));
+  for (const Range range : ranges) {
+    const std::vector<int32_t> tokens = store.tokens(range);
+    const std::vector<uint8_t> ignored = store.ignored(range);
+    for (size_t i = 0; i < tokens.size(); ++i) {
+      if (sequence.tokens.size() > start) sequence.targets.push_back(ignored[i] != 0 ? -1 : tokens[i]);
+      sequence.tokens.push_back(tokens[i]);
+    }
+  }
   sequence.targets.push_back(-1);
 }
 
 }  // namespace
 
 Packed::Packed(TokenStore store, Form form, int64_t length)
-    : store_(std::move(store)), form_(form), length_(length), size_(ceil_div(store_.summary().tokens, length)) {
+    : store_(std::move(store)),
+      form_(form),
+      length_(length),
+      joined_tokens_(store_.summary().tokens),
+      size_(ceil_div(joined_tokens_, length)) {
   if (form == Form::concat) return;
-  const fs::path path = store_.folder() / std::format("{}-{}", form == Form::records ? "records" : "documents", length);
-  if (!fs::exists(path)) write_index(path);
-  index_.emplace(path, File::Mode::read);
-  index_->read(0, &truncation_, header_size);
-  size_ = (index_->size() - header_size) / int64_t{sizeof(Start)} - 1;
+  constexpr std::array names{"concat", "documents", "records", "single"};
+  index_ =
+      store_.derived(std::format("{}-{}", names.at(static_cast<size_t>(form)), length),
+                     [store = store_, form, length](CacheFileWriter& to) { write_index(to, store, form, length); });
+  size_ = (index_->count<char>() - int64_t{sizeof(Truncation)}) / int64_t{sizeof(Start)} - 1;
 }
 
+Packed::Packed(TokenStore store, DocumentSplit split, Side side, int64_t length)
+    : store_(std::move(store)),
+      form_(Form::concat),
+      length_(length),
+      split_(std::move(split)),
+      side_(side),
+      joined_tokens_(split_->tokens(side)),
+      size_(ceil_div(joined_tokens_, length)) {}
+
 // A sequence takes documents until the next does not fit. Nothing is padded, so a short sequence wastes no work.
-void Packed::write_index(const fs::path& path) const {
-  const File file(temporary_beside(path), File::Mode::create);
-  int64_t offset = header_size;
-  std::vector<Start> starts;
-  const auto flush = [&] {
-    const int64_t bytes = std::ssize(starts) * int64_t{sizeof(Start)};
-    file.write(offset, starts.data(), bytes);
-    offset += bytes;
-    starts.clear();
-  };
+void Packed::write_index(CacheFileWriter& index, const TokenStore& store, Form form, int64_t length) {
   Truncation truncation;
-  Start next;
+  int64_t tokens = 0;
   int64_t room = 0;
-  while (next.document < store_.summary().documents) {
-    const auto boundaries = store_.boundaries(head({next.document, store_.summary().documents}, 1 << 16));
-    for (size_t i = 1; i < boundaries.size(); ++i, ++next.document) {
-      const Range kept = head({boundaries[i - 1], boundaries[i]}, length_);
-      if (kept.end < boundaries[i]) {
-        ++truncation.documents;
-        truncation.tokens += boundaries[i] - kept.end;
-        if (std::ranges::count(store_.ignored({kept.begin + 1, kept.end}), 0) == 0) ++truncation.emptied;
-      }
-      if (kept.size() > room || form_ == Form::records) {
-        starts.push_back(next);
-        room = length_;
-      }
-      room -= kept.size();
-      next.tokens += kept.size();
+  store.for_each_document([&](int64_t document, Range whole) {
+    const Range kept = head(whole, length);
+    if (kept != whole) {
+      ++truncation.documents;
+      truncation.tokens += whole.end - kept.end;
+      if (std::ranges::count(store.ignored({kept.begin + 1, kept.end}), 0) == 0) ++truncation.emptied;
     }
-    flush();
-  }
-  starts.assign(1 + (form_ == Form::records ? store_.summary().skipped : 0), next);
-  flush();
-  file.write(0, &truncation, header_size);
-  file.sync();
-  // A link never replaces the index that another job has open, which a rename would cut off on NFS.
-  std::error_code error;
-  fs::create_hard_link(file.path(), path, error);
-  if (!fs::exists(path)) publish(file.path(), path);
-  fs::remove(file.path(), error);
+    if (kept.size() > room || form != Form::documents) {
+      index.append_one(Start{document, tokens});
+      room = length;
+    }
+    room -= kept.size();
+    tokens += kept.size();
+  });
+  const int64_t blanks = form == Form::records ? store.summary().remarks[Remark::unanswered] : 0;
+  for (int64_t i = 0; i <= blanks; ++i) index.append_one(Start{store.summary().documents, tokens});
+  index.append_one(truncation);
+}
+
+Packed::Truncation Packed::truncation() const {
+  if (!index_) return {};
+  const int64_t end = index_->count<int64_t>();
+  const auto numbers = index_->read<int64_t>({end - truncation_numbers, end});
+  return {numbers[0], numbers[1], numbers[2]};
 }
 
 Packed::Start Packed::start_of(int64_t index) const {
-  Start start{.tokens = std::min(index * length_, store_.summary().tokens)};
-  if (index_) index_->read(header_size + index * int64_t{sizeof(Start)}, &start, sizeof start);
-  return start;
+  return index_ ? index_->at<Start>(index) : Start{.tokens = std::min(index * length_, joined_tokens_)};
 }
 
 Sequence Packed::sequence(int64_t index) const {
   const Start start = start_of(index);
   const Start end = start_of(index + 1);
-  if (start.tokens == end.tokens) return {{0}, {-1}, {0}};
-  const auto boundaries =
-      index_ ? store_.boundaries({start.document, end.document}) : std::vector{start.tokens, end.tokens};
+  const Range tokens{start.tokens, end.tokens};
+  if (tokens.empty()) return {{0}, {-1}, {0}};
   Sequence sequence;
+  if (!index_) {
+    append_segment(sequence, store_, split_ ? split_->locate(side_, tokens) : std::vector{tokens});
+    return sequence;
+  }
+  const std::vector<int64_t> boundaries = store_.boundaries({start.document, end.document});
   for (size_t i = 1; i < boundaries.size(); ++i) {
-    append_segment(sequence, store_, head({boundaries[i - 1], boundaries[i]}, length_));
+    append_segment(sequence, store_, {head({boundaries[i - 1], boundaries[i]}, length_)});
   }
   return sequence;
 }
@@ -105,8 +113,13 @@ int64_t Packed::tokens(Range sequences) const {
   return start_of(sequences.end).tokens - start_of(sequences.begin).tokens;
 }
 
+Range Packed::documents(int64_t index) const { return {start_of(index).document, start_of(index + 1).document}; }
+
 std::string Packed::fingerprint() const {
-  return Digest().add_run<char>(store_.summary().fingerprint).add(length_).add(static_cast<int64_t>(form_)).hex();
+  Digest digest;
+  digest.add_run<char>(store_.summary().fingerprint).add(length_).add(static_cast<int64_t>(form_));
+  if (split_) digest.add(split_->name()).add(static_cast<int64_t>(side_));
+  return digest.hex();
 }
 
 }  // namespace trainer

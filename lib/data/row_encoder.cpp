@@ -29,8 +29,11 @@ void RowEncoder::append(const Row& row, Piece piece, TokenRun& run) {
     if (!example.text.empty()) append_text(example.text, Piece::first, true, run);
     if (!example.turns.empty()) append_turns(example, run);
     append_ids(example.ids, example.ignored, run);
-    if (example.unanswered) ++run.skipped;
-    if (run.tokens.size() == start) return;
+    run.remarks += example.remarks;
+    if (run.tokens.size() == start) {
+      if (row.kind == Row::Kind::record && example.remarks[Remark::unanswered] == 0) ++run.remarks[Remark::empty];
+      return;
+    }
   }
   check_text_ids(run, start);
   if (row.last) run.ends.push_back(std::ssize(run.tokens));
@@ -52,16 +55,21 @@ void RowEncoder::append_ids(const std::vector<int64_t>& ids, const std::vector<b
 }
 
 void RowEncoder::append_text(std::string_view text, Piece piece, bool last, TokenRun& run) {
+  const size_t start = run.tokens.size();
   if (piece == Piece::first) open_document(run);
+  const size_t text_start = run.tokens.size();
   encoder().append(text, run.tokens, piece);
-  if (last && encoding_->config.append_eos) run.tokens.push_back(eos());
+  if (last && encoding_->config.append_eos) close_document(text_start, run);
+  if (text_start > start) drop_second_bos(start, run);
 }
 
 // A prompt always gets the ids that it gets alone, as it will when the model is used. Its completion gets the ids that
 // it has in the joined text, unless a token of that text straddles the two.
 void RowEncoder::append_turns(const Example& example, TokenRun& run) {
-  size_t prompt_start = run.tokens.size();
+  const size_t start = run.tokens.size();
   open_document(run);
+  const size_t text_start = run.tokens.size();
+  size_t prompt_start = start;
   Piece piece = Piece::first;
   std::vector<int32_t> prompt;
   std::vector<int32_t> joined;
@@ -80,12 +88,31 @@ void RowEncoder::append_turns(const Example& example, TokenRun& run) {
     prompt_start = run.tokens.size();
     piece = Piece::continuation;
   }
-  if (encoding_->config.append_eos && !holds_eos(examples_.closing)) run.tokens.push_back(eos());
+  if (encoding_->config.append_eos && !holds_eos(examples_.closing)) close_document(run.ignored.size(), run);
+  if (text_start > start) drop_second_bos(start, run);
 }
 
 void RowEncoder::open_document(TokenRun& run) {
   encoder();
   if (encoding_->add_bos && tokenizer_->bos()) run.tokens.push_back(*tokenizer_->bos());
+}
+
+/// For a document that was given a BOS at `start`.
+void RowEncoder::drop_second_bos(size_t start, TokenRun& run) const {
+  const auto second = static_cast<ptrdiff_t>(start + 1);
+  if (encoding_->config.is_version_1() || second == std::ssize(run.tokens) || run.tokens[second] != run.tokens[start])
+    return;
+  run.tokens.erase(run.tokens.begin() + second);
+  if (second < std::ssize(run.ignored)) run.ignored.erase(run.ignored.begin() + second);
+}
+
+/// Adds an EOS, unless the tokens from `start` on end with one, or with one and white space.
+void RowEncoder::close_document(size_t start, TokenRun& run) const {
+  for (size_t i = run.tokens.size(); i > start && !encoding_->config.is_version_1(); --i) {
+    if (run.tokens[i - 1] == eos()) return;
+    if (!is_blank(tokenizer_->decode({&run.tokens[i - 1], 1}))) break;
+  }
+  run.tokens.push_back(eos());
 }
 
 int32_t RowEncoder::eos() const {

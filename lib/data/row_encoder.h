@@ -21,6 +21,8 @@ class RowEncoder {
   void append_text(std::string_view text, Piece piece, bool last, TokenRun& run);
   void append_turns(const Example& example, TokenRun& run);
   void open_document(TokenRun& run);
+  void drop_second_bos(size_t start, TokenRun& run) const;
+  void close_document(size_t start, TokenRun& run) const;
   int32_t eos() const;
   bool holds_eos(std::string_view text);
   void check_text_ids(const TokenRun& run, size_t from) const;

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "config/spelling.h"
 #include "data/characters.h"
+#include "data/formats.h"
 #include "data/text_stream.h"
 
 namespace trainer {
@@ -13,7 +14,9 @@ namespace {
 /// The whole file is one document.
 class TextReader final : public RowReader {
  public:
-  explicit TextReader(const fs::path& path) : stream_(path) {}
+  TextReader(const fs::path& path, const DataConfig& config) : stream_(path, config) {
+    refuse_disguised(path, stream_.peek(), config);
+  }
 
   std::optional<Row> next() override {
     if (stream_.peek().empty()) return std::nullopt;
@@ -30,7 +33,9 @@ class TextReader final : public RowReader {
 /// Each line is a document, or each run of lines between blank ones. Its last line break is not a part of it.
 class SplitTextReader final : public RowReader {
  public:
-  SplitTextReader(const fs::path& path, TextSplit split) : stream_(path), split_(split) {}
+  SplitTextReader(const fs::path& path, const DataConfig& config) : stream_(path, config), split_(config.split_text) {
+    refuse_disguised(path, stream_.peek(), config);
+  }
 
   std::optional<Row> next() override {
     constexpr size_t piece_size = 256 << 10;
@@ -78,16 +83,6 @@ class SplitTextReader final : public RowReader {
   int64_t documents_ = 0;
 };
 
-using Opener = std::unique_ptr<RowReader> (*)(const fs::path&, const WantedFields&);
-
-/// Null for a file that has no fields.
-Opener opener_of(const fs::path& path) {
-  const std::string extension = format_extension(path);
-  if (extension == ".json" || extension == ".jsonl" || extension == ".ndjson") return open_json;
-  if (extension == ".csv" || extension == ".tsv") return open_csv;
-  return extension == ".parquet" ? open_parquet : nullptr;
-}
-
 }  // namespace
 
 std::string place_of(const fs::path& path, const Row& row) {
@@ -102,15 +97,20 @@ std::vector<fs::path> files_behind(const fs::path& path) {
           fs::path(path).replace_extension(lower ? ".bin" : ".BIN")};
 }
 
-bool is_plain_text(const fs::path& path) { return files_behind(path).size() == 1 && opener_of(path) == nullptr; }
+bool is_plain_text(const fs::path& path, const DataConfig& config) {
+  return files_behind(path).size() == 1 && format_of(path, config) == DataFormat::text;
+}
 
-std::unique_ptr<RowReader> open_rows(const fs::path& path, const WantedFields& wanted, TextSplit split) {
+std::unique_ptr<RowReader> open_rows(const fs::path& path, const WantedFields& wanted, const DataConfig& config) {
   if (const auto files = files_behind(path); files.size() == 2) {
     return open_megatron(File(files[0], File::Mode::read), File(files[1], File::Mode::read));
   }
-  if (const Opener open = opener_of(path)) return open(path, wanted);
-  if (split != TextSplit::none) return std::make_unique<SplitTextReader>(path, split);
-  return std::make_unique<TextReader>(path);
+  const DataFormat format = format_of(path, config);
+  if (format == DataFormat::jsonl || format == DataFormat::json) return open_json(path, wanted, config);
+  if (format == DataFormat::csv || format == DataFormat::tsv) return open_csv(path, wanted, config);
+  if (format == DataFormat::parquet) return open_parquet(path, wanted);
+  if (config.split_text != TextSplit::none) return std::make_unique<SplitTextReader>(path, config);
+  return std::make_unique<TextReader>(path, config);
 }
 
 }  // namespace trainer

@@ -47,14 +47,14 @@ class RowReader {
   virtual std::optional<Row> next() = 0;
 };
 
-/// Whether the file's extension names no format, and so stands for text.
-bool is_plain_text(const fs::path& path);
+/// Whether the file is read as text, which has no fields.
+bool is_plain_text(const fs::path& path, const DataConfig& config);
 
-/// The reader for the file's extension. `split` cuts plain text into rows.
-std::unique_ptr<RowReader> open_rows(const fs::path& path, const WantedFields& wanted, TextSplit split);
+/// The reader for the file's format.
+std::unique_ptr<RowReader> open_rows(const fs::path& path, const WantedFields& wanted, const DataConfig& config);
 
-std::unique_ptr<RowReader> open_json(const fs::path& path, const WantedFields& wanted);
-std::unique_ptr<RowReader> open_csv(const fs::path& path, const WantedFields& wanted);
+std::unique_ptr<RowReader> open_json(const fs::path& path, const WantedFields& wanted, const DataConfig& config);
+std::unique_ptr<RowReader> open_csv(const fs::path& path, const WantedFields& wanted, const DataConfig& config);
 std::unique_ptr<RowReader> open_parquet(const fs::path& path, const WantedFields& wanted);
 std::unique_ptr<RowReader> open_megatron(File index, File tokens);
 

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "config/spelling.h"
 #include "data/rows.h"
+#include "hub/names.h"
 
 namespace trainer {
 namespace {
@@ -25,28 +26,52 @@ bool matches(const std::string& pattern, const std::string& name) {
          ::fnmatch(with_lower_extensions(pattern).c_str(), with_lower_extensions(name).c_str(), FNM_PERIOD) == 0;
 }
 
-/// Adds the files under `base` that match the parts of a pattern from `part` on.
-void expand(const fs::path& base, fs::path::iterator part, const fs::path::iterator& end, Paths& found) {
-  std::error_code ignored;
-  if (part == end) {
-    if (fs::is_regular_file(base, ignored)) found.insert(base);
-    return;
+/// Finds the files that match a pattern, one part of its path after another.
+struct Expansion {
+  /// Goes on under `base`, from `part`.
+  void expand(const fs::path& base, fs::path::iterator part) {
+    std::error_code reason;
+    if (part == end) {
+      const fs::file_status status = fs::status(base, reason);
+      if (fs::is_regular_file(status)) found.insert(base);
+      if (std::error_code ignored; links == Links::followed && reason && fs::is_symlink(base, ignored)) {
+        throw fs::filesystem_error("a link leads nowhere", base, reason);
+      }
+      return;
+    }
+    const fs::path::iterator next = std::next(part);
+    if (!has_wildcard(*part)) return expand(base / *part, next);
+    const fs::path folder = base.empty() ? "." : base;
+    if (!fs::is_directory(folder, reason)) return;
+    const bool spans_folders = *part == "**";
+    if (spans_folders && next != end) expand(base, next);
+    open_folders.push_back(fs::canonical(folder));
+    for (const auto& entry : fs::directory_iterator(folder)) {
+      const fs::path name = entry.path().filename();
+      if (!matches(*part, name)) continue;
+      const bool descends = spans_folders && can_enter(entry);
+      if (descends || !spans_folders || next == end) expand(base / name, descends ? part : next);
+    }
+    open_folders.pop_back();
   }
-  const fs::path::iterator next = std::next(part);
-  if (!has_wildcard(*part)) return expand(base / *part, next, end, found);
-  const fs::path folder = base.empty() ? "." : base;
-  if (!fs::is_directory(folder, ignored)) return;
-  const bool spans_folders = *part == "**";
-  if (spans_folders && next != end) expand(base, next, end, found);
-  for (const auto& entry : fs::directory_iterator(folder)) {
-    const fs::path name = entry.path().filename();
-    if (!matches(*part, name)) continue;
-    const bool descends = spans_folders && entry.is_directory(ignored) && !entry.is_symlink(ignored);
-    if (descends || !spans_folders || next == end) expand(base / name, descends ? part : next, end, found);
-  }
-}
 
-Paths local_files(const std::string& key, const std::string& entry) {
+  bool can_enter(const fs::directory_entry& entry) const {
+    std::error_code ignored;
+    if (!entry.is_directory(ignored)) return false;
+    if (!entry.is_symlink(ignored)) return true;
+    // A link to a folder on the way here, or to one above, would lead round in a circle.
+    const std::string target = (fs::canonical(entry) / "").string();
+    const auto lies_below = [&](const fs::path& open) { return (open / "").string().starts_with(target); };
+    return links == Links::followed && std::ranges::none_of(open_folders, lies_below);
+  }
+
+  fs::path::iterator end;
+  Links links;
+  Paths found;
+  std::vector<fs::path> open_folders;
+};
+
+Paths local_files(const std::string& key, const std::string& entry, Links links) {
   const fs::path path = expand_home(entry);
   std::error_code reason;
   const fs::file_status status = fs::status(path, reason);
@@ -61,50 +86,43 @@ Paths local_files(const std::string& key, const std::string& entry) {
     throw SettingError(key, "names {}: {}. Relative paths start at {}", entry, reason.message(),
                        fs::current_path().string());
   }
-  Paths found;
+  Expansion expansion{path.end(), links};
   try {
-    expand({}, path.begin(), path.end(), found);
+    expansion.expand({}, path.begin());
   } catch (const fs::filesystem_error& error) {
-    throw SettingError(key, "names {}, but {} cannot be listed: {}", entry, error.path1().string(),
+    throw SettingError(key, "names {}, but {} cannot be read: {}", entry, error.path1().string(),
                        error.code().message());
   }
-  if (found.empty()) {
+  if (expansion.found.empty()) {
     throw SettingError(key, "names {}, which matches no file. Relative paths start at {}", entry,
                        fs::current_path().string());
   }
-  return found;
+  return expansion.found;
 }
 
 Paths hub_files(const std::string& key, const std::string& entry, Network network) {
-  constexpr std::string_view prefix = "hf://datasets/";
-  const size_t owner_end = entry.find('/', prefix.size());
-  const size_t id_end = owner_end == std::string::npos ? owner_end : entry.find('/', owner_end + 1);
-  if (!entry.starts_with(prefix) || id_end == std::string::npos || id_end + 1 == entry.size()) {
-    throw SettingError(key, "names {}, which is not of the form hf://datasets/OWNER/NAME/GLOB", entry);
-  }
-  const std::string id = entry.substr(prefix.size(), id_end - prefix.size());
-  const size_t at = id.find('@');
-  const std::string revision = at == std::string::npos ? "main" : id.substr(at + 1);
-  const Repository repository = Repository::open(id.substr(0, at), revision, Repository::Kind::dataset, network);
+  const std::optional<hub::DatasetPath> path = hub::parse_dataset_path(entry);
+  if (!path) throw SettingError(key, "names {}, which is not of the form hf://datasets/OWNER/NAME/GLOB", entry);
+  const Repository repository = Repository::open(path->id, path->revision, Repository::Kind::dataset, network);
   Paths found;
-  for (const std::string& name : repository.list(entry.substr(id_end + 1))) {
+  for (const std::string& name : repository.list(path->glob)) {
     for (const fs::path& part : files_behind(name)) found.insert(repository.get(part));
   }
   if (found.empty()) {
     std::vector<std::string> names = repository.list("**");
     throw SettingError(key, "names {}, which matches none of the {} files of that data set; the nearest is {}", entry,
-                       names.size(), nearest(entry.substr(id_end + 1), names));
+                       names.size(), nearest(path->glob, names));
   }
   return found;
 }
 
 }  // namespace
 
-std::vector<fs::path> find_data_files(const std::string& key, const std::vector<std::string>& entries,
-                                      Network network) {
+std::vector<fs::path> find_data_files(const std::string& key, const std::vector<std::string>& entries, Network network,
+                                      Links links) {
   std::vector<fs::path> files;
   for (const std::string& entry : entries) {
-    const Paths found = entry.starts_with("hf://") ? hub_files(key, entry, network) : local_files(key, entry);
+    const Paths found = entry.starts_with("hf://") ? hub_files(key, entry, network) : local_files(key, entry, links);
     for (const fs::path path : found) {
       // A .bin and its .idx are one data set, even where a glob matches both.
       const fs::path first = files_behind(path).front();
@@ -112,6 +130,22 @@ std::vector<fs::path> find_data_files(const std::string& key, const std::vector<
     }
   }
   return files;
+}
+
+bool is_glob(const std::string& entry) {
+  std::error_code ignored;
+  return has_wildcard(entry) && !fs::is_regular_file(expand_home(entry), ignored);
+}
+
+bool would_match(const std::string& entry, const fs::path& file) {
+  if (entry.starts_with("hf://") || !is_glob(entry)) return false;
+  fs::path fixed = ".";
+  fs::path pattern;
+  for (const fs::path& part : expand_home(entry)) (pattern.empty() && !has_wildcard(part) ? fixed : pattern) /= part;
+  std::error_code ignored;
+  const auto real = [&](const fs::path& path) { return fs::weakly_canonical(fs::absolute(path), ignored); };
+  // No wildcard matches the ".." with which a path that lies elsewhere begins.
+  return hub::matches_glob(pattern.string(), real(file).lexically_relative(real(fixed)).string());
 }
 
 }  // namespace trainer

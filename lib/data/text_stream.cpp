@@ -138,7 +138,8 @@ std::string format_extension(const fs::path& path) {
   return lower_case((compression_of(path) == Compression::none ? path : path.stem()).extension().string());
 }
 
-TextStream::TextStream(const fs::path& path) : path_(path), source_(open_bytes(path)) {}
+TextStream::TextStream(const fs::path& path, const DataConfig& config)
+    : path_(path), source_(open_bytes(path)), allows_nul_(config.format || config.is_version_1()) {}
 
 TextStream::~TextStream() = default;
 
@@ -166,6 +167,7 @@ void TextStream::refill() {
   if (!std::exchange(started_, true) && buffer_.starts_with(byte_order_mark)) buffer_.erase(0, byte_order_mark.size());
   unify_line_ends();
   check_encoding();
+  if (!allows_nul_) refuse_nul();
   rest_ = buffer_;
 }
 
@@ -188,8 +190,17 @@ void TextStream::check_encoding() const {
   }
   throw InputError(
       "{}:{}: this is not UTF-8 text; save the file as UTF-8. Of binary files, only .gz, .zst, .parquet "
-      "and Megatron's .bin are read",
+      "and Megatron's .bin are read; unpack an archive, and set data.format for Parquet by another name",
       path_.string(), line);
+}
+
+void TextStream::refuse_nul() const {
+  const size_t at = buffer_.find('\0');
+  if (at == std::string::npos) return;
+  throw SettingError("data.format",
+                     "is auto, and {}:{} has a NUL byte, as UTF-16 and archives such as .tar have; save the file as "
+                     "UTF-8 or unpack it, or name its format if the NUL belongs there",
+                     path_.string(), line_ + std::ranges::count(std::string_view(buffer_).substr(0, at), '\n'));
 }
 
 }  // namespace trainer

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "base/files.h"
+#include "config/sections.h"
 
 namespace trainer {
 
@@ -15,10 +16,11 @@ std::string format_extension(const fs::path& path);
 class ByteSource;
 
 /// Reads a UTF-8 file once, front to back, decompressing .gz and .zst. The byte order mark is dropped and every line
-/// end becomes "\n". Bytes that are not UTF-8 are an InputError that names the line.
+/// end becomes "\n". Bytes that are not UTF-8 are an InputError that names the line, and so is a NUL unless
+/// data.format vouches for the file.
 class TextStream {
  public:
-  explicit TextStream(const fs::path& path);
+  TextStream(const fs::path& path, const DataConfig& config);
   ~TextStream();
 
   const fs::path& path() const { return path_; }
@@ -39,9 +41,11 @@ class TextStream {
   void refill();
   void unify_line_ends();
   void check_encoding() const;
+  void refuse_nul() const;
 
   fs::path path_;
   std::unique_ptr<ByteSource> source_;
+  bool allows_nul_;
   std::string buffer_;
   std::string held_;  ///< the end of the last read, where it may be half a character or half a line end
   std::string_view rest_;

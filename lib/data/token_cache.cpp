@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstring>
 
+#include "base/draft.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/meter.h"
@@ -20,7 +21,7 @@ namespace {
 using namespace std::chrono_literals;
 
 /// Raise it whenever the same inputs would give other bytes.
-constexpr int64_t format_version = 1;
+constexpr int64_t format_version = 2;
 
 void add_file(Digest& key, const fs::path& path) {
   struct stat status{};
@@ -39,7 +40,8 @@ std::string key_of(const std::vector<fs::path>& files, const Encoding& encoding)
                            &config.roles.assistant, &config.roles.tool}) {
     key.add(form->value_or(""));
   }
-  if (config.split_text != TextSplit::none) key.add(static_cast<int64_t>(config.split_text));
+  key.add(static_cast<int64_t>(config.split_text)).add(config.format ? static_cast<int64_t>(*config.format) : -1);
+  key.add(config.version.value_or(DataConfig::newest_version));
   for (const fs::path& file : files) {
     for (const fs::path& part : files_behind(file)) add_file(key, part);
   }
@@ -48,12 +50,12 @@ std::string key_of(const std::vector<fs::path>& files, const Encoding& encoding)
 
 std::string name_for(const Tokenizer& tokenizer) { return Digest().add(tokenizer.fingerprint()).hex(); }
 
-std::optional<TokenStore> find_entry(const fs::path& folder, const Encoding& encoding) {
-  if (TokenStore::is_whole(folder / "ids")) return TokenStore(folder / "ids");
+std::optional<fs::path> find_entry(const fs::path& folder, const Encoding& encoding) {
   std::error_code missing;
+  if (fs::exists(folder / "ids", missing)) return folder / "ids";
   if (!fs::exists(folder / "needs-tokenizer", missing)) return std::nullopt;
   const fs::path entry = folder / name_for(encoding.tokenizer());
-  return TokenStore::is_whole(entry) ? std::optional(TokenStore(entry)) : std::nullopt;
+  return fs::exists(entry, missing) ? std::optional(entry) : std::nullopt;
 }
 
 /// The lock only saves work. Where the file system ignores it, each job builds and the first rename wins.
@@ -76,26 +78,11 @@ void remove_abandoned(const fs::path& root) {
   }
 }
 
-/// A folder that is removed unless it has been renamed.
-struct Draft {
-  explicit Draft(const fs::path& beside) : path(temporary_beside(beside)) {
-    fs::create_directory(path);
-    fs::permissions(path, fs::perms::owner_all);
-  }
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
-  ~Draft() {
-    std::error_code ignored;
-    fs::remove_all(path, ignored);
-  }
-
-  fs::path path;
-};
-
-void write_with_progress(const fs::path& folder, const std::vector<fs::path>& files, const Encoding& encoding) {
+TokenStore::Summary write_with_progress(const fs::path& folder, const std::vector<fs::path>& files,
+                                        const Encoding& encoding) {
   std::optional<Meter> meter;
   if (!encoding.is_private) meter.emplace("Tokenizing", std::nullopt, "tokens");
-  TokenStore::write(folder, encoding.vocabulary, [&](const TokenSink& store) {
+  return TokenStore::write(folder, encoding.vocabulary, [&](const TokenSink& store) {
     encode_files(files, encoding, [&](const TokenRun& run) {
       store(run);
       if (meter) meter->add(std::ssize(run.tokens));
@@ -125,8 +112,22 @@ void make_own_folder(const fs::path& folder, const DataConfig& config) {
                      error ? error.message() : std::strerror(errno));
 }
 
-TokenStore build_entry(const fs::path& folder, const std::vector<fs::path>& files, const Encoding& encoding) {
+/// Each file takes the place of its damaged twin at once, so jobs that read the entry meanwhile always find one.
+void put_in_place(const fs::path& draft, const fs::path& entry) {
+  try {
+    publish(draft, entry);
+  } catch (const Error&) {
+    if (!fs::is_directory(entry)) throw;
+    const std::vector<fs::path> files(fs::directory_iterator(draft), fs::directory_iterator{});
+    for (const fs::path& file : files) publish(file, entry / file.filename());
+  }
+}
+
+/// Returns the entry's folder. If it is to replace one that is in use, it must match that one's summary.
+fs::path build_entry(const fs::path& folder, const std::vector<fs::path>& files, const Encoding& encoding,
+                     const TokenStore::Summary* in_use = nullptr) {
   const Draft draft(folder);
+  make_own_folder(draft.path(), encoding.config);
   fs::path entry = folder / "ids";
   Encoding watched = encoding;
   bool tokenizer_failed = false;
@@ -138,8 +139,9 @@ TokenStore build_entry(const fs::path& folder, const std::vector<fs::path>& file
     const File marker(folder / "needs-tokenizer", File::Mode::write);
     return tokenizer;
   };
+  TokenStore::Summary summary;
   try {
-    write_with_progress(draft.path, files, watched);
+    summary = write_with_progress(draft.path(), files, watched);
   } catch (const SettingError&) {
     throw;
   } catch (const InputError& error) {
@@ -148,13 +150,12 @@ TokenStore build_entry(const fs::path& folder, const std::vector<fs::path>& file
     if (tokenizer_failed) encoding.tokenizer();
     throw without_content(error.what(), folder, files);
   }
-  if (fs::exists(entry) && !TokenStore::is_whole(entry)) fs::remove_all(entry);
-  try {
-    publish(draft.path, entry);
-  } catch (const Error&) {
-    if (!TokenStore::is_whole(entry)) throw;
+  if (in_use != nullptr && in_use->fingerprint != summary.fingerprint) {
+    throw Error("the token cache in {} cannot be rebuilt, since the data's files have changed during the run",
+                folder.string());
   }
-  return TokenStore(entry);
+  put_in_place(draft.path(), entry);
+  return entry;
 }
 
 }  // namespace
@@ -162,13 +163,19 @@ TokenStore build_entry(const fs::path& folder, const std::vector<fs::path>& file
 TokenStore cached_tokens(const std::vector<fs::path>& files, const Encoding& encoding) {
   const fs::path root = expand_home(encoding.config.cache) / "tokens";
   const fs::path folder = root / key_of(files, encoding);
-  if (auto store = find_entry(folder, encoding)) return std::move(*store);
-
-  make_own_folder(folder, encoding.config);
-  const File lock = wait_for_other_builders(folder);
-  if (auto store = find_entry(folder, encoding)) return std::move(*store);
-  remove_abandoned(root);
-  return build_entry(folder, files, encoding);
+  std::optional<fs::path> entry = find_entry(folder, encoding);
+  if (!entry) {
+    make_own_folder(folder, encoding.config);
+    const File lock = wait_for_other_builders(folder);
+    remove_abandoned(root);
+    entry = find_entry(folder, encoding);
+    if (!entry) entry = build_entry(folder, files, encoding);
+  }
+  return {*entry, [=](const fs::path& damaged, const TokenStore::Summary* in_use) {
+            make_own_folder(folder, encoding.config);
+            const File lock = wait_for_other_builders(folder);
+            if (!CacheFile::is_whole(damaged)) build_entry(folder, files, encoding, in_use);
+          }};
 }
 
 fs::path fingerprint_file(const DataConfig& config, const fs::path& output) {

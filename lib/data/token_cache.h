@@ -6,7 +6,8 @@
 namespace trainer {
 
 /// The tokens of `files`, from the cache in `encoding.config.cache`; they are put there first if the files, the
-/// settings or the tokenizer are new to it. Any number of processes may call this at once.
+/// settings or the tokenizer are new to it. Any number of processes may call this at once. The store keeps a copy of
+/// `encoding`, to tokenize the files again if it turns out damaged.
 ///
 /// If the encoding is private, an error names only the place of a bad row, and a file in the cache that has the rest.
 TokenStore cached_tokens(const std::vector<fs::path>& files, const Encoding& encoding);

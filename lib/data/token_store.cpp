@@ -7,127 +7,143 @@
 namespace trainer {
 namespace {
 
-template <class T>
-std::vector<T> read_array(const File& file, Range range) {
-  std::vector<T> values(range.size());
-  file.read(range.begin * int64_t{sizeof(T)}, values.data(), range.size() * int64_t{sizeof(T)});
-  return values;
-}
-
-template <class T>
-void write_array(const File& file, int64_t index, const std::vector<T>& values) {
-  file.write(index * int64_t{sizeof(T)}, values.data(), std::ssize(values) * int64_t{sizeof(T)});
-}
-
-TokenStore::Summary read_summary(const fs::path& folder) {
-  return read_array<TokenStore::Summary>(File(folder / "summary", File::Mode::read), {0, 1})[0];
-}
+constexpr int64_t values_at_once = 1 << 16;
 
 class Writer {
  public:
   Writer(const fs::path& folder, int64_t vocabulary)
-      : summary_{.token_size = vocabulary <= 65536 ? 2 : 4},
-        summary_file_(folder / "summary", File::Mode::create),
-        tokens_(folder / "tokens", File::Mode::create),
-        ignored_(folder / "ignored", File::Mode::create),
-        boundaries_(folder / "boundaries", File::Mode::create) {
-    write_array<int64_t>(boundaries_, 0, {0});
+      : folder_(folder),
+        summary_{.token_size = vocabulary <= 65536 ? 2 : 4},
+        tokens_(create("tokens")),
+        ignored_(create("ignored")),
+        boundaries_(create("boundaries")),
+        digests_(create("digests")) {
+    boundaries_.append_one<int64_t>(0);
   }
 
   void append(const TokenRun& run) {
     if (summary_.token_size == 2) {
-      write_array(tokens_, summary_.tokens, std::vector<uint16_t>(run.tokens.begin(), run.tokens.end()));
+      tokens_.append<uint16_t>(std::vector<uint16_t>(run.tokens.begin(), run.tokens.end()));
     } else {
-      write_array(tokens_, summary_.tokens, run.tokens);
+      tokens_.append<int32_t>(run.tokens);
     }
     token_digest_.add_run<int32_t>(run.tokens);
     append_flags(run.ignored);
-    append_ends(run.ends);
+    append_documents(run);
     summary_.tokens += std::ssize(run.tokens);
-    summary_.skipped += run.skipped;
+    summary_.remarks += run.remarks;
   }
 
-  void finish() {
+  TokenStore::Summary finish() {
     const std::string hex = Digest().add(token_digest_.hex()).add(flag_digest_.hex()).add(end_digest_.hex()).hex();
     std::ranges::copy(hex, summary_.fingerprint.begin());
     summary_.flags = ignored_.size();
-    summary_file_.write(0, &summary_, sizeof summary_);
-    for (const File* file : {&tokens_, &ignored_, &boundaries_, &summary_file_}) file->sync();
+    CacheFileWriter summary = create(TokenStore::summary_name);
+    summary.append_one(summary_);
+    for (CacheFileWriter* file : {&tokens_, &ignored_, &boundaries_, &digests_, &summary}) file->finish();
+    return summary_;
   }
 
  private:
-  // Plain text has no flags, so their file stays empty or has holes, which read as 0.
+  CacheFileWriter create(const char* name) const { return {folder_ / name, name}; }
+
+  // Plain text has no flags, so their file stays empty.
   void append_flags(const std::vector<uint8_t>& flags) {
+    if (flags.empty()) return;
     std::vector<int64_t> positions;
     for (int64_t i = 0; i < std::ssize(flags); ++i) {
       if (flags[i] != 0) positions.push_back(summary_.tokens + i);
     }
     flag_digest_.add_run<int64_t>(positions);
-    write_array(ignored_, summary_.tokens, flags);
+    while (ignored_.size() < summary_.tokens) {
+      ignored_.append<uint8_t>(std::vector<uint8_t>(std::min(summary_.tokens - ignored_.size(), values_at_once)));
+    }
+    ignored_.append<uint8_t>(flags);
     summary_.ignored += std::ssize(positions);
   }
 
-  void append_ends(const std::vector<int64_t>& ends) {
-    std::vector<int64_t> positions;
-    for (const int64_t end : ends) {
-      if (summary_.tokens + end > last_end_) positions.push_back(last_end_ = summary_.tokens + end);
+  void append_documents(const TokenRun& run) {
+    const std::span<const int32_t> tokens = run.tokens;
+    int64_t begin = 0;
+    for (const int64_t end : run.ends) {
+      const int64_t position = summary_.tokens + end;
+      if (position == last_end_) continue;
+      digests_.append_one(document_digest_.add_run(tokens.subspan(begin, end - begin)).take_short());
+      end_digest_.add(position);
+      boundaries_.append_one(position);
+      summary_.longest = std::max(summary_.longest, position - last_end_);
+      ++summary_.documents;
+      last_end_ = position;
+      begin = end;
     }
-    end_digest_.add_run<int64_t>(positions);
-    write_array(boundaries_, summary_.documents + 1, positions);
-    summary_.documents += std::ssize(positions);
+    document_digest_.add_run(tokens.subspan(begin));
   }
 
   Digest token_digest_;
   Digest flag_digest_;
   Digest end_digest_;
+  Digest document_digest_;
+  fs::path folder_;
   TokenStore::Summary summary_;
   int64_t last_end_ = 0;
-  File summary_file_;
-  File tokens_;
-  File ignored_;
-  File boundaries_;
+  CacheFileWriter tokens_;
+  CacheFileWriter ignored_;
+  CacheFileWriter boundaries_;
+  CacheFileWriter digests_;
 };
 
 }  // namespace
 
-void TokenStore::write(const fs::path& folder, int64_t vocabulary,
-                       const std::function<void(const TokenSink&)>& produce) {
+TokenStore::Summary TokenStore::write(const fs::path& folder, int64_t vocabulary,
+                                      const std::function<void(const TokenSink&)>& produce) {
   Writer writer(folder, vocabulary);
   produce([&](const TokenRun& run) { writer.append(run); });
-  writer.finish();
+  return writer.finish();
 }
 
-bool TokenStore::is_whole(const fs::path& folder) {
-  const auto has_size = [&](const char* name, int64_t bytes) {
-    std::error_code missing;
-    return static_cast<int64_t>(fs::file_size(folder / name, missing)) == bytes;
-  };
-  if (!has_size("summary", sizeof(Summary))) return false;
-  const Summary summary = read_summary(folder);
-  return has_size("tokens", summary.tokens * summary.token_size) && has_size("ignored", summary.flags) &&
-         has_size("boundaries", (summary.documents + 1) * 8);
-}
+TokenStore::TokenStore(const fs::path& folder, const Rebuild& rebuild)
+    : folder_(folder),
+      summary_(CacheFile(folder / summary_name, [&] { rebuild(folder / summary_name, nullptr); }).at<Summary>(0)),
+      tokens_(open("tokens", rebuild)),
+      ignored_(open("ignored", rebuild)),
+      boundaries_(open("boundaries", rebuild)),
+      digests_(open("digests", rebuild)) {}
 
-TokenStore::TokenStore(const fs::path& folder)
-    : summary_(read_summary(folder)),
-      tokens_(folder / "tokens", File::Mode::read),
-      ignored_(folder / "ignored", File::Mode::read),
-      boundaries_(folder / "boundaries", File::Mode::read) {}
+CacheFile TokenStore::open(const char* name, const Rebuild& rebuild) const {
+  return {folder_ / name, [rebuild, file = folder_ / name, summary = summary_] { rebuild(file, &summary); }};
+}
 
 std::vector<int32_t> TokenStore::tokens(Range range) const {
-  if (summary_.token_size == 4) return read_array<int32_t>(tokens_, range);
-  const auto narrow = read_array<uint16_t>(tokens_, range);
+  if (summary_.token_size == 4) return tokens_.read<int32_t>(range);
+  const auto narrow = tokens_.read<uint16_t>(range);
   return {narrow.begin(), narrow.end()};
 }
 
 std::vector<uint8_t> TokenStore::ignored(Range range) const {
-  auto flags = read_array<uint8_t>(ignored_, range.overlap({0, summary_.flags}));
+  auto flags = ignored_.read<uint8_t>(range.overlap({0, summary_.flags}));
   flags.resize(range.size());
   return flags;
 }
 
 std::vector<int64_t> TokenStore::boundaries(Range documents) const {
-  return read_array<int64_t>(boundaries_, {documents.begin, documents.end + 1});
+  return boundaries_.read<int64_t>({documents.begin, documents.end + 1});
+}
+
+void TokenStore::for_each_document(const std::function<void(int64_t, Range)>& visit) const {
+  for (int64_t first = 0; first < summary_.documents; first += values_at_once) {
+    const std::vector<int64_t> starts = boundaries({first, std::min(first + values_at_once, summary_.documents)});
+    for (int64_t i = 0; i + 1 < std::ssize(starts); ++i) visit(first + i, {starts[i], starts[i + 1]});
+  }
+}
+
+std::vector<uint64_t> TokenStore::digests(Range documents) const { return digests_.read<uint64_t>(documents); }
+
+CacheFile TokenStore::derived(const std::string& name, std::function<void(CacheFileWriter&)> write) const {
+  return CacheFile::derived(folder_ / name, std::move(write));
+}
+
+void TokenStore::verify() const {
+  for (const CacheFile* file : {&tokens_, &ignored_, &boundaries_, &digests_}) file->verify();
 }
 
 }  // namespace trainer

@@ -14,6 +14,7 @@ namespace trainer::hub {
 namespace {
 
 constexpr long connect_seconds = 5;
+constexpr double longest_pause = 600;
 constexpr int max_redirects = 10;
 constexpr size_t max_text_bytes = size_t{64} << 20;
 
@@ -39,6 +40,20 @@ void read_status_and_headers(CURL* curl, Response& response) {
     std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
     response.headers[name] = header->value;
   }
+}
+
+/// The seconds until the server wants to be asked again: the t of `RateLimit: "resolvers";r=0;t=N`, with one to spare
+/// since it is rounded, or else Retry-After.
+double pause_asked(const Response& response) {
+  constexpr std::string_view used_up = ";r=0;t=";
+  std::string limits = response.header("ratelimit");
+  std::erase(limits, ' ');
+  if (const size_t at = limits.find(used_up); response.rate_limited() && at != std::string::npos) {
+    return std::strtod(&limits[at + used_up.size()], nullptr) + 1;
+  }
+  const std::string after = response.header("retry-after");
+  if (after.find("GMT") == std::string::npos) return std::strtod(after.c_str(), nullptr);
+  return static_cast<double>(curl_getdate(after.c_str(), nullptr) - std::time(nullptr));
 }
 
 /// Carries a body from libcurl to a sink, and the sink's exception back around libcurl's C frames.
@@ -73,21 +88,43 @@ std::string Response::header(const std::string& name) const {
 
 std::string Response::describe() const {
   if (!failure.empty()) return failure;
+  if (rate_limited()) {
+    return "HTTP status 429: the hub's rate limit is reached; it is higher for requests with a token, from HF_TOKEN";
+  }
   const std::string message = printable(header("x-error-message"));
   return std::format("HTTP status {}{}{}", status, message.empty() ? "" : ": ", message);
 }
 
 bool Retries::pause_after(const Response& failed) {
   if (used_ == limit_) return false;
-  const double asked = std::min(std::strtod(failed.header("retry-after").c_str(), nullptr), 300.0);
-  const double seconds = std::max(0.1 * (1 << used_++), asked);
-  if (seconds > 1) log::warning("{}; trying again in {:.0f}s", failed.describe(), seconds);
+  const double seconds = std::max(0.1 * (1 << used_++), std::min(pause_asked(failed), longest_pause));
+  if (seconds >= 1) log::warning("{}; trying again in {:.0f}s", failed.describe(), seconds);
   std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
   return true;
 }
 
 Http::Http(Settings settings) : settings_(std::move(settings)), curl_(curl_easy_init(), curl_easy_cleanup) {
   if (!curl_) throw Error("cannot start libcurl");
+}
+
+void Http::authenticate(const std::string& url) const {
+  if (origin_of(url) != origin_of(settings_.endpoint)) return;
+  if (!settings_.token.empty()) {
+    curl_easy_setopt(curl_.get(), CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+    curl_easy_setopt(curl_.get(), CURLOPT_XOAUTH2_BEARER, settings_.token.c_str());
+  } else if (!settings_.login.empty()) {
+    curl_easy_setopt(curl_.get(), CURLOPT_USERPWD, settings_.login.c_str());
+  }
+}
+
+/// A server may quote what it was sent.
+std::string Http::without_secrets(std::string text) const {
+  for (const std::string& secret : {settings_.token, settings_.login.substr(settings_.login.find(':') + 1)}) {
+    for (size_t at = 0; !secret.empty() && (at = text.find(secret, at)) != std::string::npos; at += 3) {
+      text.replace(at, secret.size(), "***");
+    }
+  }
+  return text;
 }
 
 Response Http::exchange(const Request& request) {
@@ -108,10 +145,7 @@ Response Http::exchange(const Request& request) {
   curl_easy_setopt(curl, CURLOPT_WRITEDATA, &receiver);
   if (request.offset > 0) curl_easy_setopt(curl, CURLOPT_RANGE, std::format("{}-", request.offset).c_str());
   if (!settings_.certificates.empty()) curl_easy_setopt(curl, CURLOPT_CAINFO, settings_.certificates.c_str());
-  if (!settings_.token.empty() && origin_of(request.url) == origin_of(settings_.endpoint)) {
-    curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-    curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, settings_.token.c_str());
-  }
+  authenticate(request.url);
 
   const CURLcode code = curl_easy_perform(curl);
   Response& response = receiver.response;
@@ -119,7 +153,12 @@ Response Http::exchange(const Request& request) {
   answered_ = answered_ || response.status != 0;
   if (code != CURLE_OK && !receiver.declined) {
     response.failure = printable(explanation[0] != '\0' ? explanation.data() : curl_easy_strerror(code));
+    // libcurl quotes a proxy's whole address if it is malformed, and may take a part of the password for the host.
+    if (code == CURLE_COULDNT_RESOLVE_PROXY || response.failure.starts_with("Unsupported proxy")) {
+      response.failure = "the proxy in https_proxy, http_proxy or all_proxy is malformed or cannot be found";
+    }
   }
+  if (!response.ok()) response.headers["x-error-message"] = without_secrets(response.header("x-error-message"));
   if (response.status / 100 == 3) response.headers["location"] = url_joined(request.url, response.header("location"));
   curl_easy_reset(curl);
   if (receiver.thrown) std::rethrow_exception(receiver.thrown);
@@ -131,7 +170,7 @@ Response Http::follow(Request request) {
   for (int hop = 0; hop <= max_redirects; ++hop) {
     Response response = exchange(request);
     for (const auto& [name, value] : response.headers) {
-      if (name.starts_with("x-")) from_hub.emplace(name, value);
+      if (name.starts_with("x-") && !value.empty()) from_hub.emplace(name, value);
     }
     for (const auto& [name, value] : from_hub) response.headers[name] = value;
     if (response.status / 100 != 3 || response.header("location").empty()) return response;
@@ -153,7 +192,9 @@ Response Http::insist(const std::function<Response()>& attempt) {
     // A node with no network learns so from one timeout, not from five.
     const bool silent = !answered_ && std::chrono::steady_clock::now() - start > std::chrono::seconds(1);
     if (silent || !retries.pause_after(response)) {
-      throw Unreachable("the hub at {} is unreachable ({})", settings_.endpoint, response.describe());
+      throw Unreachable("the hub at {} {} ({})", settings_.endpoint,
+                        response.rate_limited() ? "refuses more requests for now" : "is unreachable",
+                        response.describe());
     }
   }
 }
@@ -164,7 +205,8 @@ Response Http::head(const std::string& url) {
 
 Response Http::get(const std::string& url, std::string& body) {
   const Sink append = [&](const Response&, std::string_view piece) {
-    if (body.append(piece).size() > max_text_bytes) throw InputError("the answer from {} is above 64 MiB", url);
+    if (body.append(piece).size() > max_text_bytes)
+      throw InputError("the answer from {} is above 64 MiB", printable(url));
   };
   return insist([&] {
     body.clear();

@@ -25,6 +25,7 @@ struct Response {
   /// Empty if it was not sent.
   std::string header(const std::string& name) const;
   bool ok() const { return failure.empty() && status / 100 == 2; }
+  bool rate_limited() const { return failure.empty() && status == 429; }
   /// Whether asking again may help.
   bool transient() const { return !failure.empty() || status == 408 || status == 429 || status >= 500; }
   /// The failure, or the status with the server's explanation.
@@ -44,8 +45,8 @@ class Retries {
   int used_ = 0;
 };
 
-/// A connection for one thread at a time. It follows redirects, and sends the token only to addresses with the
-/// endpoint's scheme, host and port.
+/// A connection for one thread at a time. It follows redirects, and sends the token and the login only to addresses
+/// with the endpoint's scheme, host and port.
 class Http {
  public:
   /// Takes a piece of a successful response's body. It may throw.
@@ -73,6 +74,8 @@ class Http {
   };
 
   Response exchange(const Request& request);
+  void authenticate(const std::string& url) const;
+  std::string without_secrets(std::string text) const;
   Response follow(Request request);
   Response insist(const std::function<Response()>& attempt);
 

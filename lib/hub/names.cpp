@@ -3,7 +3,10 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <charconv>
 #include <ranges>
+
+#include "base/credentials.h"
 
 namespace trainer::hub {
 namespace {
@@ -29,6 +32,42 @@ bool is_id_part(const std::string& part) {
 bool is_repository_id(std::string_view text) {
   const auto parts = parts_of(text);
   return !parts.empty() && parts.size() <= 2 && std::ranges::all_of(parts, is_id_part);
+}
+
+std::string percent_decoded(std::string_view text) {
+  std::string decoded;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const std::string_view digits = text.substr(i + 1, 2);
+    uint8_t byte = 0;
+    const bool escaped = text[i] == '%' && digits.size() == 2 &&
+                         std::from_chars(digits.begin(), digits.end(), byte, 16).ptr == digits.end();
+    decoded += escaped ? static_cast<char>(byte) : text[i];
+    i += escaped ? 2 : 0;
+  }
+  return decoded;
+}
+
+std::optional<DatasetPath> parse_dataset_path(std::string_view text) {
+  constexpr std::string_view prefix = "hf://datasets/";
+  if (!text.starts_with(prefix)) return std::nullopt;
+  text.remove_prefix(prefix.size());
+  const size_t id_end = text.find_first_of("/@", text.find('/') + 1);
+  if (id_end == std::string_view::npos) return std::nullopt;
+  DatasetPath path{.id = std::string(text.substr(0, id_end))};
+  const bool has_revision = text[id_end] == '@';
+  text.remove_prefix(id_end + 1);
+  if (has_revision) {
+    size_t searched = 0;
+    for (const std::string_view special : {"refs/convert/", "refs/pr/"}) {
+      if (text.starts_with(special)) searched = special.size();
+    }
+    const size_t end = text.find('/', searched);
+    if (end == std::string_view::npos) return std::nullopt;
+    path.revision = percent_decoded(text.substr(0, end));
+    text.remove_prefix(end + 1);
+  }
+  path.glob = text;
+  return text.empty() ? std::nullopt : std::optional(std::move(path));
 }
 
 bool is_hex(std::string_view text, size_t digits) {
@@ -72,7 +111,7 @@ std::vector<std::string> names_below(const fs::path& folder) {
 }
 
 std::string printable(std::string_view text) {
-  std::string shown(text.substr(0, 300));
+  std::string shown = without_credentials(text).substr(0, 300);
   std::ranges::replace_if(shown, is_control, '?');
   return shown;
 }

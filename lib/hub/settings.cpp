@@ -60,6 +60,17 @@ void read_token(const fs::path& home, Settings& settings) {
   settings.token = token;
 }
 
+/// A password may hold a bare / or @, so it ends at the last @.
+void take_login(Settings& settings) {
+  std::string& url = settings.endpoint;
+  const size_t end = url.rfind('@');
+  const size_t mark = url.find("://");
+  const size_t start = mark < end ? mark + 3 : 0;
+  if (end == std::string::npos || url.find_first_of(":@", start) > url.find('/', start)) return;
+  settings.login = percent_decoded(url.substr(start, end - start));
+  url.erase(start, end + 1 - start);
+}
+
 }  // namespace
 
 std::span<const char* const> variables() { return all_variables; }
@@ -74,6 +85,7 @@ Settings Settings::from_environment() {
       .download_timeout = seconds("HF_HUB_DOWNLOAD_TIMEOUT"),
   };
   settings.endpoint.erase(settings.endpoint.find_last_not_of('/') + 1);
+  take_login(settings);
   if (!settings.endpoint.starts_with("https://") && !settings.endpoint.starts_with("http://")) {
     throw InputError("HF_ENDPOINT is '{}'; it must start with https:// or http://", printable(settings.endpoint));
   }

@@ -10,7 +10,8 @@ namespace trainer::hub {
 /// What the environment says about the hub, read as huggingface_hub reads it. docs/hub.md lists the variables.
 struct Settings {
   fs::path cache;
-  std::string endpoint;      ///< with no '/' at the end
+  std::string endpoint;      ///< with no '/' at the end, and no login, so that it may be shown
+  std::string login;         ///< the "user:password" of HF_ENDPOINT, or empty
   std::string token;         ///< may be empty
   std::string token_origin;  ///< the variable or file that held it
   std::string certificates;  ///< a file of trusted authorities, or empty for libcurl's own

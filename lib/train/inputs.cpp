@@ -284,7 +284,9 @@ void prepare_inputs(RunConfig config) {
   ModelInputs model = open_model(outline.config, Fetch::everything);
   initial_weights(model, decoder_of(model).parameters, config.train.seed);
   identify(model, Ranks(), Reading::if_recorded);
-  check_records(config, open_data(config, model, Splits::both));
+  const DataSets data = open_data(config, model, Splits::both);
+  inspect_data(data);
+  check_records(config, data);
   if (model.config.revision != config.model.revision) {
     log::info("{} of {} is commit {}.", config.model.revision, config.model.path, model.config.revision);
   }

@@ -134,7 +134,14 @@ def test_deepspeed_takes_auto_from_the_flags_and_overrides_the_rest(tmp_path):
     flags = [*REQUIRED, *shlex.split("--bf16 --learning_rate 2e-5 --warmup_steps 9 --lr_scheduler_type cosine")]
     found = Imported("--ranks", 2, "--", *flags, "--deepspeed", file)
     found.has({"train.precision": "bf16", "optimizer.lr": 2e-5, "optimizer.warmup": 9, "optimizer.betas": [0.8, 0.9]})
-    found.has({"optimizer.schedule": "constant", "train.batch_size": 64, "train.clip_norm": 0})
+    found.has(
+        {
+            "optimizer.schedule": "constant",
+            "train.batch_size": 64,
+            "train.clip_norm": 1,
+            "parallel.reduce_dtype": "bf16",
+        }
+    )
     found.has({"parallel.sharding": "zero3", "memory.offload": "optimizer", "memory.offload_path": "/fast"})
     assert "--lr_scheduler_type" in found.needless
     assert Imported("--ranks", 2, "--", *flags, "--deepspeed", json.dumps(settings)).keys == found.keys
@@ -142,11 +149,60 @@ def test_deepspeed_takes_auto_from_the_flags_and_overrides_the_rest(tmp_path):
 
 def test_deepspeed_alone_has_its_own_defaults_and_asks_for_the_rest(tmp_path):
     found = Imported(saved(tmp_path / "ds.json", {"train_batch_size": 1e2, "optimizer": {"type": "Adam"}}))
-    found.has({"train.batch_size": 100, "optimizer.lr": 1e-3, "optimizer.schedule": "constant", "train.clip_norm": 0})
+    found.has({"train.batch_size": 100, "optimizer.lr": 1e-3, "optimizer.schedule": "constant", "train.clip_norm": 1})
     found.has({"train.precision": "fp32", "parallel.sharding": "none"})
     filled = re.sub(r"^# (output|model.path|data.train): .*", r"\1: x", found.text, flags=re.M)
     (tmp_path / "run.yaml").write_text(filled)
     trainer("check", "--config", tmp_path / "run.yaml")
+
+
+ADAM = {"optimizer": {"type": "Adam", "params": {"lr": 2e-5}}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"gradient_clipping": 0}, {"train.clip_norm": 0, "parallel.reduce_dtype": None}),
+        ({"fp16": {"enabled": True}}, {"parallel.reduce_dtype": "fp16"}),
+        ({"bf16": {"enabled": True}}, {"parallel.reduce_dtype": "bf16"}),
+        ({"bf16": {"enabled": True}, "communication_data_type": "fp32"}, {"parallel.reduce_dtype": "fp32"}),
+        ({"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 9}}}, {"optimizer.lr": 1e-3}),
+        ({"scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": 3e-4}}}, {"optimizer.lr": 3e-4}),
+        ({"scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": "auto"}}}, {"optimizer.lr": 2e-5}),
+        ({"scheduler": {"type": "WarmupLR"}}, {"optimizer.lr": 2e-5}),
+        ({"scheduler": {"type": "WarmupCosineLR"}}, {"optimizer.lr": 2e-5}),
+    ],
+)
+def test_deepspeeds_defaults(tmp_path, settings, expected):
+    Imported(saved(tmp_path / "ds.json", ADAM | settings)).has(expected)
+
+
+LLAMA = {"norm": "rmsnorm", "pos_emb": "rotary", "rms_norm_epsilon": 1e-6, "use_bias_in_attn_linear": False}
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected", "unsupported"),
+    [
+        ({"norm": "rmsnorm"}, {"model.family": "gpt2"}, "norm"),
+        ({"norm": "rmsnorm", "pos_emb": "rotary"}, {"model.family": "neox"}, "norm"),
+        (
+            {"activation": "swiglu"},
+            {"model.family": "llama", "model.mlp": 128},
+            "norm pos_emb rms_norm_epsilon use_bias_in_attn_linear use_bias_in_mlp",
+        ),
+        (LLAMA | {"activation": "swiglu", "use_bias_in_mlp": False, "intermediate_size": 900}, {"model.mlp": 300}, ""),
+        (LLAMA | {"activation": "silu", "mlp_type": "llama"}, {"model.family": "llama", "model.mlp": 256}, ""),
+        ({"expansion_factor": 2.5, "mlp_multiple_of": 64}, {"model.mlp": 256}, ""),
+        ({"clip_grad": 5, "precision": "bfloat16"}, {"train.clip_norm": None, "parallel.reduce_dtype": "bf16"}, ""),
+        ({"fp32_allreduce": True, "precision": "fp16"}, {"parallel.reduce_dtype": "fp32"}, ""),
+        ({"train_data_paths": ["a", "b"], "train_epochs": 2}, {"train.epochs": 2}, "train_data_weights"),
+    ],
+)
+def test_an_absent_neox_key_has_its_default(tmp_path, settings, expected, unsupported):
+    size = {"num_layers": 2, "hidden_size": 96, "num_attention_heads": 4}
+    found = Imported(saved(tmp_path / "neox.yml", size | settings))
+    found.has(expected)
+    assert found.unsupported == unsupported.split()
 
 
 def test_neox_files_are_merged(tmp_path):
@@ -246,6 +302,10 @@ def test_secrets_are_not_copied():
     inline = json.dumps({"comet": {"api_key": "hunter2"}})
     found = Imported("--", *REQUIRED, "--token", "hunter2", "--hub_tok=hunter2", "--deepspeed", inline)
     assert {"--token", "--hub_tok", "comet.api_key"} <= found.named
+    assert "hunter2" not in found.text + found.warnings
+    inline = json.dumps({"store": {"password": "hunter2"}})
+    flags = ["--train_file", "https://name:hunter2@example.org/a.txt", "--run_name", "hf_" + "hunter2" * 5]
+    found = Imported("--", *REQUIRED, *flags, "--deepspeed", inline, "--optim_args", "auth=hunter2")
     assert "hunter2" not in found.text + found.warnings
 
 

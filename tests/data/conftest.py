@@ -20,13 +20,21 @@ def run_preview(tmp_path):
 
 
 @pytest.fixture
-def examples(run_preview):
+def sequences(run_preview):
+    def read(train, *flags, **options):
+        return json.loads(run_preview(train, "--json", "--count", 100000, *flags, **options).stdout)["sequences"]
+
+    return read
+
+
+@pytest.fixture
+def examples(sequences):
     """Each document's tokens and targets."""
 
     def read(train, **options):
         options = {"packing": "documents", "sequence_length": 1 << 20, **options}
         found = []
-        for sequence in json.loads(run_preview(train, "--json", "--count", 100000, **options).stdout)["sequences"]:
+        for sequence in sequences(train, **options):
             starts = sequence["starts"]
             spans = [slice(start, end) for start, end in zip(starts, [*starts[1:], None], strict=True)]
             found += [(sequence["tokens"][span], sequence["targets"][span]) for span in spans]

@@ -9,6 +9,7 @@
 #include <random>
 
 #include "base/log.h"
+#include "data/end_tokens.h"
 #include "data/sampler.h"
 #include "support/folders.h"
 
@@ -90,6 +91,7 @@ TEST_CASE("a validation fraction divides the sequences, and both sides keep thei
   std::mt19937 random(GENERATE(1, 2, 3, 4));
   Corpus corpus(counting_rows(20 + static_cast<int>(random() % 200), 6, random));
   corpus.config.packing = GENERATE(Packing::concat, Packing::documents);
+  if (corpus.config.packing == Packing::concat) corpus.config.version = 1;
   const Dataset whole = corpus.train();
   corpus.config.validation_fraction = GENERATE(0.001, 0.3, 0.999);
   const DataSets sets = corpus.open();
@@ -150,6 +152,30 @@ TEST_CASE("the cache is reused until its inputs change, and rebuilt if it is dam
   CHECK(corpus.train().tokens() == 3);
   corpus.request.vocabulary = 'z';
   CHECK_THROWS_WITH(corpus.open(), ContainsSubstring("a.txt:1: row 1 has the token \"z\", with id 122"));
+}
+
+TEST_CASE("damage during a run is mended, unless the files have changed too") {
+  Corpus corpus(std::string(10'000, 'a'), "a.txt");
+  const Dataset data = corpus.train();
+  const auto damage = [&] { File(corpus.cached("tokens").at(0), File::Mode::write).write(5000, "\0\0", 2); };
+  const std::vector<Ids> expected = tokens_of(data);
+  damage();
+  CHECK(tokens_of(data) == expected);
+  damage();
+  corpus.folder.write("a.txt", std::string(10'000, 'b'));
+  CHECK_THROWS_WITH(tokens_of(data), ContainsSubstring("files have changed"));
+}
+
+TEST_CASE("the end tokens are the special token that closes an answer, and the EOS") {
+  const test::ScratchFolder folder;
+  Tokenizer::bytes().save(folder / "t");
+  folder.write("t/tokenizer_config.json", R"({"additional_special_tokens": ["<|im_end|>"]})");
+  const Tokenizer tokenizer = Tokenizer::load(folder / "t");
+  CHECK(taught_end_tokens({}, tokenizer) == Ids{256});
+  CHECK(taught_end_tokens({.chat = ChatPreset::chatml}, tokenizer) == Ids{257, 256});
+  CHECK(taught_end_tokens({.chat = ChatPreset::llama3}, tokenizer) == Ids{256});
+  CHECK(taught_end_tokens({.completion = "{a}<|im_end|><|endoftext|>"}, tokenizer) == Ids{257, 256});
+  CHECK(taught_end_tokens({.completion = "{a}<|im_end|> and on"}, tokenizer) == Ids{256});
 }
 
 TEST_CASE("jobs that build one cache at once agree") {

@@ -181,6 +181,27 @@ def test_what_would_void_the_guarantee_is_refused(tmp_path, change, message):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_validation_row_that_is_a_record_is_refused_in_any_form(tmp_path):
+    config = private_config(
+        tmp_path, [{"text": f"{SECRET} {i}"} for i in range(RECORDS)], model=TEXT_MODEL, data={"validation": "v.csv"}
+    )
+    (tmp_path / "v.csv").write_text(f"id,text\n1,public\n2,{SECRET} 7\n3,{SECRET} 9\n")
+    for command in ([], ["prepare"], ["eval"]):
+        message = trainer(*command, "--config", config, status=2, cwd=tmp_path).stderr
+        assert "shares 2 of its 3 rows with the private data.train, the first being number 2" in message
+        assert SECRET not in message
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("command", ["preview", "prepare"])
+def test_the_owner_hears_how_many_records_are_cut_or_skipped(tmp_path, command):
+    rows = [{"q": "q" * LENGTH, "a": "lost"}] * 30 + [{"q": "q", "a": "a" * LENGTH}] * 9 + [{"q": "q", "a": ""}]
+    config = private_config(tmp_path, rows, model=TEXT_MODEL, data={"prompt": "{q}", "completion": "{a}"})
+    log = trainer(command, "--config", config).stderr
+    assert "truncated 39 of 39 records" in log and "leaves 30 with no target" in log
+    assert "skipped 1 row with no completion" in log
+
+
 def test_the_other_commands_keep_to_the_same_rules(tmp_path):
     config = private_config(tmp_path, data={"validation": str(tmp_path / "validation.jsonl")})
     log = trainer("prepare", "--config", config).stderr
