@@ -47,7 +47,12 @@ void add_tokenize_command(CLI::App& app) {
     }
     const Encoding encoding{.config = config.data, .tokenizer = [&] { return Tokenizer(tokenizer); }, .add_bos = false};
     bool in_document = false;
-    encode_files(paths, encoding, [&](const TokenRun& run) { print(run, in_document); });
+    Remarks remarks;
+    encode_files(paths, encoding, [&](const TokenRun& run) {
+      print(run, in_document);
+      remarks += run.remarks;
+    });
+    remarks.log("files");
   });
 }
 

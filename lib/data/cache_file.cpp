@@ -65,7 +65,7 @@ class Blocks {
       uint64_t stored = 0;
       std::memcpy(&stored, payload.data() + payload.size(), checksum_size);
       if (stored == checksum_of(payload, seed_, block, block == last_block())) continue;
-      throw Error("{} has a wrong checksum near byte {}", file_.path().string(), format_count(block * block_size));
+      throw Error("{} has a wrong checksum", file_.path().string());
     }
     return content;
   }
@@ -125,7 +125,7 @@ struct CacheFile::State {
         if (was_open) continue;
         if (made) throw Error("{}, though it was just written; check that disk, or change data.cache", error.what());
         if (std::error_code ignored; fs::exists(path, ignored)) {
-          log::warning("the token cache is damaged, and is being rebuilt: {}", error.what());
+          log::warning("the token cache is damaged in {}, and is being rebuilt", path.string());
         }
       }
       make();

@@ -125,6 +125,7 @@ def test_what_is_skipped_is_counted_with_a_cold_or_a_warm_cache(tmp_path, run_pr
         log = run_preview("*.jsonl").stderr
         assert "warning: data.train: skipped 99 rows with no text" in log
         assert "warning: data.train: skipped 1 file" in log
+    assert "skipped 98 rows" in trainer("tokenize", "--tokenizer=bytes", tmp_path / "a.jsonl").stderr
 
 
 @pytest.mark.parametrize(
