@@ -34,7 +34,7 @@ struct Expansion {
     if (part == end) {
       const fs::file_status status = fs::status(base, reason);
       if (fs::is_regular_file(status)) found.insert(base);
-      if (std::error_code ignored; links == Links::followed && reason && fs::is_symlink(base, ignored)) {
+      if (std::error_code ignored; links == Symlinks::followed && reason && fs::is_symlink(base, ignored)) {
         throw fs::filesystem_error("a link leads nowhere", base, reason);
       }
       return;
@@ -62,16 +62,16 @@ struct Expansion {
     // A link to a folder on the way here, or to one above, would lead round in a circle.
     const std::string target = (fs::canonical(entry) / "").string();
     const auto lies_below = [&](const fs::path& open) { return (open / "").string().starts_with(target); };
-    return links == Links::followed && std::ranges::none_of(open_folders, lies_below);
+    return links == Symlinks::followed && std::ranges::none_of(open_folders, lies_below);
   }
 
   fs::path::iterator end;
-  Links links;
+  Symlinks links;
   Paths found;
   std::vector<fs::path> open_folders;
 };
 
-Paths local_files(const std::string& key, const std::string& entry, Links links) {
+Paths local_files(const std::string& key, const std::string& entry, Symlinks links) {
   const fs::path path = expand_home(entry);
   std::error_code reason;
   const fs::file_status status = fs::status(path, reason);
@@ -119,7 +119,7 @@ Paths hub_files(const std::string& key, const std::string& entry, Network networ
 }  // namespace
 
 std::vector<fs::path> find_data_files(const std::string& key, const std::vector<std::string>& entries, Network network,
-                                      Links links) {
+                                      Symlinks links) {
   std::vector<fs::path> files;
   for (const std::string& entry : entries) {
     const Paths found = entry.starts_with("hf://") ? hub_files(key, entry, network) : local_files(key, entry, links);

@@ -38,7 +38,7 @@ Matches find_matches(const char* key, const std::vector<std::string>& entries, c
     try {
       const std::string glob = is_glob(entry) ? entry : "";
       for (const fs::path& file : find_data_files(key, {entry}, need == Need::required ? network : Network::cache_only,
-                                                  config.is_version_1() ? Links::passed_over : Links::followed)) {
+                                                  config.is_version_1() ? Symlinks::passed_over : Symlinks::followed)) {
         matches.push_back({file, identity_of(file), glob});
       }
     } catch (const InputError&) {
