@@ -101,7 +101,7 @@ std::string import_config(const ImportRequest& request) {
   translation.require("data.train", "files, globs or hf://datasets/OWNER/NAME/GLOB");
   if (from_run_clm) translate_run_clm(translation, request.ranks);
   if (from_neox) translate_neox(translation);
-  translate_deepspeed(translation, from_run_clm ? Host::run_clm : from_neox ? Host::neox : Host::none);
+  translate_deepspeed(translation, from_run_clm ? HostTool::run_clm : from_neox ? HostTool::neox : HostTool::none);
   translate_batch(translation, request.ranks, from_run_clm);
   if (translation.config().model.shape.family.empty()) translation.require("model.path", "a hub id or a folder");
   return without_credentials(translation.finish());

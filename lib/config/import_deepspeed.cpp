@@ -54,10 +54,10 @@ void translate_precision(Translation& t, bool alone) {
 }
 
 /// Gradients travel in the type of training, where DeepSpeed knows of it.
-void translate_reduction(Translation& t, Host host) {
+void translate_reduction(Translation& t, HostTool host) {
   const std::string sent = t.word("communication_data_type");
   const std::optional<Precision> precision = t.config().train.precision;
-  const bool knows_type = host == Host::neox || t.has_auto("bf16.enabled bfloat16.enabled fp16.enabled") ||
+  const bool knows_type = host == HostTool::neox || t.has_auto("bf16.enabled bfloat16.enabled fp16.enabled") ||
                           t.is_on("bf16.enabled") == true || t.is_on("bfloat16.enabled") == true ||
                           t.is_on("fp16.enabled") == true;
   if (!sent.empty()) {
@@ -150,8 +150,8 @@ void translate_layout(Translation& t) {
 
 }  // namespace
 
-void translate_deepspeed(Translation& t, Host host) {
-  const bool alone = host == Host::none;
+void translate_deepspeed(Translation& t, HostTool host) {
+  const bool alone = host == HostTool::none;
   if (alone) t.tool = "DeepSpeed";
   translate_layout(t);
   translate_precision(t, alone);

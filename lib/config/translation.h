@@ -105,7 +105,7 @@ void translate_run_clm(Translation& translation, std::optional<int> ranks);
 void translate_neox(Translation& translation);
 
 /// What supplies the settings that DeepSpeed's leave out.
-enum class Host { none, run_clm, neox };
-void translate_deepspeed(Translation& translation, Host host);
+enum class HostTool { none, run_clm, neox };
+void translate_deepspeed(Translation& translation, HostTool host);
 
 }  // namespace trainer

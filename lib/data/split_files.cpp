@@ -127,6 +127,7 @@ void refuse_globs_into(const fs::path& output, const char* key, const std::vecto
                                "config.yaml",
                                "report.html",
                                "privacy.json",
+                               "run.json",
                                "checkpoints/step-1/checkpoint.json",
                                "checkpoints/step-1/config.yaml",
                                "model/config.json",
