@@ -17,6 +17,7 @@
 #include "device/cores.h"
 #include "kernels/self_check.h"
 #include "kernels/trials.h"
+#include "planner/links.h"
 #include "train/agreement.h"
 
 namespace trainer {
@@ -129,7 +130,9 @@ class Doctor {
     if (ranks_.largest({device_->kind() == DeviceKind::cuda ? 0 : 1}).front() == 0)
       check_each("fast paths", [&] { return check_fast_paths(*device_); });
     if (ranks_.size() > 1) check_links(on_host);
-    return healthy_;
+    if (!healthy_) return false;
+    if (const std::string text = links_text(measure_links(*device_, ranks_)); !text.empty()) note({ok, "links", text});
+    return true;
   }
 
  private:

@@ -5,6 +5,7 @@
 #include "train/batches.h"
 #include "train/budget.h"
 #include "train/identifying.h"
+#include "train/search.h"
 
 namespace trainer {
 namespace {
@@ -64,7 +65,7 @@ void prepare_as_recorded(Session& session, const RunRecord& record, const RunFol
   try {
     session.prepare(Splits::both);
   } catch (const SettingError& error) {
-    if (error.key() != "memory.limit") throw;
+    if (!lacks_memory(error)) throw;
     // There may be less memory than last time.
     session.config = with_open_layout;
     session.prepare(Splits::both);

@@ -245,8 +245,8 @@ class Search {
     for (RunConfig config = plan.config; *config.memory.logits < most_times * least_logit_bytes(hardware_.kind);) {
       *config.memory.logits *= 2;
       std::optional<Plan> larger = fastest(config, plan.forecast.seconds);
-      if (!larger || !larger->fits || larger->forecast.seconds >= plan.forecast.seconds) return;
-      if (as_fast_ * larger->forecast.seconds < plan.forecast.seconds) plan = std::move(*larger);
+      if (!larger || !larger->fits || as_fast_ * larger->forecast.seconds >= plan.forecast.seconds) return;
+      plan = std::move(*larger);
     }
   }
 

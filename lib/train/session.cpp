@@ -1,9 +1,6 @@
 #include "train/session.h"
 
-#include <numeric>
-
 #include "base/log.h"
-#include "base/machine.h"
 #include "checkpoint/loading.h"
 #include "train/agreement.h"
 #include "train/fast_paths.h"
@@ -18,31 +15,12 @@ Session::Session(RunConfig config, const Ranks& ranks)
 }
 
 void Session::open_hardware() {
+  if (device) return;
   on_host = ranks.on_this_host();
   const int sharing = ranks_sharing_cores(on_host);
-  if (!device) {
-    ranks.together([&] { device = open_device(config.device, on_host.rank(), sharing); });
-    watchdog.watch(*device);
-  }
-  const bool on_gpu = device->kind() == DeviceKind::cuda;
-  const int64_t host_memory = machine::available_memory() / on_host.size();
-  const int64_t memory = device->peak_memory() + (on_gpu ? device->available_memory() : host_memory);
-  const auto most = ranks.largest(
-      {on_gpu ? 1 : 0, on_gpu ? 0 : 1, device->has_bf16() ? 0 : 1, -memory, -host_memory, device->threads()});
-  // Where hosts differ, groups of this many ranks still lie within one.
-  int per_host = 0;
-  for (const std::string& count : ranks.gather(std::to_string(on_host.size())))
-    per_host = std::gcd(per_host, std::stoi(count));
-  if (most[0] == most[1]) throw SettingError("device", "is auto, and only some ranks have a GPU; set cpu or cuda");
-  hardware = {device->kind(),
-              most[2] == 0,
-              ranks.size(),
-              per_host,
-              -most[3],
-              -most[4],
-              static_cast<int>(most[5]),
-              ranks.broadcast(device->name()),
-              ranks.largest({device->has_fp8() ? 0 : 1})[0] == 0};
+  ranks.together([&] { device = open_device(config.device, on_host.rank(), sharing); });
+  watchdog.watch(*device);
+  hardware = detect_hardware(*device, ranks);
 }
 
 void Session::prepare(Splits splits) {

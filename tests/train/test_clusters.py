@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -105,7 +106,7 @@ def test_the_doctor_fails_without_the_device_and_notices_idle_cores():
 def test_the_doctor_checks_kernels_and_collectives():
     done = mpirun(2, "trainer", "doctor", "--device", DEVICE, "--mebibytes=1")
     passed = [line.split()[1] for line in done.stdout.splitlines() if line.startswith("ok")]
-    assert [topic for topic in passed if topic not in ("cores", "fast", "transport")] == [
+    assert [topic for topic in passed if topic not in ("cores", "fast", "transport", "links")] == [
         "device",
         "device",
         "kernels",
@@ -116,9 +117,10 @@ def test_the_doctor_checks_kernels_and_collectives():
 
 def test_two_hosts_train_as_one_rank_does(tmp_path, hosts, alone):
     layout = ("--set", "parallel={sharding: zero3, shard_group: 2}")
-    trainer(
+    done = trainer(
         "launch", "--config", write_run(tmp_path), "--hostfile", hosts.hostfile, *layout, launcher=hosts.on("alpha")
     )
+    assert re.search(r"Links: .*B/s within a host, .*B/s between hosts\.", done.stderr)
     assert losses(tmp_path / "run") == pytest.approx(losses(alone), rel=1e-5)
     assert not list(tmp_path.glob(".*partial"))
 
