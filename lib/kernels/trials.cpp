@@ -136,7 +136,7 @@ AttentionVerdict try_attention(Device& device, const Backend& backend, const Att
   return verdict;
 }
 
-std::string try_even_attention(Device& device, const Backend& backend, const AttentionShape& shape) {
+std::string try_cudnn_attention(Device& device, const Backend& backend, const AttentionShape& shape) {
   for (const AttentionBackend& kernel : backend.attention) {
     if (kernel.state != AttentionBackend::State::untested) continue;
     const auto [refusal, fault] = try_attention(device, backend, kernel, shape);

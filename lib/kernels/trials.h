@@ -26,8 +26,8 @@ struct AttentionVerdict {
 AttentionVerdict try_attention(Device& device, const Backend& backend, const AttentionBackend& candidate,
                                const AttentionShape& shape);
 
-/// The first fault or refusal among the back end's untested kernels.
-std::string try_even_attention(Device& device, const Backend& backend, const AttentionShape& shape);
+/// The first fault or refusal among the back end's untested kernels, which are cuDNN's.
+std::string try_cudnn_attention(Device& device, const Backend& backend, const AttentionShape& shape);
 
 /// Captures attention, a product and a fused kernel, replays them on new values, and compares with plain launches.
 std::string try_replay(Device& device, const Backend& backend, const AttentionShape& shape);

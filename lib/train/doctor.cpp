@@ -73,7 +73,7 @@ Finding check_fast_paths(Device& device) {
   const Backend backend = backend_of(device.kind());
   const AttentionShape shape{device.has_bf16() ? DType::bf16 : DType::fp16, 2, 512, 2, 2, 128};
   const std::string graphs = try_replay(device, backend, shape);
-  const std::string cudnn = try_even_attention(device, backend, shape);
+  const std::string cudnn = try_cudnn_attention(device, backend, shape);
   const auto verdict = [](const std::string& fault) { return fault.empty() ? "pass" : "will step aside: " + fault; };
   return {graphs.empty() && cudnn.empty() ? ok : warning, "fast paths",
           std::format("CUDA graphs {}; cuDNN's attention kernels {}", verdict(graphs), verdict(cudnn))};

@@ -5,10 +5,9 @@
 namespace trainer {
 
 std::vector<int32_t> prompt_tokens(const Tokenizer& tokenizer, const std::string& prompt) {
-  std::vector<int32_t> ids = tokenizer.encode(prompt);
+  std::vector<int32_t> ids = tokenizer.encode_prompt(prompt);
   // With neither text nor a BOS, the end of an earlier document is the only way to begin.
-  const auto opening = ids.empty() && !tokenizer.bos() ? tokenizer.eos() : tokenizer.bos();
-  if (opening && (ids.empty() || ids.front() != *opening)) ids.insert(ids.begin(), *opening);
+  if (ids.empty() && tokenizer.eos()) ids.push_back(*tokenizer.eos());
   return ids;
 }
 

@@ -221,6 +221,8 @@ TEST_CASE("an attention kernel is used only if it agrees with the plain one, on 
   CHECK(fault(with_candidate({.forward = refuses})) == "no plan");
 
   const auto device = open_cpu(1);
+  CHECK(try_cudnn_attention(*device, sound, shape).empty());
+  CHECK(try_cudnn_attention(*device, unfit, shape) == "a planted kernel: too old");
   using enum AttentionKernel;
   CHECK(choose_attention(cudnn, *device, sound, shape, ranks) == cudnn);
   CHECK(choose_attention(flash, *device, sound, shape, ranks) == flash);
