@@ -1,5 +1,6 @@
 """What the benchmark makes of timings: ratios, verdicts, the stored results, and the page with its plot."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -15,6 +16,7 @@ sys.path.append(str(ROOT / "scripts"))
 from benchmark.cases import CASES  # noqa: E402
 from benchmark.contenders import CONTENDERS  # noqa: E402
 from benchmark.machine import Machine  # noqa: E402
+from benchmark.peer_model import tune  # noqa: E402
 from benchmark.results import Figures, Record, load, save  # noqa: E402
 from benchmark.suites import SUITES  # noqa: E402
 from benchmark.tables import BEGIN, END, markdown  # noqa: E402
@@ -49,6 +51,41 @@ def test_goals_are_judged_against_the_fastest_peer_and_the_best_library():
 def test_fewer_seconds_are_faster():
     records = records_with("first-step", {"trainer-single": [2], "transformers": [12]})
     assert "| 6.00x | 6.00 to 6.00 | 5x | met |" in markdown([SUITES["start"]], records)
+
+
+def test_a_rate_is_judged_on_an_h100_and_for_its_own_case_only():
+    records = records_with("gpu-pythia-160m", {"trainer-single": [360_000], "tuned": [300_000]})
+    assert "480,000" not in markdown([SUITES["gpu"]], records)
+    records["gpu-pythia-160m"].machine = replace(MACHINE, name="NVIDIA H100 80GB HBM3")
+    text = markdown([SUITES["gpu"]], records)
+    assert "| `gpu-pythia-160m` | trainer | 480,000 tokens/s | 0.75x | 0.75 to 0.75 | 1x | **short** |" in text
+    assert text.count(" tokens/s | 0") == 1
+    assert "| Transformers, tuned | 2 | 300,000 | (1) | 1.20x |" in text
+
+
+def test_the_tuned_peer_gives_gptj_the_gradients_of_its_eager_attention():
+    case = CASES["gpu-gptj-6b"].miniature()
+    torch.manual_seed(0)
+    eager = AutoModelForCausalLM.from_config(AutoConfig.for_model(**case.model.config(), initializer_range=0.3))
+    tuned = copy.deepcopy(eager)
+    tune(tuned, case)
+    ids = torch.randint(case.model.vocabulary, (2, 16))
+    with torch.profiler.profile() as profile:
+        for model in (eager, tuned):
+            model(input_ids=ids, labels=ids).loss.backward()
+    assert sum(event.name == "aten::scaled_dot_product_attention" for event in profile.events()) == case.model.layers
+    for ours, theirs in zip(tuned.parameters(), eager.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("case", "parameters"),
+    [("gpu-llama3-8b", 8_030_261_248), ("gpu-qwen2.5-7b", 7_615_616_512), ("gpu-qwen2.5-0.5b", 494_032_768)],
+)
+def test_a_shape_has_the_published_models_parameters(case, parameters):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**CASES[case].model.config()))
+    assert model.num_parameters() == parameters
 
 
 def test_a_peer_with_another_first_loss_gives_no_ratio():
@@ -101,9 +138,10 @@ def test_every_suite_names_contenders_that_can_run_its_cases():
     for suite in SUITES.values():
         assert all(CONTENDERS[name].can_run(CASES[case]) for case, names in suite.cases.items() for name in names)
         assert all(name in CONTENDERS for goal in suite.goals for name in [goal.ours, *goal.others])
+        assert all(rate.ours in suite.cases[rate.case] for rate in suite.rates)
 
 
-@pytest.mark.parametrize("case", ["gptj-178m", "pythia-160m", "smollm2-135m"])
+@pytest.mark.parametrize("case", ["gptj-178m", "pythia-160m", "smollm2-135m", "gpu-qwen2.5-0.5b"])
 def test_the_counted_parameters_are_those_of_transformers_linear_layers(case):
     shape = CASES[case].model
     with torch.device("meta"):

@@ -32,8 +32,12 @@ def chosen_suites(options: argparse.Namespace) -> dict[str, Suite]:
         able = [name for name in options.contender or usual_contenders(case) if CONTENDERS[name].can_run(CASES[case])]
         if not able:
             sys.exit(f"none of those contenders can run {case}; try {' '.join(usual_contenders(case))}")
-        goals = [goal for suite in SUITES.values() if case in suite.cases for goal in suite.goals]
-        suites[f"case {case}"] = Suite(case, {case: able}, goals)
+        homes = [suite for suite in SUITES.values() if case in suite.cases]
+        goals, rates = (
+            [goal for suite in homes for goal in suite.goals],
+            [each for suite in homes for each in suite.rates],
+        )
+        suites[f"case {case}"] = Suite(case, {case: able}, goals, rates=tuple(rates))
     return suites
 
 

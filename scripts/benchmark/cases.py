@@ -15,24 +15,28 @@ Task = Literal["train", "checkpoint", "first-step", "resume", "load", "eval", "g
 
 @dataclass(frozen=True)
 class Model:
-    family: Literal["gptj", "gpt_neox", "llama"]
+    family: Literal["gptj", "gpt_neox", "llama", "qwen2"]
     layers: int
     width: int
     heads: int
     vocabulary: int
-    kv_heads: int = 0  # this and `mlp` are for llama, whose head is tied
+    kv_heads: int = 0  # this and `mlp` are for the families with a gated MLP
     mlp: int = 0
+    tied: bool = False
+
+    def is_gated(self) -> bool:
+        return self.family in ("llama", "qwen2")
 
     def gemm_parameters(self) -> int:
         block = 12 * self.width**2
-        if self.family == "llama":
+        if self.is_gated():
             block = 2 * self.width**2 * (self.heads + self.kv_heads) // self.heads + 3 * self.width * self.mlp
         return self.layers * block + self.vocabulary * self.width
 
     def config(self) -> dict[str, object]:
         """The content of config.json, with no dropout."""
         common = {"model_type": self.family, "vocab_size": self.vocabulary, "bos_token_id": 0, "eos_token_id": 0}
-        common |= {"tie_word_embeddings": self.family == "llama", "use_cache": False}
+        common |= {"tie_word_embeddings": self.tied, "use_cache": False}
         if self.family == "gptj":
             shape = {"n_layer": self.layers, "n_embd": self.width, "n_head": self.heads, "n_positions": 2048}
             rates = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
@@ -41,7 +45,7 @@ class Model:
             return {**common, **shape, **rates, **gelu, "rotary_dim": self.width // self.heads // 4}
         shape = {"num_hidden_layers": self.layers, "hidden_size": self.width, "num_attention_heads": self.heads}
         shape |= {"intermediate_size": self.mlp or 4 * self.width, "max_position_embeddings": 8192}
-        if self.family == "llama":
+        if self.is_gated():
             return {**common, **shape, "num_key_value_heads": self.kv_heads}
         return {**common, **shape, "rotary_pct": 0.25, "use_parallel_residual": True, "hidden_act": "gelu"}
 
@@ -56,7 +60,7 @@ class Case:
     ranks: int = 2  # of the sharded contenders, on the CPU
     device: Literal["cpu", "cuda"] = "cpu"
     precision: Literal["fp32", "bf16"] = "fp32"
-    bf16_state: bool = False  # no fp32 masters or moments; the peers recompute their blocks
+    bf16_state: bool = False  # no fp32 masters or moments; peers that are not tuned recompute their blocks
     shared_weights: bool = True  # otherwise each contender draws its own, and losses are not compared
     uneven: bool = False  # short rows with prompts, which the trainer packs; only targets count
     one_batch: bool = False  # every step takes the same rows, so that a Poisson draw has a known size
@@ -79,6 +83,7 @@ class Case:
     def miniature(self) -> "Case":
         """The same kind of job, in a moment and on the CPU."""
         model = Model(self.model.family, 2, 64, 2, 1024, min(self.model.kv_heads, 1), min(self.model.mlp, 176))
+        model = replace(model, tied=self.model.tied)
         sizes = replace(self, sequence=max(32, self.sequence // 16), batch=min(self.batch, 8))
         return replace(sizes, model=model, device="cpu", megabytes=self.megabytes / 100)
 
@@ -89,8 +94,11 @@ GPTJ_6B = Model("gptj", 28, 4096, 16, 50400)
 PYTHIA_70M = Model("gpt_neox", 6, 512, 8, 50304)
 PYTHIA_160M = Model("gpt_neox", 12, 768, 12, 50304)
 PYTHIA_1400M = Model("gpt_neox", 24, 2048, 16, 50304)
-SMOLLM2_135M = Model("llama", 30, 576, 9, 49152, kv_heads=3, mlp=1536)
-LLAMA_17M = Model("llama", 4, 512, 8, 8192, kv_heads=8, mlp=1376)
+SMOLLM2_135M = Model("llama", 30, 576, 9, 49152, kv_heads=3, mlp=1536, tied=True)
+LLAMA_17M = Model("llama", 4, 512, 8, 8192, kv_heads=8, mlp=1376, tied=True)
+LLAMA3_8B = Model("llama", 32, 4096, 32, 128256, kv_heads=8, mlp=14336)
+QWEN25_500M = Model("qwen2", 24, 896, 14, 151936, kv_heads=2, mlp=4864, tied=True)
+QWEN25_7B = Model("qwen2", 28, 3584, 28, 152064, kv_heads=4, mlp=18944)
 TINY = Model("gptj", 2, 128, 2, 1024)
 
 LENGTHS = (1024, 2048, 4096, 8192)
@@ -106,7 +114,7 @@ CASES = {
     **{
         f"length-{n}": Case(LLAMA_17M, n, LENGTHS[-1] // n, peer_micro_batch=1, settings=ONE_AT_A_TIME) for n in LENGTHS
     },
-    "odd-widths": Case(Model("llama", 6, 650, 5, 30011, kv_heads=1, mlp=1733), 500),
+    "odd-widths": Case(Model("llama", 6, 650, 5, 30011, kv_heads=1, mlp=1733, tied=True), 500),
     "one-over-a-tile": Case(PYTHIA_70M, 513),
     "three-ranks": Case(PYTHIA_70M, 256, 3, ranks=3),
     "pythia-1.4b": Case(PYTHIA_1400M, 128, shared_weights=False),
@@ -125,8 +133,14 @@ CASES = {
     "tiny": Case(TINY, 128),
     "tiny-checkpoint": Case(TINY, 128, task="checkpoint", save_every=3),
     "gpu-gptj-1b": GPU,
-    "gpu-pythia-1.4b": replace(GPU, model=PYTHIA_1400M),
-    "gpu-gptj-6b": replace(GPU, model=GPTJ_6B, bf16_state=True),
+    "gpu-gptj-6b": replace(GPU, model=GPTJ_6B, batch=32, peer_micro_batch=2, bf16_state=True),
+    "gpu-gptj-6b-offloaded": replace(GPU, model=GPTJ_6B, batch=32),
+    "gpu-qwen2.5-7b": replace(GPU, model=QWEN25_7B, sequence=1024, batch=512, peer_micro_batch=2, bf16_state=True),
+    "gpu-pythia-1.4b": replace(GPU, model=PYTHIA_1400M, batch=32, peer_micro_batch=8),
+    "gpu-qwen2.5-0.5b": replace(GPU, model=QWEN25_500M, sequence=1024, batch=128, peer_micro_batch=16),
+    "gpu-pythia-160m": replace(GPU, model=PYTHIA_160M, batch=32, peer_micro_batch=16),
+    "gpu-llama3-8b": replace(GPU, model=LLAMA3_8B, batch=16, peer_micro_batch=2),
+    "gpu-short-records": replace(GPU, model=PYTHIA_1400M, sequence=384, batch=128, uneven=True, one_batch=True),
     "gpu-private": replace(GPU, model=PYTHIA_1400M, sequence=1024, batch=64, one_batch=True),
     "gpu-checkpoint": replace(GPU, batch=32, task="checkpoint", save_every=20),
 }

@@ -14,6 +14,7 @@ class Contender:
     deepspeed: bool = False
     lora: bool = False
     compiled: bool = False
+    tuned: bool = False  # SDPA in every family, Liger's fused loss on a GPU, and no recomputation
     recompute: bool = False
     packed: bool = False  # a peer joins uneven rows as the trainer does, instead of padding them
     private: Literal["trainer", "hooks", "ghost"] | None = None
@@ -27,7 +28,7 @@ class Contender:
         if case.task != "train":
             peer = "tokenizers" if case.task == "tokenize" else "transformers"
             return self in (CONTENDERS["trainer-single"], CONTENDERS[peer])
-        if self == CONTENDERS["tokenizers"] or (case.uneven and self.rival and self.zero):
+        if self == CONTENDERS["tokenizers"] or (case.uneven and self.rival and (self.zero or self.private)):
             return False
         return case.one_batch or not self.private
 
@@ -44,6 +45,7 @@ CONTENDERS = {
     "transformers": Contender("Transformers", "trainer-single"),
     "transformers-stock": Contender("Transformers, as installed", "trainer-single", stock=True),
     "compiled": Contender("Transformers, blocks compiled", "trainer-single", compiled=True),
+    "tuned": Contender("Transformers, tuned", "trainer-single", compiled=True, tuned=True),
     "transformers-packed": Contender("Transformers, packed", "trainer-single", packed=True),
     "tokenizers": Contender("tokenizers", "trainer-single"),
     "trainer-bf16": Contender("trainer, bf16", precision="bf16"),
@@ -53,7 +55,9 @@ CONTENDERS = {
     "trainer-fp8": Contender("trainer, fp8", precision="fp8"),
     "trainer-lora": Contender("trainer, LoRA", lora=True),
     "peft": Contender("PEFT, LoRA", "trainer-lora", lora=True),
+    "peft-tuned": Contender("PEFT, LoRA, tuned", "trainer-lora", lora=True, compiled=True, tuned=True),
     "trainer-private": Contender("trainer, private", private="trainer"),
+    "trainer-lora-private": Contender("trainer, LoRA, private", lora=True, private="trainer"),
     "opacus-hooks": Contender("Opacus, hooks", "trainer-private", private="hooks"),
     "opacus-ghost": Contender("Opacus, ghost clipping", "trainer-private", private="ghost"),
 }

@@ -48,7 +48,7 @@ def step_seconds(case: Case, contender: Contender) -> float:
     flops = case.batch * case.sequence * case.flops_per_token(contender.lora)
     seconds = flops / 4e14 if case.device == "cuda" else flops / 3e11 + case.model.gemm_parameters() / 1e9
     slowdown = {None: 1, "trainer": 1, "hooks": 1.3, "ghost": 2}[contender.private]
-    return seconds * slowdown * (3.5 if contender.stock else 2.2 if contender.rival else 1)
+    return seconds * slowdown * (3.5 if contender.stock else 2.2 if contender.rival and not contender.tuned else 1)
 
 
 def plan_job(case: Case, contender: Contender, ranks: int, warmup: int | None, samples: int | None) -> Job:
@@ -57,7 +57,7 @@ def plan_job(case: Case, contender: Contender, ranks: int, warmup: int | None, s
     if case.task == "checkpoint":
         usual = 1, 2
     elif case.device == "cuda":
-        usual = 3, 10
+        usual = 3 if step < TIMED_SECONDS / 4 else 1, max(2, min(10, round(3 * TIMED_SECONDS / step)))
     else:
         rehearses = contender.rival and not contender.compiled and step > TIMED_SECONDS / 2
         usual = 0 if rehearses else 1, max(1 if contender.rival else 2, min(6, round(TIMED_SECONDS / step)))

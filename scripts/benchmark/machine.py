@@ -16,7 +16,7 @@ ALLOCATOR = [
     "THP_MEM_ALLOC_ENABLE=1",
     f"GLIBC_TUNABLES=glibc.malloc.mmap_threshold={2**25 - 1}:glibc.malloc.trim_threshold={2**30}",
 ]
-PACKAGES = ("torch", "transformers", "deepspeed", "peft", "opacus", "tokenizers")
+PACKAGES = ("torch", "transformers", "deepspeed", "peft", "opacus", "tokenizers", "liger-kernel")
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,6 @@ def measure_machine(device: str, seconds: float, cache: Path, earlier: Machine |
             found = json.loads(result.read_text())
             for kind, name, rate in found["rates"]:
                 rates.setdefault(kind, {})[name] = max(rate, rates.get(kind, {}).get(name, 0))
-    installed = {each.name.lower(): each.version for each in importlib.metadata.distributions()}
+    installed = {each.name.lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()}
     versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
     return Machine(found["name"], found["devices"], versions, rates)

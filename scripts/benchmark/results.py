@@ -11,7 +11,7 @@ from benchmark.contenders import CONTENDERS
 from benchmark.inputs import batches, targets_of, tokens_of
 from benchmark.jobs import Job, Timing
 from benchmark.machine import Machine
-from benchmark.suites import Goal
+from benchmark.suites import Goal, Rate
 
 
 @dataclass
@@ -96,6 +96,14 @@ class Record:
         ratios = ratios or {"the GEMM rate": self.utilisation(goal.ours)}
         timed = [(title, ratio) for title, ratio in ratios.items() if ratio]
         return min(timed, key=lambda each: each[1].median, default=None)
+
+    def judge_rate(self, rate: Rate) -> tuple[str, Ratio] | None:
+        """Only on the card that the rate was set for."""
+        if "H100" not in self.machine.name or not self.has(rate.ours):
+            return None
+        figures, goal = self.contenders[rate.ours], rate.tokens_per_second
+        ratio = Ratio(figures.median() / goal, min(figures.samples) / goal, max(figures.samples) / goal)
+        return f"{goal:,} tokens/s", ratio
 
     def as_json(self) -> dict[str, object]:
         contenders = {}

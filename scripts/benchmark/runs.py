@@ -58,6 +58,7 @@ def trainer_config(job: Job, files: Files) -> dict[str, Any]:
     if contender.lora:
         config["lora"] = {"rank": LORA_RANK, "alpha": LORA_ALPHA, "targets": "all-linear"}
     if contender.private:
+        config["train"]["batch_size"] = sum(map(len, batches(job)[0]))  # A private run counts records.
         config["privacy"] = {"noise_multiplier": NOISE_MULTIPLIER, "clip_norm": CLIP_NORM, "delta": 1e-6}
     else:
         config["train"]["clip_norm"] = CLIP_NORM

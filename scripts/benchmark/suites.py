@@ -15,11 +15,21 @@ class Goal:
 
 
 @dataclass(frozen=True)
+class Rate:
+    """On one H100, `ours` trains so many tokens of the case a second."""
+
+    case: str
+    ours: str
+    tokens_per_second: int
+
+
+@dataclass(frozen=True)
 class Suite:
     title: str
     cases: dict[str, list[str]]  # the contenders of each
     goals: list[Goal]
     by_length: bool = False  # the cases differ in sequence length alone
+    rates: tuple[Rate, ...] = ()
 
 
 SHARDED_PEERS = ["fsdp2", "fsdp2-checkpointing", "deepspeed-2", "deepspeed-3"]
@@ -31,7 +41,7 @@ LORA = ["trainer-lora", "peft"]
 OPACUS = ["opacus-hooks", "opacus-ghost"]
 PRIVATE = ["trainer-single", "trainer-private", *OPACUS]
 PRECISIONS = ["trainer-single", "trainer-bf16", "transformers-bf16", "trainer-masked", "trainer-bf16-masked"]
-ON_A_GPU = [*ALONE, "trainer-fp8", *LORA]
+TUNED = ["trainer-single", "tuned"]
 
 FULL_GOALS = [Goal("trainer", SHARDED_PEERS, 2), Goal("trainer", PEERS, 1.5)]
 ALONE_GOAL = Goal("trainer-single", ["transformers", "tokenizers"], 1.5)
@@ -92,8 +102,32 @@ SUITES = {
     ),
     "gpu": Suite(
         "On a GPU",
-        {"gpu-pythia-1.4b": [*ON_A_GPU, "compiled"], "gpu-gptj-6b": ON_A_GPU, "gpu-private": PRIVATE},
-        [Goal("trainer-single", ["transformers"], 2), LORA_GOAL, *PRIVATE_GOALS],
+        {
+            "gpu-gptj-6b": [*TUNED, "trainer-fp8", "transformers"],
+            "gpu-gptj-6b-offloaded": ["trainer-single"],
+            "gpu-qwen2.5-7b": TUNED,
+            "gpu-pythia-1.4b": [*TUNED, "trainer-fp8"],
+            "gpu-qwen2.5-0.5b": TUNED,
+            "gpu-pythia-160m": TUNED,
+            "gpu-llama3-8b": ["trainer-lora", "peft-tuned"],
+            "gpu-short-records": ["trainer-single", "trainer-private", "trainer-lora", "trainer-lora-private"],
+            "gpu-private": PRIVATE,
+        },
+        [
+            Goal("trainer-private", ["trainer-single"], 0.85),
+            Goal("trainer-lora-private", ["trainer-lora"], 0.85),
+            Goal("trainer-private", OPACUS, 2.5),
+        ],
+        rates=(
+            Rate("gpu-gptj-6b", "trainer-single", 17_500),
+            Rate("gpu-gptj-6b", "trainer-fp8", 26_000),
+            Rate("gpu-gptj-6b-offloaded", "trainer-single", 15_500),
+            Rate("gpu-qwen2.5-7b", "trainer-single", 14_500),
+            Rate("gpu-pythia-1.4b", "trainer-single", 68_000),
+            Rate("gpu-qwen2.5-0.5b", "trainer-single", 160_000),
+            Rate("gpu-pythia-160m", "trainer-single", 480_000),
+            Rate("gpu-llama3-8b", "trainer-lora", 19_000),
+        ),
     ),
 }
 

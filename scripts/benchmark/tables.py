@@ -112,13 +112,13 @@ def suite_text(suite: Suite, records: dict[str, Record]) -> list[str]:
 
 
 def verdicts_of(suites: list[Suite], records: dict[str, Record]) -> list[Verdict]:
-    return [
-        Verdict(name, CONTENDERS[goal.ours].title, *judged, goal.least)
-        for suite in suites
-        for name, record in records_of(suite, records).items()
-        for goal in suite.goals
-        if (judged := record.judge(goal))
-    ]
+    verdicts = []
+    for suite in suites:
+        for name, record in records_of(suite, records).items():
+            judged = [(rate.ours, record.judge_rate(rate), 1.0) for rate in suite.rates if rate.case == name]
+            judged += [(goal.ours, record.judge(goal), goal.least) for goal in suite.goals]
+            verdicts += [Verdict(name, CONTENDERS[ours].title, *each, least) for ours, each, least in judged if each]
+    return verdicts
 
 
 def goal_table(verdicts: list[Verdict]) -> str:
