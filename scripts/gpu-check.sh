@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Checks the trainer on an NVIDIA GPU, from this tree and the bundle of scripts/gpu-bundle.sh. It installs and downloads
-# nothing, and each part takes under 8 minutes. See docs/gpu.md.
+# nothing, and each part takes under 8 minutes; the first, `quick`, under two. See docs/gpu.md.
 # Usage: scripts/gpu-check.sh [--cpu] [--limit SECONDS] [--logs FOLDER] [PART]...
 # TRAINER_PYTHON names the Python that has PyTorch's wheel; the default is python3.
 set -euo pipefail
@@ -12,9 +12,9 @@ refuse() {
   exit 2
 }
 
-all=(kernels sanitizer features memory suite ranks timing pythia gptj gptj-compiled)
-# In seconds. Unpacking takes a few more. The suite and the ranks run side by side.
-declare -A limits=([kernels]=180 [timing]=170)
+all=(quick kernels features sanitizer memory suite ranks gptj pythia qwen llama private)
+# In seconds. Unpacking takes a few more.
+declare -A limits=([quick]=120 [kernels]=180)
 usual_limit=450
 device=cuda limit='' logs=$trainer_root/build-bundle/logs parts=()
 while (($# > 0)); do
@@ -57,69 +57,51 @@ cd "$trainer_root/tests"
 
 has_package() { "$python" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))' "$1"; }
 
-# start PART PACKAGES COMMAND... starts a part, if it was asked for, in the background and under its time limit.
-declare -A results processes began
-start() {
-  local part=$1 package
+# check PART PACKAGES COMMAND... runs a part, if it was asked for, under its time limit, and shows the end of its log.
+declare -A results
+check() {
+  local part=$1 package began=$SECONDS status=0 verdict=passed
   [[ " ${parts[*]} " == *" $part "* ]] || return 0
   for package in $2; do
     has_package "$package" || { results[$part]="skipped: $python lacks $package" && return; }
   done
   echo "=== $part"
-  timeout --signal INT --kill-after 5 "${limit:-${limits[$part]:-$usual_limit}}" "${@:3}" \
+  timeout --signal INT --kill-after 5 "${limit:-${limits[$part]:-$usual_limit}}" bash -eo pipefail -c '"$@"' - "${@:3}" \
     &> "$logs/$part.log" < /dev/null &
-  processes[$part]=$! began[$part]=$SECONDS
-}
-
-# Waits for a part, and shows the end of its log.
-finish() {
-  local part=$1 status=0 verdict=passed
-  [[ -v processes[$part] ]] || return 0
-  wait "${processes[$part]}" || status=$?
+  wait $! || status=$?
   ((status == 0)) || verdict="FAILED with status $status"
   ((status != 124 && status != 137)) || verdict="FAILED to finish"
-  results[$part]="$verdict within $((SECONDS - began[$part]))s"
+  results[$part]="$verdict within $((SECONDS - began))s"
   echo "=== the end of $logs/$part.log"
-  tail -n 25 "$logs/$part.log" | cut -c1-200
+  tail -n 40 "$logs/$part.log" | cut -c1-200
 }
 
-alone() { start "$@" && finish "$1"; }
+# shellcheck source=scripts/gpu-parts.sh
+source "$trainer_root/scripts/gpu-parts.sh"
 
-export kernels="the device's kernels match the references,[fp8]"
-# shellcheck disable=SC2016
-alone kernels "" bash -ec 'test_kernels "$kernels"; test_train "[fast-paths],[fp8]"'
-
-# Any kernel may be handed a wrong address by us, but only our own kernels' races are ours.
+check quick pytest check_quickly
+check kernels "" check_kernels
+check features pytest run_cases -k test_feature
 if [[ $device == cuda ]]; then
-  # shellcheck disable=SC2016
-  PATH=$PATH:$work/sanitizer alone sanitizer "" bash -ec '
-    sanitize() { compute-sanitizer --error-exitcode 1 --report-api-errors no "$@" test_kernels "$kernels"; }
-    sanitize --tool memcheck
-    for tool in racecheck synccheck; do sanitize --tool "$tool" --kernel-name kns=trainer; done'
+  # The machine's own sanitizer belongs to its driver, so it comes before the bundle's.
+  PATH=$PATH:/usr/local/cuda/bin:$work/sanitizer check sanitizer "" check_with_sanitizer
 else
   results[sanitizer]="skipped: it needs a GPU"
 fi
+check memory pytest run_pytest -rfEP device/gpu_cases.py -k test_memory
 
-pytest=("$python" -m pytest -q --tb=short -rfE --continue-on-collection-errors -p support.gpu_check_plugin)
-alone features pytest "${pytest[@]}" -rfEs device/gpu_cases.py -k test_feature
-alone memory pytest "${pytest[@]}" -rfEP device/gpu_cases.py -k test_memory
+# The other folders never open a device.
+suite=(apps checkpoint comm device privacy report train test_programs.py)
+! has_package xdist || suite+=(--numprocesses "$((($(nproc) + 1) / 2))")
+OMP_NUM_THREADS=2 check suite pytest run_pytest "${suite[@]}" -k "not real_model"
+# Ranks that share a card wait for each other's turns on it, and would wait for those of any other part too.
+check ranks "" "$python" -m support.two_ranks
 
-! has_package xdist || pytest+=(--numprocesses "$((($(nproc) + 1) / 2))")
-start suite pytest "${pytest[@]}" -k "not real_model"
-start ranks "" "$python" -m support.two_ranks
-finish ranks
-finish suite
-
-# benchmark PART CASE CONTENDER...
-benchmark() {
-  local case=$2
-  [[ $device == cuda ]] || case=tiny
-  alone "$1" transformers ../scripts/benchmark.sh --case "$case" --contender "${@:3}" --rounds 1
-}
-benchmark timing gpu-gptj-1b trainer-single transformers
-benchmark pythia gpu-pythia-1.4b trainer-single trainer-fp8 transformers compiled
-benchmark gptj gpu-gptj-6b trainer-single trainer-fp8 transformers
-benchmark gptj-compiled gpu-gptj-6b trainer-single compiled
+check gptj transformers benchmark --case gpu-gptj-6b --contender trainer-single trainer-fp8 tuned
+check pythia transformers benchmark --case gpu-pythia-160m gpu-pythia-1.4b
+check qwen "transformers liger_kernel" benchmark --case gpu-qwen2.5-0.5b
+check llama "transformers peft liger_kernel" benchmark --case gpu-llama3-8b
+check private "" benchmark --case gpu-short-records
 
 [[ $device == cpu ]] || device=$(nvidia-smi -i 0 --query-gpu=name,driver_version --format=csv,noheader) || device=cuda
 echo "=== Summary: $device; PyTorch $version; ${SECONDS}s"

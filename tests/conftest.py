@@ -16,6 +16,8 @@ def public_data():
 
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
-    """Keeps the default token cache out of the user's home folder."""
+    """Keeps the default token cache out of the user's home folder, and the user's offline mode from the mock hubs."""
+    for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")))
     monkeypatch.setenv("HOME", str(tmp_path))

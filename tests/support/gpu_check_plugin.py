@@ -5,6 +5,10 @@ import re
 import pytest
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "quick: a case of the first part")
+
+
 def skip_if_missing(report):
     missing = report.failed and re.search(r"ModuleNotFoundError: No module named '(\w+)'", report.longreprtext)
     if missing:
