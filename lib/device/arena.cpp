@@ -37,15 +37,30 @@ struct Period {
     slot.lifetime.overlap(time) == time ? throughout.add(bytes_of(slot)) : in_part.push_back(&slot);
   }
 
-  void list_taken(Range during, std::vector<Range>& taken) const {
-    const bool whole = during.overlap(time) == time;
-    std::ranges::copy((whole ? ever : throughout).ranges, std::back_inserter(taken));
-    if (whole) return;
+  /// Returns most of what is taken at some time of `during`, and adds the rest to `others`.
+  std::span<const Range> taken(Range during, Runs& others) const {
+    if (during.overlap(time) == time) return ever.ranges;
     for (const auto* slot : in_part) {
-      if (!slot->lifetime.overlap(during).empty()) taken.push_back(bytes_of(*slot));
+      if (!slot->lifetime.overlap(during).empty()) others.add(bytes_of(*slot));
     }
+    return throughout.ranges;
   }
 };
+
+/// The lowest offset at which `bytes` meet no range. Each list is in order, and loses the ranges that are passed.
+int64_t lowest_gap(std::span<std::span<const Range>> lists, int64_t bytes) {
+  int64_t offset = 0;
+  for (size_t i = 0, agreeing = 0; agreeing < lists.size(); i = (i + 1) % lists.size(), ++agreeing) {
+    std::span<const Range>& list = lists[i];
+    if (!list.empty() && list.front().end <= offset)
+      list = {std::ranges::upper_bound(list, offset, {}, &Range::end), list.end()};
+    for (; !list.empty() && list.front().begin < offset + bytes; list = list.subspan(1)) {
+      offset = list.front().end;
+      agreeing = 0;
+    }
+  }
+  return offset;
+}
 
 bool is_same_call(const std::source_location& a, const std::source_location& b) {
   return a.line() == b.line() && std::string_view(a.file_name()) == b.file_name();
@@ -62,7 +77,8 @@ void pack(ArenaPlan& plan) {
   std::ranges::stable_sort(order, std::greater{}, &ArenaPlan::Slot::bytes);
 
   std::vector<Period> periods;
-  std::vector<Range> taken;
+  std::vector<std::span<const Range>> taken;
+  Runs others;
   plan.bytes = 0;
   for (auto* slot : order) {
     const Range mine{slot->lifetime.begin / Period::ticks, ceil_div(slot->lifetime.end, Period::ticks)};
@@ -70,13 +86,10 @@ void pack(ArenaPlan& plan) {
       periods.push_back({Range{0, Period::ticks}.shifted(std::ssize(periods) * Period::ticks)});
     const std::span met = std::span(periods).subspan(mine.begin, mine.size());
     taken.clear();
-    for (const Period& period : met) period.list_taken(slot->lifetime, taken);
-    std::ranges::sort(taken, {}, &Range::begin);
-    slot->offset = 0;
-    for (const Range range : taken) {
-      if (slot->offset + slot->bytes <= range.begin) break;
-      slot->offset = std::max(slot->offset, range.end);
-    }
+    others.ranges.clear();
+    for (const Period& period : met) taken.push_back(period.taken(slot->lifetime, others));
+    taken.emplace_back(others.ranges);
+    slot->offset = lowest_gap(taken, slot->bytes);
     for (Period& period : met) period.add(*slot);
     plan.bytes = std::max(plan.bytes, slot->offset + slot->bytes);
   }

@@ -13,6 +13,30 @@
 namespace trainer {
 using Catch::Matchers::ContainsSubstring;
 
+namespace {
+
+/// The bytes that the slots take, largest first, each in the lowest gap.
+int64_t packed_naively(ArenaPlan plan) {
+  std::ranges::stable_sort(plan.slots, std::greater{}, &ArenaPlan::Slot::bytes);
+  int64_t total = 0;
+  for (auto slot = plan.slots.begin(); slot != plan.slots.end(); ++slot) {
+    std::vector<Range> taken;
+    for (auto other = plan.slots.begin(); other != slot; ++other) {
+      if (!other->lifetime.overlap(slot->lifetime).empty())
+        taken.push_back(Range{0, other->bytes}.shifted(other->offset));
+    }
+    std::ranges::sort(taken, {}, &Range::begin);
+    slot->offset = 0;
+    for (const Range range : taken) {
+      if (range.begin < slot->offset + slot->bytes) slot->offset = std::max(slot->offset, range.end);
+    }
+    total = std::max(total, slot->offset + slot->bytes);
+  }
+  return total;
+}
+
+}  // namespace
+
 TEST_CASE("slots that are alive together never overlap") {
   const Random random(1, Purpose::shuffle);
   ArenaPlan plan;
@@ -31,6 +55,7 @@ TEST_CASE("slots that are alive together never overlap") {
   }
   CHECK(clashes == 0);
   CHECK(plan.bytes < 100 * 5000);
+  CHECK(plan.bytes == packed_naively(plan));
 }
 
 TEST_CASE("a run that strays from its dry run is stopped before two leases share memory") {
