@@ -117,11 +117,11 @@ def test_a_recorded_layout_without_logits_keeps_the_chunk_that_it_had(plan):
 
 
 def test_offloading_gptj_recomputes_no_more_than_pays(plan):
-    job = [GPTJ, "--device=h100", "train.batch_size=32"]
+    job = [GPTJ, "--device=h100", "train.batch_size=32", "memory.limit=79GiB"]
     chosen = plan(*job)
     memory = chosen["config"]["memory"]
     assert memory["offload"] == "optimizer"
-    assert (memory["recompute"], memory["recomputed_blocks"]) != ("full", 28)
+    assert memory["recompute"] != "full"
     assert speed(chosen) > speed(plan(*job, "memory.recompute=full"))
 
 

@@ -177,3 +177,16 @@ def test_the_planned_peak_is_just_above_the_measured_one(tmp_path):
     planned = plan(tmp_path / "run/config.yaml", 1, "cpu")
     assert 0 <= planned["peak_memory_bytes"] - measured < planned["memory_bytes"]["runtime"] - (20 << 20)
     assert re.search(r"Peak memory: \d+ MiB measured, \d+ MiB planned", log)
+
+
+def test_the_manuals_example_is_what_its_command_prints(public_data):
+    command, shown = re.findall(r"```(?:sh)?\n(.*?)```", (ROOT / "docs/memory.md").read_text(), re.DOTALL)[:2]
+    model = public_data / "model-configs/gpt-j-6b"
+    printed = trainer(*command.split()[1:], f"--set=model.path={model}", cwd=ROOT).stdout
+
+    def gibibytes(text):
+        rows = re.findall(r"^  (\w+) +([\d.]+) ([MG])iB", text, re.MULTILINE)
+        return {name: float(size) / (1024 if unit == "M" else 1) for name, size, unit in rows}
+
+    assert printed.splitlines()[0] == shown.splitlines()[0]
+    assert gibibytes(printed) == pytest.approx(gibibytes(shown), rel=0.03, abs=0.5)
