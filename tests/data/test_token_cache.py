@@ -104,7 +104,10 @@ def test_a_signal_while_tokenizing_leaves_nothing(command, tmp_path):
         while job.poll() is None and not list(tmp_path.glob(".cache/trainer/tokens/.*.partial/tokens")):
             time.sleep(0.01)
         job.send_signal(signal.SIGTERM)
-        message = job.communicate(timeout=60)[1].decode()
+        try:
+            message = job.communicate(timeout=60)[1].decode()
+        finally:
+            job.kill()
     assert job.returncode != 0
     assert "Stopped by a signal" in message
     assert not list(tmp_path.rglob("*.partial"))
