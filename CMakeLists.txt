@@ -28,7 +28,7 @@ find_package(Threads REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 if(TRAINER_CUDA)
-  set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90 CACHE STRING "GPU architectures")
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90 CACHE STRING "GPU architectures")
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
   enable_language(CUDA)

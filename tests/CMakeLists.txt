@@ -43,7 +43,7 @@ target_compile_definitions(test_kernels PRIVATE $<$<BOOL:${TRAINER_ONEDNN}>:TRAI
 target_sources(test_kernels PRIVATE kernels/host_block.cpp)
 set_source_files_properties(kernels/fp8_test.cpp PROPERTIES COMPILE_OPTIONS "-idirafter;${TORCH_INCLUDE}")
 if(TRAINER_SANITIZERS AND NOT TRAINER_CUDA)
-  set_source_files_properties(kernels/host_block.cpp PROPERTIES COMPILE_OPTIONS
+  set_source_files_properties(kernels/host_block.cpp kernels/attention_test.cpp PROPERTIES COMPILE_OPTIONS
                               "-fsanitize=address,undefined;-fno-sanitize-recover=all")
   target_link_options(test_kernels PRIVATE -fsanitize=address,undefined)
 endif()

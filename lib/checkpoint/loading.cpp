@@ -1,65 +1,31 @@
 #include "checkpoint/loading.h"
 
 #include <algorithm>
+#include <cstring>
+#include <optional>
 #include <sstream>
 
 #include "base/meter.h"
+#include "checkpoint/quantiser.h"
 
 namespace trainer {
 namespace {
 
-uint8_t nearest_code(float value) {
-  static constexpr auto midpoints = [] {
-    std::array<float, 15> between{};
-    for (int code = 0; code < 15; ++code) between.at(code) = (op::nf4_level(code) + op::nf4_level(code + 1)) / 2;
-    return between;
-  }();
-  int code = 0;
-  for (const float midpoint : midpoints) code += value > midpoint ? 1 : 0;
-  return static_cast<uint8_t>(code);
-}
-
-/// Quantises whole blocks. `scales` has a row for each row of `values`, or one for each 64.
-void quantise(const Tensor& values, const Tensor& codes, const Tensor& scales) {
-  const bool along_rows = scales.rows == values.rows;
-  const auto scale = [&](int64_t row, int64_t col) -> float& {
-    return along_rows ? scales.at<float>(row, col / op::nf4_block) : scales.at<float>(row / op::nf4_block, col);
-  };
-  std::fill_n(&scales.at<float>(0, 0), scales.size(), 0.0F);
-  for (int64_t row = 0; row < values.rows; ++row) {
-    for (int64_t col = 0; col < values.cols; ++col)
-      scale(row, col) = std::max(scale(row, col), std::abs(values.at<float>(row, col)));
+/// Reads a run of a frozen parameter's elements as they rest, with zeros for the padding.
+void read_padded(const ParamSpec& spec, const ParamSource& source, Range elements, float* out) {
+  if (spec.padding == 0) return source(spec, elements, out);
+  const int64_t stride = spec.cols + spec.padding;
+  const auto unpadded = [&](int64_t place) { return place / stride * spec.cols + std::min(place % stride, spec.cols); };
+  const Range values{unpadded(elements.begin), unpadded(elements.end)};
+  if (!values.empty()) source(spec, values, out);
+  // The last row moves first, so that none lands on one that has yet to move.
+  for (int64_t row = (elements.end - 1) / stride; row >= elements.begin / stride; --row) {
+    const Range own = Range{0, stride}.shifted(row * stride).overlap(elements);
+    const Range held = Range{unpadded(own.begin), unpadded(own.end)}.shifted(-values.begin);
+    float* to = out + (own.begin - elements.begin);
+    std::memmove(to, out + held.begin, held.size() * sizeof(float));
+    std::fill(to + held.size(), to + own.size(), 0.0F);
   }
-  const auto code = [&](int64_t row, int64_t col) {
-    return nearest_code(values.at<float>(row, col) * (1 / std::max(scale(row, col), 1e-38F)));
-  };
-  for (int64_t row = 0; row < codes.rows; ++row) {
-    for (int64_t col = 0; col < codes.cols; ++col)
-      codes.at<uint8_t>(row, col) = code(row, col) | code(row, col + codes.cols) << 4;
-  }
-}
-
-/// Reads and quantises those bands of rows whose codes or scales lie in the slice.
-void load_quantised(const Slice& slice, const ParamSpec& spec, const ParamSource& source, Staging& staging) {
-  const Nf4Layout layout(spec);
-  const int64_t band = round_up(ceil_div(Staging::slab, spec.cols), op::nf4_block);
-  const int64_t rows_per_scale = layout.rows / layout.scale_rows;
-  std::vector<std::byte> bytes(layout.bytes());
-  std::vector<float> values;
-  const auto is_wanted = [&](const Tensor& part) {
-    return !Range{0, part.bytes()}.shifted(part.data - bytes.data()).overlap(slice.elements).empty();
-  };
-  for (int64_t first = 0; first < layout.rows; first += band) {
-    const Range rows{first, std::min(first + band, layout.rows)};
-    const Tensor codes = layout.codes(bytes.data()).row_range(rows);
-    const Tensor scales =
-        layout.scales(bytes.data()).row_range({rows.begin / rows_per_scale, rows.end / rows_per_scale});
-    if (!is_wanted(codes) && !is_wanted(scales)) continue;
-    values.resize(rows.size() * spec.cols);
-    source(spec, Range{0, std::ssize(values)}.shifted((spec.local.begin + first) * spec.cols), values.data());
-    quantise(Tensor::dense(values.data(), DType::fp32, rows.size(), spec.cols), codes, scales);
-  }
-  staging.write_bytes(slice, bytes.data());
 }
 
 /// A quantised slice counts bytes, of about two weights each.
@@ -80,18 +46,20 @@ void load_weights(Store& store, std::span<const ParamSpec> parameters, const Par
                   const Kernels& kernels, const Ranks& ranks) {
   ranks.together([&] {
     Staging staging(device, kernels);
+    std::optional<Quantiser> quantiser;
     Meter meter("Loading", weights_held(store), "weights");
     for (const int unit : store.units()) {
       for (const Part::Kind kind : {Part::trained, Part::frozen}) {
         for (const Slice& slice : store.slices(unit, kind)) {
           staging.write(slice, Field::master, [&](Range elements, float* out) {
-            source(parameters[slice.param], elements, out);
+            read_padded(parameters[slice.param], source, elements, out);
             meter.add(elements.size());
           });
         }
       }
       for (const Slice& slice : store.slices(unit, Part::quantised)) {
-        load_quantised(slice, parameters[slice.param], source, staging);
+        if (!quantiser) quantiser.emplace(device, kernels);
+        quantiser->load(slice, parameters[slice.param], source);
         meter.add(2 * slice.elements.size());
       }
     }

@@ -8,18 +8,11 @@
 namespace trainer {
 namespace {
 
-float nearest_level(float value) {
-  int code = 0;
-  for (int below = 0; below < 15; ++below)
-    code += value > (op::nf4_level(below) + op::nf4_level(below + 1)) / 2 ? 1 : 0;
-  return op::nf4_level(code);
-}
-
 void round_block(float* first, int64_t stride) {
   float scale = 0;
   for (int64_t i = 0; i < op::nf4_block; ++i) scale = std::max(scale, std::abs(first[i * stride]));
-  const float inverse = 1 / std::max(scale, 1e-38F);
-  for (int64_t i = 0; i < op::nf4_block; ++i) first[i * stride] = scale * nearest_level(first[i * stride] * inverse);
+  for (int64_t i = 0; i < op::nf4_block; ++i)
+    first[i * stride] = scale * op::nf4_level(static_cast<int>(op::nf4_code(first[i * stride], scale)));
 }
 
 }  // namespace

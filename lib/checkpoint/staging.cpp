@@ -68,17 +68,6 @@ void Staging::write(const Slice& slice, Field field, const std::function<void(Ra
   });
 }
 
-void Staging::write_bytes(const Slice& slice, const std::byte* from) {
-  Stream& stream = kernels_.stream();
-  visit_slabs(slice, [&](const Slice& part) {
-    const Tensor& home = part.master.weight;
-    const Tensor staged = Tensor::dense(on_host_.get(), DType::uint8, 1, home.cols);
-    std::copy_n(from + part.elements.begin, home.cols, staged.data);
-    part.shelf->holds(home) ? part.shelf->put(stream, home, staged) : stream.copy(home.data, staged.data, home.cols);
-    stream.synchronize();
-  });
-}
-
 void Staging::read(const Slice& slice, Field field, float* out) {
   visit_slabs(slice, [&](const Slice& part) {
     move(part, field, Direction::read, out + (part.elements.begin - slice.elements.begin));

@@ -20,8 +20,6 @@ class Staging {
 
   /// `produce(elements, values)` fills in each slab.
   void write(const Slice& slice, Field field, const std::function<void(Range, float*)>& produce);
-  /// For a quantised slice: `from` holds all of its parameter's bytes.
-  void write_bytes(const Slice& slice, const std::byte* from);
   /// Into any host memory.
   void read(const Slice& slice, Field field, float* out);
 

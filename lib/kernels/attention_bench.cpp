@@ -12,6 +12,7 @@ constexpr uint8_t nan_byte = 0xFF;
 
 /// Packed documents have uneven lengths, from one token to nearly half of a sequence.
 std::vector<int32_t> starts_of(const AttentionShape& shape, AttentionBench::Input input) {
+  if (input == AttentionBench::Input::five) return {0, 250, 251, 381, 478, 678};
   constexpr std::array sixty_fourths{13, 3, 27, 7, 0, 9, 4};
   const int64_t tokens = shape.sequences * shape.length;
   std::vector<int32_t> starts{0};

@@ -8,7 +8,8 @@ namespace trainer {
 /// Every matrix is followed by rows of NaN, which a kernel must neither use nor change.
 class AttentionBench {
  public:
-  enum class Input { whole, packed };
+  /// `five` is that many documents, whatever the shape, so a kernel that rounds their number up gets empty ones.
+  enum class Input { whole, packed, five };
 
   struct Result {
     const char* name;

@@ -6,14 +6,15 @@
 
 #include "kernels/kernels.h"
 
-/// Where the cases of self_check.cpp get their operands.
+/// Where the cases of check_cases.cpp get their operands.
 namespace trainer::check {
 
 struct Shape {
   DType type;
   int64_t rows;
   int64_t cols;
-  int64_t margin;  ///< unused columns on either side of a tensor
+  int64_t margin;        ///< unused columns on either side of a tensor
+  int64_t odd_one = -1;  ///< the tensor of this number has one more, and so is not aligned
 };
 
 /// Makes the same operands on any device, and reads them all back, margins included.
@@ -34,7 +35,7 @@ class Bench : public Shape {
 
   /// Uniform in [low, 2], and exact in every type. `dense` ones have no margin.
   Tensor random(DType of, int64_t height, int64_t width, float low = -2, bool dense = false) {
-    const int64_t side = dense ? 0 : margin;
+    const int64_t side = dense ? 0 : margin + (std::ssize(watched_) == odd_one ? 1 : 0);
     std::vector<float> values(height * (width + 2 * side));
     for (float& value : values)
       value = std::round((low + (2 - low) * static_cast<float>(random_.uniform(drawn_++))) * 64) / 64;

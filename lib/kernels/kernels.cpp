@@ -97,11 +97,14 @@ Backend backend_of(DeviceKind kind) {
           .product = cuda::multiply,
           .attention = {cudnn::backend<whole, cuda::cudnn_library>(), cudnn::backend<packed, cuda::cudnn_library>(),
                         cuda::flash_attention(), cuda::efficient_attention()},
-          .attention_bytes = gpu_attention_bytes};
+          .attention_bytes = gpu_attention_bytes,
+          .untyped_fused = cuda::run_untyped,
+          .batched_product = cuda::multiply_batch};
 #else
   // Enough for a dry device.
   return {.attention = {cudnn::backend<whole, no_library>(), cudnn::backend<packed, no_library>()},
-          .attention_bytes = gpu_attention_bytes};
+          .attention_bytes = gpu_attention_bytes,
+          .batched_product = [](const BatchedProduct&) {}};
 #endif
 }
 
@@ -116,7 +119,8 @@ void Kernels::run(const Op& op) const {
                   [op, fused = backend_.fused, handle = stream_->handle()] { fused(op, handle); });
 }
 
-void Kernels::multiply(const Product& product) const {
+void Kernels::multiply(Product product) const {
+  product.fast_accumulation = product.fast_accumulation && backend_.fast_accumulation;
   const Tensor& out = product.out;
   const Factor& left = product.left;
   const Factor& right = product.right;
@@ -137,6 +141,17 @@ int64_t Kernels::workspace_bytes(const AttentionBackward& work) const {
   int64_t most = 0;
   for (const AttentionBackend& kernel : backend_.attention) most = std::max(most, kernel.workspace_bytes(work));
   return most;
+}
+
+void Kernels::multiply_batch(const BatchedProduct& batch) const {
+  // It costs about what one GEMM would that had all their rows: the cache serves most of the right operands.
+  Product stacked = batch.shape;
+  stacked.out.rows *= batch.addresses.cols;
+  stacked.left.matrix.rows *= batch.addresses.cols;
+  const auto name = [&] { return std::format("{} in a batch", product_name(batch.shape)); };
+  const auto operands = [&] { return bytes_of(backend_.batched_product) + bytes_of(batch); };
+  stream_->launch({WorkItem::Kind::product, name, effort_of(stacked), operands},
+                  [batch, run = backend_.batched_product] { run(batch); });
 }
 
 void Kernels::attend(const Attention& attention) const { launch_attention(*stream_, backend_, {attention}); }

@@ -11,15 +11,18 @@
 #include "kernels/formulas/noise.h"
 #include "kernels/formulas/norm.h"
 #include "kernels/formulas/optimizer.h"
+#include "kernels/formulas/pairs.h"
 
 namespace trainer {
 
 /// Every fused kernel. A back end visits this list, so a new formula needs no code in any of them.
-using Op = std::variant<op::Combine, op::Activate, op::ActivateBackward, op::Rotate, op::Gather, op::Scatter,
-                        op::Normalize, op::NormalizeBackward, op::SumColumns, op::SummarizeLogits, op::JoinSummaries,
-                        op::CrossEntropyBackward, op::Sum, op::Decide, op::CopyMaster, op::Update, op::WidenNf4,
-                        op::Measure, op::CastFp8, op::SumPairs, op::PickColumns, op::SumCrossTerms, op::SumRecords,
-                        op::ChooseFactors, op::ScaleRecords, op::AddClipped, op::AddNoise>;
+using Op =
+    std::variant<op::Combine, op::Activate, op::ActivateBackward, op::Rotate, op::Gather, op::Scatter, op::Normalize,
+                 op::NormalizeBackward, op::SumColumns, op::SummarizeLogits, op::JoinSummaries,
+                 op::CrossEntropyBackward, op::Sum, op::Decide, op::CopyMaster, op::Update, op::WidenNf4,
+                 op::FindNf4Scales, op::QuantiseNf4, op::Measure, op::CastFp8, op::ListPairTiles, op::ListTileAddresses,
+                 op::SumPairs, op::SumPairTiles, op::PickColumns, op::GatherFromRecords, op::MultiplyRecords,
+                 op::SumCrossTerms, op::SumRecords, op::ChooseFactors, op::ScaleRecords, op::AddClipped, op::AddNoise>;
 
 /// The piece of `size` that begins at `first`, within `whole`.
 inline Range piece_of(int64_t whole, int64_t first, int64_t size) {
@@ -50,6 +53,8 @@ struct Product {
   Factor left, right;
   bool accumulate = false;
   float scale = 1;
+  /// Lets e4m3 operands be summed in the tensor cores' own format, which is shorter than fp32.
+  bool fast_accumulation = false;
 
   Product part(Range rows, Range cols) const {
     const Range all{0, left.cols()};
@@ -60,5 +65,22 @@ struct Product {
     return {out, left.part({0, out.rows}, some), right.part(some, {0, out.cols}), accumulate || some.begin > 0, scale};
   }
 };
+
+/// GEMMs that differ only in where their matrices begin, each at a multiple of 16 bytes.
+struct BatchedProduct {
+  Product shape;
+  Tensor addresses;  ///< [3, count] on the device: of the left operands, the right ones and the results
+};
+
+/// The GEMM of one record. It reads the boundaries, so they must be in host memory.
+inline Product product_of(const op::MultiplyRecords& all, int64_t record) {
+  const Range rows = all.records.among(all.left.rows, record);
+  const Tensor out = all.result(record);
+  return {out,
+          transposed(all.left.row_range(rows).col_range({0, out.rows})),
+          {all.right.row_range(rows)},
+          all.accumulate,
+          all.scale};
+}
 
 }  // namespace trainer

@@ -14,15 +14,20 @@ int64_t elements(op::Extent extent) { return extent.rows * extent.cols; }
 
 int64_t bytes(const op::Combine& k) { return total({k.out, k.x, k.residual}); }
 int64_t bytes(const op::Activate& k) { return total({k.in.x, k.in.up, k.out}); }
-int64_t bytes(const op::ActivateBackward& k) { return total({k.in.x, k.in.up, k.d_out, k.d_x, k.d_up}); }
-int64_t bytes(const op::Rotate& k) { return 4 * elements(k.extent()) * size_of(k.x.type); }
+int64_t bytes(const op::ActivateBackward& k) {
+  return total({k.in.x, k.in.up, k.d_out, k.d_x, k.d_up, k.sums.of[0], k.sums.of[1]});
+}
+/// Memory moves in runs of 64 bytes, which the rotated part of a small head does not fill.
+int64_t bytes(const op::Rotate& k) { return 2 * k.extent().rows * round_up(k.table.cols * size_of(k.x.type), 64); }
 int64_t bytes(const op::Gather& k) { return k.out.bytes() * (k.accumulate ? 3 : 2); }
 int64_t bytes(const op::Scatter& k) { return k.x.bytes() + 2 * elements(k.extent()) * size_of(k.table.type); }
 int64_t bytes(const op::Normalize& k) {
   return total({k.in.x, k.out, k.sum, k.sum && k.residual.data != k.in.x.data ? k.residual : Tensor{}});
 }
-int64_t bytes(const op::NormalizeBackward& k) { return total({k.in.x, k.d_out, k.d_residual, k.d_x}); }
-int64_t bytes(const op::SumColumns& k) { return total({k.d_out, k.norm.x, k.out}); }
+int64_t bytes(const op::NormalizeBackward& k) {
+  return total({k.in.x, k.d_out, k.d_residual, k.d_x, k.sums.of[0], k.sums.of[1]});
+}
+int64_t bytes(const op::SumColumns& k) { return total({k.d_out, k.norm.x, k.out, k.accumulate ? k.out : Tensor{}}); }
 int64_t bytes(const op::SummarizeLogits& k) { return total({k.logits.values}); }
 int64_t bytes(const op::CrossEntropyBackward& k) { return total({k.logits.values, k.out}); }
 int64_t bytes(const op::Sum& k) { return total({k.x}); }
@@ -30,8 +35,11 @@ int64_t bytes(const op::CopyMaster& k) { return total({k.master.weight, k.master
 int64_t bytes(const op::Update& k) {
   return total({k.gradient}) + 2 * total({k.master.weight, k.master.rest, k.first_moment, k.second_moment});
 }
-int64_t bytes(const op::WidenNf4& k) { return total({k.codes, k.scales, k.out}); }
-int64_t bytes(const op::Measure& k) { return total({k.x}); }
+int64_t bytes(const op::WidenNf4& k) { return total({k.of.codes, k.of.scales, k.of.values}); }
+int64_t bytes(const op::MultiplyRecords& k) { return total({k.left, k.right, k.out, k.accumulate ? k.out : Tensor{}}); }
+int64_t bytes(const op::SumCrossTerms& k) { return total({k.a, k.b.data != k.a.data ? k.b : Tensor{}}); }
+int64_t bytes(const op::PickColumns& k) { return k.out.bytes() + 32 * k.out.size(); }  // a sector for each
+int64_t bytes(const op::Measure& k) { return total({k.x, k.copy}); }
 int64_t bytes(const op::CastFp8& k) { return total({k.x, k.straight, k.transposed}); }
 int64_t bytes(const op::AddClipped& k) { return total({k.records, k.out, k.accumulate ? k.out : Tensor{}}); }
 int64_t bytes(const op::AddNoise& k) { return 2 * total({k.tiles}); }

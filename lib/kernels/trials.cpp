@@ -115,11 +115,16 @@ AttentionVerdict try_attention(Device& device, const Backend& backend, const Att
   bool has_run = false;
   verdict.fault = fault_of([&] {
     for (const AttentionShape& variant : variants_of(shape)) {
-      for (const Input input : {Input::whole, Input::packed}) {
+      for (const Input input : {Input::whole, Input::packed, Input::five}) {
         AttentionBench bench(device, alone, variant, input);
         if (const Support support = support_of(device, candidate, bench.work()); !support) {
           if (verdict.refusal.empty()) verdict.refusal = support.refusal;
           continue;
+        }
+        if (shape.is_private && input != Input::whole) {
+          has_run = false;
+          verdict.refusal = "nothing says that it keeps a NaN in one private record from the record beside it";
+          return;
         }
         const auto results = [&](const Backend& of) {
           bench.reset(1);

@@ -11,6 +11,7 @@ struct AttentionShape {
   DType type;
   int64_t sequences, length, heads, kv_heads, head_size;
   int64_t window = 0;  ///< of some blocks, or 0
+  bool is_private = false;
 };
 
 /// What `backend` allocates meanwhile.

@@ -47,6 +47,14 @@ struct Branch::Activations {
   Tensor mixed;  ///< `attended` beside the MLP's output
   bool mixed_is_kept = false;
   Scales scales;
+  std::array<KeptInput, 2> of_entries;
+  KeptInput of_exit;
+
+  Operand exit_input(Range rows) const {
+    Operand input(mixed, rows, scales.mixed);
+    input.kept = of_exit;
+    return input;
+  }
 };
 
 Branch::Activations Branch::carve(const Pass& pass) const {
@@ -55,8 +63,14 @@ Branch::Activations Branch::carve(const Pass& pass) const {
   };
   Activations a;
   const int64_t width = entries[0].norm.width;
-  // Never kept: they cost next to nothing to compute again, and would not shrink with the tensor degree.
-  for (size_t i = 0; i < entries.size(); ++i) a.normed[i] = take(false, width);
+  // In fp8 the weights' gradients want only codes, which take half the memory, and come from the forward pass's cast.
+  const bool keeps_codes = pass.step.fp8 != nullptr && pass.keep == Keep::all;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    // Not kept: they cost little to compute again, and would not shrink with the tensor degree.
+    const Linear& projection = entries[i].projection;
+    a.normed[i] = take(false, width + (pass.splits_tokens() ? 0 : projection.padding(pass))).col_range({0, width});
+    a.of_entries[i] = projection.take_kept(pass, pass.saved, pass.batch.tokens, keeps_codes && !pass.splits_tokens());
+  }
   a.gathered = shares_norm(pass) ? take(false, width) : a.normed[0];
   for (size_t i = 0; i < own_norms(pass).size(); ++i) {
     a.statistics[i] = entries[i].norm.take_statistics(pass.saved, pass.own_tokens(), width);
@@ -66,7 +80,8 @@ Branch::Activations Branch::carve(const Pass& pass) const {
   a.qkv = a.projected.col_range({0, attention.input_width()});
   a.mlp_input = a.projected.col_range({attention.input_width(), a.projected.cols});
   a.attention = attention.carve(pass, a.qkv);
-  a.mixed_is_kept = mlp.width == 0 || (pass.keep == Keep::all && exit.reads_input(pass.sink));
+  a.of_exit = exit.take_kept(pass, pass.saved, pass.batch.tokens, keeps_codes && mlp.width > 0);
+  a.mixed_is_kept = mlp.width == 0 || (pass.keep == Keep::all && exit.reads_input(pass.sink, a.of_exit));
   a.mixed = take(a.mixed_is_kept, exit.width());
   a.attended =
       a.mixed_is_kept ? a.mixed.col_range({0, attention.output_width()}) : take(true, attention.output_width());
@@ -111,13 +126,21 @@ Operand Branch::finish_norm(const Pass& pass, const Activations& a, size_t entry
   const Tensor normed = a.normed[entry].row_range(rows);
   if (shares_norm(pass)) pass.kernels.run(entries[entry].norm.forward(pass, a.gathered.row_range(rows), {}, normed));
   using enum Operand::Measured;
-  return {a.normed[entry], rows, a.scales.normed[entry], pass.splits_tokens() ? not_yet : already};
+  Operand input(a.normed[entry], rows, a.scales.normed[entry], pass.splits_tokens() ? not_yet : already);
+  input.kept = a.of_entries[entry];
+  input.has_padding = !pass.splits_tokens();
+  return input;
 }
 
-void Branch::fill_mixed(const Pass& pass, const Activations& a) const {
-  pass.kernels.copy(a.mixed.col_range({0, a.attended.cols}), a.attended);
-  measure(pass, a.attended, a.scales.mixed);
-  mlp.forward(pass, a.mlp_input, a.mixed.col_range({a.attended.cols, a.mixed.cols}), largest_of(a.scales.mixed));
+/// Raises the scale's maximum, unless that is null.
+void Branch::fill_mixed(const Pass& pass, const Activations& a, op::Fp8Scale* scale) const {
+  const Tensor own = a.mixed.col_range({0, a.attended.cols});
+  if (scale != nullptr) {
+    pass.kernels.run(op::Measure{{}, a.attended, &scale->largest, own.data != a.attended.data ? own : Tensor{}});
+  } else {
+    pass.kernels.copy(own, a.attended);
+  }
+  mlp.forward(pass, a.mlp_input, a.mixed.col_range({a.attended.cols, a.mixed.cols}), largest_of(scale));
 }
 
 void Branch::forward(const Pass& pass, const Tensor& x, const Tensor& y) const {
@@ -138,17 +161,16 @@ void Branch::forward(const Pass& pass, const Tensor& x, const Tensor& y) const {
     }
   });
   if (attention.heads > 0) attention.forward(pass, a.attention, a.qkv, a.attended);
-  if (y || a.mixed_is_kept) fill_mixed(pass, a);
-  if (!y) return;
+  if (!y && !a.mixed_is_kept && !a.of_exit.codes) return;
+  fill_mixed(pass, a, a.scales.mixed);
 
-  if (output_planes == 2) pass.kernels.copy(first_plane(pass, y), x);
+  if (y && output_planes == 2) pass.kernels.copy(first_plane(pass, y), x);
   const Tensor term = pass.room_for_all(finish.out);
   pass.sum_terms(finish.out, term, [&](Range rows) {
-    exit.forward(pass, {a.mixed, rows, a.scales.mixed}, pass.batch.serials.col_range(rows), term.row_range(rows),
-                 direct);
+    exit.forward(pass, a.exit_input(rows), pass.batch.serials.col_range(rows), term.row_range(rows), direct);
   });
   finish.x = finish.out;
-  if (!direct) pass.kernels.run(finish);
+  if (y && !direct) pass.kernels.run(finish);
 }
 
 Tensor Branch::backward_to_update(const Pass& pass, const Tensor& d_result) const {
@@ -158,7 +180,8 @@ Tensor Branch::backward_to_update(const Pass& pass, const Tensor& d_result) cons
     pass.kernels.run(op::Combine{.out = d_update, .x = d_result, .dropout = mask});
   }
   pass.sink.cover(pass.batch.own_records);
-  for (const int bias : exit_biases) pass.sink.add(bias, op::SumColumns{.d_out = d_update});
+  const Range all{0, d_update.cols};
+  pass.add_bias_gradients(d_update, {{exit_biases[0], all}, {exit_biases[1], all}});
   return d_update;
 }
 
@@ -184,7 +207,9 @@ std::array<Tensor, 2> Branch::backward_to_normed(const Pass& pass, const Activat
   pass.sum_terms(d_own, term, [&](Range rows) {
     for (size_t i = 0; i < entries.size(); ++i) {
       const auto& [norm, projection] = entries[i];
-      const Operand normed = projection.reads_input(pass.sink) ? finish_norm(pass, a, i, rows) : Tensor{};
+      Operand normed({}, rows, a.scales.normed[i]);
+      normed.kept = a.of_entries[i];
+      if (projection.reads_input(pass.sink, normed.kept)) normed = finish_norm(pass, a, i, rows);
       projection.backward(pass, normed, pass.batch.serials.col_range(rows),
                           {d_projected.col_range(columns_of(i)), rows, a.scales.d_projected[i]},
                           d_normed[i].row_range(rows));
@@ -201,18 +226,18 @@ void Branch::backward(const Pass& pass, const Tensor& x, const Tensor& d_y, cons
   const Tensor input = first_plane(pass, x);
   const Tensor d_result = last_plane(pass, d_y);
   const bool norms_train = std::ranges::any_of(entries, [&](const Entry& e) { return e.norm.is_trained(pass.sink); });
-  const bool reads_normed = (norms_train && shares_norm(pass)) || std::ranges::any_of(entries, [&](const Entry& e) {
-                              return e.projection.reads_input(pass.sink);
-                            });
+  bool reads_normed = norms_train && shares_norm(pass);
+  for (size_t i = 0; i < entries.size(); ++i)
+    reads_normed = reads_normed || entries[i].projection.reads_input(pass.sink, a.of_entries[i]);
 
   const Tensor d_own_update = backward_to_update(pass, d_result);
   const Tensor d_update = pass.room_for_all(d_own_update);
   const Pass::Arrivals arrivals = pass.start_gather(d_update, d_own_update);
   const Event normed = reads_normed ? start_norms(pass, a, input, {}).back() : Event{};
-  if (!a.mixed_is_kept && exit.reads_input(pass.sink)) fill_mixed(pass, a);
+  if (!a.mixed_is_kept && exit.reads_input(pass.sink, a.of_exit)) fill_mixed(pass, a, nullptr);
   const Tensor d_mixed = pass.temporary(a.mixed.cols);
   pass.on_arrival(arrivals, [&](Range rows) {
-    exit.backward(pass, {a.mixed, rows, a.scales.mixed}, pass.batch.serials.col_range(rows),
+    exit.backward(pass, a.exit_input(rows), pass.batch.serials.col_range(rows),
                   {d_update, rows, a.scales.d_update, Operand::Measured::not_yet}, d_mixed.row_range(rows));
   });
   const Tensor d_projected = backward_to_projected(pass, a, d_mixed);

@@ -43,7 +43,7 @@ class Branch : public Layer {
   std::vector<Normalizer> own_norms(const Pass& pass) const;
   Pass::Arrivals start_norms(const Pass& pass, const Activations& a, const Tensor& input, const op::Combine& sum) const;
   Operand finish_norm(const Pass& pass, const Activations& a, size_t entry, Range rows) const;
-  void fill_mixed(const Pass& pass, const Activations& a) const;
+  void fill_mixed(const Pass& pass, const Activations& a, op::Fp8Scale* scale) const;
   Tensor backward_to_update(const Pass& pass, const Tensor& d_result) const;
   Tensor backward_to_projected(const Pass& pass, const Activations& a, const Tensor& d_mixed) const;
   /// The gradients of the results of `own_norms`, where `needed`.

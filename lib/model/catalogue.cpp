@@ -122,6 +122,7 @@ void Catalogue::adapt(Linear& linear, const Projection& projection) {
                           : replicated(projection.module + ".lora_A.weight", {lora.rank, hidden});
     if (narrows) transpose_source(a);
     a.adapter = true;
+    a.input_down_rows = narrows;
     a.fill = Fill::uniform;
     a.fill_scale = 1 / std::sqrt(static_cast<float>(narrows ? projection.width : hidden));
     linear.adapters.push_back({.a = add(a),
@@ -129,11 +130,13 @@ void Catalogue::adapt(Linear& linear, const Projection& projection) {
                                .scale = static_cast<float>(lora.alpha / static_cast<double>(lora.rank)),
                                .dropout = static_cast<float>(lora.dropout),
                                .dropout_site = Random(0, Purpose::dropout).fork(projection.module).bits(0),
-                               .first_column = static_cast<uint32_t>(narrows ? a.local.begin : 0)});
+                               .first_column = static_cast<uint32_t>(narrows ? a.local.begin : 0),
+                               .ranks = Range{0, lora.rank}.shifted(linear.ranks())});
   }
   ParamSpec b = narrows ? replicated(projection.module + ".lora_B.weight", {hidden, lora.rank})
                         : split_rows(projection, ".lora_B.weight", lora.rank);
   b.adapter = true;
+  b.input_down_rows = narrows;
   linear.adapters.back().b.push_back({add(b), narrows ? Range{0, hidden} : wide});
 }
 
@@ -163,6 +166,16 @@ void Catalogue::apply_globs(const char* key, const std::vector<std::string>& glo
   }
 }
 
+void Catalogue::pad_frozen_weights() {
+  for (const auto& layer : decoder_.layers) {
+    for (const Linear* linear : layer->projections()) {
+      const auto spec = [&](const Linear::Segment& s) -> ParamSpec& { return decoder_.parameters[s.weight]; };
+      if (std::ranges::any_of(linear->segments, &ParamSpec::trained, spec)) continue;
+      for (const Linear::Segment& s : linear->segments) spec(s).padding = linear->wanted_padding(architecture_.hidden);
+    }
+  }
+}
+
 Decoder Catalogue::finish() {
   for (const std::string& target : tuning_.lora ? tuning_.lora->targets : std::vector<std::string>{}) {
     if (target == all_linear ||
@@ -186,6 +199,7 @@ Decoder Catalogue::finish() {
     spec.tuned = spec.trained;
     spec.trained = spec.trained && tuning_.trains;
   }
+  if (tuning_.trains) pad_frozen_weights();
   return std::move(decoder_);
 }
 

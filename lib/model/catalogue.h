@@ -43,6 +43,7 @@ class Catalogue {
   ParamSpec split_rows(const Projection& projection, const std::string& tensor, int64_t cols) const;
   bool is_target(const Projection& projection);
   void adapt(Linear& linear, const Projection& projection);
+  void pad_frozen_weights();
   void apply_globs(const char* key, const std::vector<std::string>& globs, bool trained);
 
   const Architecture& architecture_;

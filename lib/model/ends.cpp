@@ -62,31 +62,47 @@ Tensor Head::score(const Pass& pass, const Tensor& normed, Goal goal) const {
   const int64_t stride = round_up(ceil_div(vocabulary, pass.tensor_group.size()), 64);
   // Logits are fp32 in any precision. Pythia's lie near 1,000, where bf16 would round them to multiples of 8.
   const bool narrows = goal != Goal::loss && type != DType::fp32;
-  const int64_t each = size_of(DType::fp32) + (narrows ? size_of(type) : 0);
+  const int weight = projection.segments.front().weight;
+  const bool held = goal != Goal::loss && pass.sink.holds(weight);
+  // Each GEMM for the weights' gradient reads and writes all of it, in fp32, so it should have many tokens. Those of
+  // several chunks wait for it in the narrow type.
+  const int64_t chunks = narrows && !held && pass.sink.wants(weight) ? 4 : 1;
+  const int64_t each = size_of(DType::fp32) + (narrows ? chunks * size_of(type) : 0);
   const int64_t fitting = std::max<int64_t>(1, pass.step.logit_bytes / (stride * each));
   const int64_t size = fitting < 128 ? fitting : fitting / 128 * 128;
-  const bool held = goal != Goal::loss && pass.sink.holds(projection.segments.front().weight);
-  const auto room = [&](DType of, bool for_all) {
-    return pass.scratch.take(of, for_all ? count : std::min(count, size), stride).col_range({0, projection.width()});
+  const auto room = [&](DType of, int64_t rows) {
+    return pass.scratch.take(of, std::min(count, rows), stride).col_range({0, projection.width()});
   };
-  const Tensor buffer = room(DType::fp32, held && !narrows);
-  const Tensor d_buffer = narrows ? room(type, held) : buffer;
+  const Tensor buffer = room(DType::fp32, held && !narrows ? count : size);
+  const Tensor d_buffer = narrows ? room(type, held ? count : chunks * size) : buffer;
+  const auto part = [&](const Tensor& of, Range rows) {
+    return of.row_range(rows.shifted(rows.begin % of.rows - rows.begin));
+  };
+  const KeptInput kept = projection.take_kept(pass, pass.scratch, count);
+  const auto input = [&](Range rows) {
+    Operand operand(hidden, rows, nullptr);
+    operand.kept = kept;
+    return operand;
+  };
   const int64_t mark = pass.scratch.mark();
   for (int64_t begin = 0; begin < count; begin += size) {
     const Range rows{begin, std::min(begin + size, count)};
     const Tensor serials = batch.scored_serials.col_range(rows);
-    const auto chunk = [&](const Tensor& of) { return of.row_range(of.rows == count ? rows : Range{0, rows.size()}); };
-    const op::Logits logits{chunk(buffer), pass.weight(bias), batch.targets.col_range(rows), first};
-    projection.forward(pass, hidden.row_range(rows), serials, logits.values);
+    const op::Logits logits{part(buffer, rows), pass.weight(bias), batch.targets.col_range(rows), first};
+    projection.forward(pass, input(rows), serials, logits.values);
     if (batch.decoding != nullptr) batch.decoding->watch(logits, serials);
     const Tensor joined = join(pass, logits);
     if (goal != Goal::loss) {
-      const Tensor d_logits = chunk(d_buffer);
       pass.kernels.run(op::CrossEntropyBackward{
-          {}, logits, joined, d_logits, pass.step.target_weight, &pass.step.state->loss_scale});
-      pass.sink.cover(batch.scored_records, begin);
-      projection.backward(pass, hidden.row_range(rows), serials, d_logits, d_hidden.row_range(rows));
-      pass.sink.add(bias, op::SumColumns{.d_out = d_logits});
+          {}, logits, joined, part(d_buffer, rows), pass.step.target_weight, &pass.step.state->loss_scale});
+    }
+    if (goal != Goal::loss && (rows.end == count || rows.end % (chunks * size) == 0)) {
+      const Range waiting{begin - begin % (chunks * size), rows.end};
+      const Tensor d_logits = part(d_buffer, waiting);
+      pass.sink.cover(batch.scored_records, waiting.begin);
+      projection.backward(pass, input(waiting), batch.scored_serials.col_range(waiting), d_logits,
+                          d_hidden.row_range(waiting));
+      pass.add_bias_gradients(d_logits, {{bias, {0, d_logits.cols}}});
       pass.sink.settle(pass.kernels, pass.views);
     }
     pass.scratch.rewind(mark);
@@ -108,7 +124,9 @@ void Head::forward(const Pass& pass, const Tensor& x, const Tensor& /*y*/) const
   }
 
   const Tensor logits = pass.scratch.take(DType::fp32, 1, vocabulary);
-  projection.forward(pass, normed.row_range({normed.rows - 1, normed.rows}), {}, logits);
+  Operand last(normed.row_range({normed.rows - 1, normed.rows}));
+  last.kept = projection.take_kept(pass, pass.scratch, 1);
+  projection.forward(pass, last, {}, logits);
   pass.kernels.run(op::Combine{.out = pass.batch.decoding->logits, .x = logits, .bias = pass.weight(bias)});
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "comm/group.h"
@@ -19,7 +20,7 @@ struct StepContext {
   op::StepState* state = nullptr;   ///< on the device
   std::optional<Random> dropout;    ///< absent in evaluation
   float target_weight = 1;          ///< one over the step's number of targets
-  int64_t logit_bytes = 0;          ///< the most that a chunk of logits takes
+  int64_t logit_bytes = 0;          ///< the most that the head's logits and their gradients take
   const Fp8Weights* fp8 = nullptr;  ///< present where the blocks multiply in fp8
 };
 
@@ -70,6 +71,16 @@ struct Pass {
   /// `work` writes this rank's `term` of a sum. Each piece is summed into `own`, if present, while the next is written.
   void sum_terms(const Tensor& own, const Tensor& term, const PieceWork& work) const;
 
+  // A vector's gradient is a sum over the tokens. To keep a whole GPU busy it is taken in two stages: runs of rows are
+  // summed into scratch now, and the sink sums those. That is not done for a sink that keeps records apart.
+  /// Room for a kernel to take the first stage of these parameters' sums as it goes, with about `columns` of them in
+  /// progress at once. Each is absent if it is not wanted.
+  op::ColumnSums room_for_sums(std::array<int, 2> params, op::Extent extent, int64_t columns) const;
+  /// Takes the first stage in a kernel of its own, if that is worth it. Returns what is left to do.
+  op::SumColumns first_stage(const op::SumColumns& sum) const;
+  /// Hands the sink the gradients of biases that were added to these columns of the result.
+  void add_bias_gradients(const Tensor& d_out, std::initializer_list<std::pair<int, Range>> biases) const;
+
   /// The mask of `site`, a number that is the same on every layout, for this rank's own tokens.
   op::Dropout dropout(float rate, uint64_t site) const;
 };
@@ -83,7 +94,7 @@ class Layer {
   virtual void forward(const Pass& pass, const Tensor& x, const Tensor& y) const = 0;
   /// Hands parameter gradients to the sink. `d_x` is absent where nothing before this layer is trained.
   virtual void backward(const Pass& pass, const Tensor& x, const Tensor& d_y, const Tensor& d_x) const = 0;
-  /// Those that multiply in fp8 where the step does.
+  /// A block's, which multiply in fp8 where the step does.
   virtual std::vector<const Linear*> projections() const { return {}; }
 
   std::string name;

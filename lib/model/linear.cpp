@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "model/fp8_weights.h"
+#include "model/lora.h"
 
 namespace trainer {
 namespace {
@@ -20,67 +21,50 @@ void narrow(const Linear& linear, const Pass& pass, const Tensor& wide, const Te
   }
 }
 
-/// out = the operand's rows * `weights`, unless `out` is absent. The same cast fills `transposed`, if that is present.
-/// A piece has the scale of all the pieces so far.
-void multiply_in_fp8(const Pass& pass, const Operand& operand, const Factor& weights, const Tensor& out,
-                     bool accumulate, const Tensor& transposed = {}) {
+/// `product.out` = the operand's rows * `product.right`, unless that result is absent. With the last piece it also
+/// fills `transposed`, if that is present, with all the rows; in the same cast, if it can. A piece has the scale of all
+/// the pieces so far.
+void multiply_in_fp8(const Pass& pass, const Operand& operand, Product product, const Tensor& transposed) {
+  if (operand.rows.empty()) return;
   const Tensor values = operand.values();
+  const bool is_whole = values.rows == operand.all.rows;
   if (operand.measured == Operand::Measured::not_yet)
     pass.kernels.run(op::Measure{{}, values, &operand.scale->largest});
   const int64_t mark = pass.scratch.mark();
-  const Tensor codes = out ? pass.scratch.take(DType::e4m3, values.rows, values.cols) : Tensor{};
-  if (codes || transposed) pass.kernels.run(op::CastFp8{values, operand.scale, codes, transposed});
-  if (out) pass.kernels.multiply({out, {codes, false, &operand.scale->unit}, weights, accumulate});
+  const Tensor codes = product.out ? pass.scratch.take(DType::e4m3, values.rows, values.cols) : Tensor{};
+  if (codes || (transposed && is_whole))
+    pass.kernels.run(op::CastFp8{values, operand.scale, codes, is_whole ? transposed : Tensor{}});
+  product.left = {codes, false, &operand.scale->unit};
+  if (codes) pass.kernels.multiply(product);
   pass.scratch.rewind(mark);
+  if (transposed && !is_whole && operand.rows.end == operand.all.rows)
+    pass.kernels.run(op::CastFp8{operand.all, operand.scale, {}, transposed});
+}
+
+Tensor take_transposed(Lease& from, int64_t rows, int64_t cols) {
+  return from.take(DType::e4m3, cols, round_up(rows, op::fp8_alignment));
 }
 
 /// The weights' gradients are one product over all rows, which goes to the sink with the last piece.
 void backward_in_fp8(const Linear& linear, const Pass& pass, const Operand& x, const Operand& d_y, const Tensor& d_x) {
-  if (d_y.rows.empty()) return;
-  const Factor& weights = pass.step.fp8->of(linear).backward;
-  if (d_y.rows.end < d_y.all.rows || !linear.trains_weights(pass.sink))
-    return multiply_in_fp8(pass, d_y, weights, d_x, false);
+  const bool settles = !d_y.rows.empty() && d_y.rows.end == d_y.all.rows && linear.trains_weights(pass.sink);
+  const Factor gradient{settles ? take_transposed(pass.scratch, d_y.all.rows, d_y.all.cols) : Tensor{}, false,
+                        &d_y.scale->unit};
+  multiply_in_fp8(pass, d_y, {.out = d_x, .right = pass.step.fp8->of(linear).backward}, gradient.matrix);
+  if (!settles) return;
 
-  const auto room_for = [&](const Operand& of) {
-    return op::CastFp8{
-        of.all, of.scale, {}, pass.scratch.take(DType::e4m3, of.all.cols, round_up(of.all.rows, op::fp8_alignment))};
-  };
-  const op::CastFp8 input = room_for(x);
-  const op::CastFp8 gradient = room_for(d_y);
-  const bool is_whole = d_y.rows.begin == 0;
-  multiply_in_fp8(pass, d_y, weights, d_x, false, is_whole ? gradient.transposed : Tensor{});
-  if (!is_whole) pass.kernels.run(gradient);
-  pass.kernels.run(input);
-
+  Factor input{x.kept.codes, false, &x.scale->unit};
+  if (!input.matrix) {
+    input.matrix = take_transposed(pass.scratch, x.all.rows, x.all.cols);
+    pass.kernels.run(op::CastFp8{x.all, x.scale, {}, input.matrix});
+  }
   const auto [wide, narrow] =
       linear.way == Linear::Way::widens ? std::pair(gradient, input) : std::pair(input, gradient);
   for (const auto& [weight, span] : linear.segments) {
-    pass.sink.add(weight, Product{.left = {wide.transposed.row_range(span), false, &wide.scale->unit},
-                                  .right = {narrow.transposed, true, &narrow.scale->unit}});
+    pass.sink.add(weight, Product{.left = {wide.matrix.row_range(span), false, wide.unit},
+                                  .right = {narrow.matrix, true, narrow.unit}});
   }
 }
-
-/// An adapter's first half. It is so cheap that the backward pass computes it again.
-struct Bottleneck {
-  op::Dropout dropout;
-  Factor a;  ///< [input, rank]
-  Tensor input, values;
-
-  Bottleneck(const Linear& linear, const Linear::Adapter& adapter, const Pass& pass, const Tensor& x,
-             const Tensor& serials)
-      : dropout(pass.dropout(adapter.dropout, adapter.dropout_site)),
-        a{pass.weight(adapter.a), linear.way == Linear::Way::widens},
-        input(x.col_range(adapter.span)),
-        values(pass.scratch.take(x.type, x.rows, a.cols())) {
-    dropout.tokens = serials;
-    dropout.first_column = adapter.first_column;
-    if (dropout.rate > 0) {
-      const Tensor whole = std::exchange(input, pass.scratch.take(x.type, x.rows, input.cols));
-      pass.kernels.run(op::Combine{.out = input, .x = whole, .dropout = dropout});
-    }
-    pass.kernels.multiply({values, {input}, a});
-  }
-};
 
 }  // namespace
 
@@ -102,22 +86,44 @@ bool Linear::trains_weights(const GradientSink& sink) const {
   return std::ranges::any_of(segments, [&](const Segment& s) { return sink.wants(s.weight); });
 }
 
+int64_t Linear::wanted_padding(int64_t hidden) const {
+  // Beyond this, the GEMM's added arithmetic comes near to what the spared pass costs.
+  constexpr int64_t most_ranks = 256;
+  // Where it narrows, the wide side is the input's gradient. The output's has no padding, so it is copied; and a
+  // dropout mask would lie between the adapters' term and the sum.
+  const bool gains =
+      way == Way::widens ||
+      (width() > hidden && std::ranges::all_of(adapters, [](const Adapter& a) { return a.dropout == 0; }));
+  return gains && ranks() > 0 && ranks() <= most_ranks ? round_up(hidden + ranks(), 64) - hidden : 0;
+}
+
+int64_t Linear::padding(const Pass& pass) const {
+  const Tensor weights = pass.weight(segments.front().weight);
+  return weights.stride - weights.cols;
+}
+
+KeptInput Linear::take_kept(const Pass& pass, Lease& from, int64_t rows, bool in_fp8) const {
+  if (!adapters.empty()) return {.bottleneck = from.take(pass.step.type, rows, ranks())};
+  if (!in_fp8 || !trains_weights(pass.sink)) return {};
+  return {.codes = take_transposed(from, rows, way == Way::widens ? pass.weight(segments[0].weight).cols : width())};
+}
+
 void Linear::forward(const Pass& pass, const Operand& input, const Tensor& serials, const Tensor& y,
                      bool accumulate) const {
   const Tensor x = input.values();
+  const lora::Input adapted{*this, pass, x, serials};
+  const Tensor bottleneck = input.kept.bottleneck.row_range(input.rows);
+  lora::fill_bottleneck(adapted, bottleneck);
   if (input.scale != nullptr) {
-    multiply_in_fp8(pass, input, pass.step.fp8->of(*this).forward, y, accumulate);
-  } else {
+    const Factor& weights = pass.step.fp8->of(*this).forward;
+    multiply_in_fp8(pass, input, {.out = y, .right = weights, .accumulate = accumulate, .fast_accumulation = true},
+                    input.kept.codes);
+  } else if (y && way == Way::widens && lora::joins_gemm(*this, pass, x.rows)) {
+    return lora::widen_with_adapters(*this, pass, input, bottleneck, y, accumulate);
+  } else if (y) {
     (way == Way::widens ? widen : narrow)(*this, pass, x, y, accumulate);
   }
-  for (const Adapter& adapter : adapters) {
-    const int64_t mark = pass.scratch.mark();
-    const Bottleneck bottleneck(*this, adapter, pass, x, serials);
-    for (const auto& [b, span] : adapter.b) {
-      pass.kernels.multiply({y.col_range(span), {bottleneck.values}, transposed(pass.weight(b)), true, adapter.scale});
-    }
-    pass.scratch.rewind(mark);
-  }
+  if (y) lora::add_to_output(adapted, bottleneck, y);
 }
 
 void Linear::backward(const Pass& pass, const Operand& input, const Tensor& serials, const Operand& d_output,
@@ -126,39 +132,21 @@ void Linear::backward(const Pass& pass, const Operand& input, const Tensor& seri
   const bool widens = way == Way::widens;
   const Tensor x = input.values();
   const Tensor d_y = d_output.values();
+  const lora::Input adapted{*this, pass, x, serials};
+  const Tensor d_bottleneck =
+      adapters.empty() ? Tensor{}
+                       : lora::backward_to_bottleneck(adapted, input.kept.bottleneck.row_range(input.rows), d_y);
   if (d_output.scale != nullptr) {
     backward_in_fp8(*this, pass, input, d_output, d_x);
   } else {
-    if (d_x) (widens ? narrow : widen)(*this, pass, d_y, d_x, false);
     for (const auto& [weight, span] : segments) {
       pass.sink.add(weight, widens ? Outer{d_y.col_range(span), x} : Outer{x.col_range(span), d_y});
     }
+    if (d_x && !widens && lora::joins_gemm(*this, pass, d_y.rows))
+      return lora::widen_with_adapters(*this, pass, d_output, d_bottleneck, d_x, false);
+    if (d_x) (widens ? narrow : widen)(*this, pass, d_y, d_x, false);
   }
-
-  for (const Adapter& adapter : adapters) {
-    const Bottleneck bottleneck(*this, adapter, pass, x, serials);
-    const Tensor d_values = pass.scratch.take(x.type, x.rows, bottleneck.values.cols);
-    bool accumulate = false;
-    for (const auto& [b, span] : adapter.b) {
-      pass.kernels.multiply(
-          {d_values, {d_y.col_range(span)}, {pass.weight(b)}, std::exchange(accumulate, true), adapter.scale});
-      pass.sink.add(b, Outer{d_y.col_range(span), bottleneck.values, adapter.scale});
-    }
-    pass.sink.add(adapter.a, widens ? Outer{d_values, bottleneck.input} : Outer{bottleneck.input, d_values});
-    if (!d_x) continue;
-
-    const Tensor d_input = d_x.col_range(adapter.span);
-    const Factor back{bottleneck.a.matrix, !bottleneck.a.transposed};
-    if (bottleneck.dropout.rate == 0) {
-      pass.kernels.multiply({d_input, {d_values}, back, true});
-      continue;
-    }
-    const int64_t mark = pass.scratch.mark();
-    const Tensor d_dropped = pass.scratch.take(x.type, x.rows, d_input.cols);
-    pass.kernels.multiply({d_dropped, {d_values}, back});
-    pass.kernels.run(op::Combine{.out = d_input, .x = d_dropped, .residual = d_input, .dropout = bottleneck.dropout});
-    pass.scratch.rewind(mark);
-  }
+  if (d_x) lora::add_to_input_gradient(adapted, d_bottleneck, d_x);
 }
 
 }  // namespace trainer

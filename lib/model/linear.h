@@ -4,6 +4,12 @@
 
 namespace trainer {
 
+/// What a projection's forward pass keeps for its backward pass. Either may be absent.
+struct KeptInput {
+  Tensor bottleneck;  ///< [rows, the adapters' ranks]: scale * dropout(input) * A', side by side
+  Tensor codes;       ///< the input in e4m3, transposed, which the weights' gradient then takes in its place
+};
+
 /// Rows of a matrix that a projection multiplies. Where it goes piece by piece, the pieces come in order.
 struct Operand {
   /// Who raises the scale's maximum: the kernels that wrote the rows, or the projection in a pass of its own.
@@ -19,11 +25,16 @@ struct Operand {
   Range rows;
   op::Fp8Scale* scale = nullptr;  ///< makes the product an fp8 one; lives until the sink has settled
   Measured measured = Measured::already;
+  KeptInput kept;            ///< of all the rows
+  bool has_padding = false;  ///< the projection may use `Linear::padding` columns after the last
 };
 
 /// A projection between the hidden width and a wide side made of segments, such as Q, K, V and the MLP. Each segment's
 /// weight is [its width, hidden]; those that lie next to each other in memory are multiplied as one. Biases are left to
 /// the kernel that reads the result. Adapters multiply in the step's type, even beside fp8.
+///
+/// Frozen weights may rest with padding after each row. The adapters' wide matrices are then copied there, and join the
+/// GEMM that writes the wide side as more inner columns: [x, x A'] [W, B]'. That spares a pass over its result.
 struct Linear {
   enum class Way { widens, narrows };
 
@@ -41,6 +52,7 @@ struct Linear {
     float dropout;
     uint64_t dropout_site;
     uint32_t first_column;  ///< of `span`, among all tensor ranks' inputs of the module
+    Range ranks;            ///< its columns of the bottleneck
   };
 
   /// Segments whose weights are neighbours in memory.
@@ -54,13 +66,21 @@ struct Linear {
   std::vector<Adapter> adapters;
 
   int64_t width() const { return segments.empty() ? 0 : segments.back().span.end; }
+  int64_t ranks() const { return adapters.empty() ? 0 : adapters.back().ranks.end; }
+  /// What frozen weights should have; none where joining the GEMM would gain nothing.
+  int64_t wanted_padding(int64_t hidden) const;
+  int64_t padding(const Pass& pass) const;
   std::vector<Run> runs(const ParamViews& views) const;
   bool trains_weights(const GradientSink& sink) const;
 
+  /// Takes room for what is kept of `rows` rows. `in_fp8` asks for their codes, where those can replace them.
+  KeptInput take_kept(const Pass& pass, Lease& from, int64_t rows, bool in_fp8 = false) const;
   /// Whether `backward` reads its input. If not, the caller need not keep it.
-  bool reads_input(const GradientSink& sink) const { return !adapters.empty() || trains_weights(sink); }
+  bool reads_input(const GradientSink& sink, const KeptInput& kept) const {
+    return !adapters.empty() || (trains_weights(sink) && !kept.codes);
+  }
 
-  /// `serials` numbers the rows, for the adapters' dropout.
+  /// `serials` numbers the rows, for the adapters' dropout. With `y` absent it only fills `input.kept`.
   void forward(const Pass& pass, const Operand& input, const Tensor& serials, const Tensor& y,
                bool accumulate = false) const;
   /// Computes `d_x` unless it is absent, and hands the weights' gradients to the sink. In fp8, `input` has

@@ -90,9 +90,7 @@ void SelfAttention::backward(const Pass& pass, const Saved& saved, const Tensor&
     through(q_norm, saved.q_statistics, span(0));
     through(k_norm, saved.k_statistics, span(1));
   }
-  for (int which = 0; which < 3; ++which) {
-    pass.sink.add(biases[which], op::SumColumns{.d_out = d_qkv.col_range(span(which))});
-  }
+  pass.add_bias_gradients(d_qkv, {{biases[0], span(0)}, {biases[1], span(1)}, {biases[2], span(2)}});
 }
 
 }  // namespace trainer

@@ -11,10 +11,13 @@ void Mlp::forward(const Pass& pass, const Tensor& x, const Tensor& out, float* l
 }
 
 void Mlp::backward(const Pass& pass, const Tensor& x, const Tensor& d_out, const Tensor& d_x, float* largest) const {
-  pass.kernels.run(
-      op::ActivateBackward{{}, describe(pass, x), d_out, d_x.col_range({0, width}), factor_of(d_x), largest});
-  pass.sink.add(biases[0], op::SumColumns{.d_out = d_x.col_range({0, width})});
-  pass.sink.add(biases[1], op::SumColumns{.d_out = factor_of(d_x)});
+  if (width == 0) return;
+  // 768 threads on each of 128 multiprocessors, with 8 columns each.
+  const op::ColumnSums sums = pass.room_for_sums(biases, {x.rows, width}, 3 << 18);
+  const std::array gradients{d_x.col_range({0, width}), factor_of(d_x)};
+  pass.kernels.run(op::ActivateBackward{{}, describe(pass, x), d_out, gradients[0], gradients[1], largest, sums});
+  for (size_t i = 0; i < biases.size(); ++i)
+    pass.sink.add(biases[i], op::SumColumns{.d_out = sums.of[i] ? sums.of[i] : gradients[i]});
 }
 
 }  // namespace trainer

@@ -35,9 +35,15 @@ struct Normalizer {
   void backward(const Pass& pass, const Tensor& x, const Tensor& statistics, const Tensor& d_out,
                 const Tensor& d_residual, const Tensor& d_x) const {
     const op::NormInput in = input(x, statistics);
-    pass.sink.add(weight, op::SumColumns{.d_out = d_out, .norm = in});
-    pass.sink.add(bias, op::SumColumns{.d_out = d_out});
-    if (d_x) pass.kernels.run(op::NormalizeBackward{{}, in, pass.weight(weight), d_out, d_residual, d_x});
+    // 512 threads on each of 128 multiprocessors, with 16 columns each.
+    const op::ColumnSums sums = d_x ? pass.room_for_sums({weight, bias}, in.extent(), 1 << 20) : op::ColumnSums{};
+    const auto add = [&](int param, const Tensor& begun, const op::NormInput& norm) {
+      if (!pass.sink.wants(param)) return;
+      pass.sink.add(param, begun ? op::SumColumns{.d_out = begun} : pass.first_stage({.d_out = d_out, .norm = norm}));
+    };
+    add(weight, sums.of[0], in);
+    add(bias, sums.of[1], {.heads = in.heads, .width = width});
+    if (d_x) pass.kernels.run(op::NormalizeBackward{{}, in, pass.weight(weight), d_out, d_residual, d_x, sums});
   }
 };
 

@@ -52,6 +52,7 @@ struct ParamSpec {
   bool per_token = false;        ///< one row for each token of the vocabulary
   bool quantised = false;        ///< rests in NF4
   bool input_down_rows = false;  ///< a projection's input runs along the rows
+  int64_t padding = 0;           ///< unused columns after each row of a frozen weight on the device; see Linear
 
   std::string name() const { return part.empty() ? tensor : tensor + ":" + part; }
   bool is_vector() const { return stored_shape.size() == 1; }

@@ -38,9 +38,23 @@ bool append_rows(Outer& outer, const Outer& next) {
 }  // namespace
 
 bool append_columns(Tensor& tensor, const Tensor& next) {
-  if (tensor.address(0, tensor.cols) != next.data || tensor.stride != next.stride || tensor.rows != next.rows)
+  if (tensor.address(0, tensor.cols) != next.data || tensor.rows != next.rows ||
+      (tensor.rows > 1 && tensor.stride != next.stride)) {
     return false;
+  }
   tensor.cols += next.cols;
+  return true;
+}
+
+bool append_columns(op::SumColumns& sum, const op::SumColumns& next) {
+  op::SumColumns both = sum;
+  if (sum.norm.x || next.norm.x || sum.norm.heads > 1 || next.norm.heads > 1 || sum.accumulate != next.accumulate ||
+      sum.d_out.type != next.d_out.type || sum.records.starts.data != next.records.starts.data ||
+      sum.records.first != next.records.first || !append_columns(both.d_out, next.d_out) ||
+      !append_columns(both.out, next.out)) {
+    return false;
+  }
+  sum = both;
   return true;
 }
 
@@ -60,6 +74,7 @@ void GradientSink::settle(const Kernels& kernels, ParamViews& views) {
 
 void accumulate(std::vector<GradientSink::Entry> entries, const Kernels& kernels, ParamViews& views) {
   std::vector<Product> products;
+  std::vector<op::SumColumns> sums;
   for (auto& [param, contribution, records, first_row] : entries) {
     const Tensor gradient = views.gradients[param];
     const bool accumulate = views.written[param];
@@ -79,7 +94,7 @@ void accumulate(std::vector<GradientSink::Entry> entries, const Kernels& kernels
       if (sum->d_out.rows == 0) continue;
       sum->out = gradient;
       sum->accumulate = accumulate;
-      kernels.run(*sum);
+      if (sums.empty() || !append_columns(sums.back(), *sum)) sums.push_back(*sum);
     } else {
       auto& scatter = std::get<op::Scatter>(contribution);
       scatter.table = gradient;
@@ -88,6 +103,7 @@ void accumulate(std::vector<GradientSink::Entry> entries, const Kernels& kernels
     }
     views.written[param] = true;
   }
+  for (const op::SumColumns& sum : sums) kernels.run(sum);
   for (const Product& product : products) kernels.multiply(product);
 }
 

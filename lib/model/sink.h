@@ -40,6 +40,8 @@ class GradientSink {
 
   /// `param` may be -1, for a parameter that the family lacks.
   bool wants(int param) const { return param >= 0 && parameters_[param].trained; }
+  /// Whether it tells the rows of one record from those of another, so that no kernel may sum them for it.
+  virtual bool keeps_records_apart() const { return false; }
   /// Whether the parameter's operands must outlive `settle`.
   virtual bool holds(int /*param*/) const { return false; }
 
@@ -65,5 +67,7 @@ void accumulate(std::vector<GradientSink::Entry> entries, const Kernels& kernels
 
 /// Extends `tensor` by `next`, if that is the next columns of the same rows.
 bool append_columns(Tensor& tensor, const Tensor& next);
+/// Extends `sum` by `next`, if that has the next columns of both its operand and its result.
+bool append_columns(op::SumColumns& sum, const op::SumColumns& next);
 
 }  // namespace trainer

@@ -33,7 +33,8 @@ struct Layout {
   int64_t logit_bytes = int64_t{128} << 20;
   int64_t piece_tokens = 512;  ///< the fewest that are worth a product of their own; see TokenShare
   Clipping clipping = Clipping::defer;
-  int64_t clipping_tile = 128;  ///< the rows whose inner products are taken at once
+  int64_t clipping_tile = 128;  ///< the edge of a square of inner products; see PairSums
+  int64_t clipping_tiles = 8;   ///< that are multiplied at once
   Fp8Weights::Lifetime fp8_weights = Fp8Weights::Lifetime::turn;
 };
 

@@ -12,35 +12,16 @@ using Outer = GradientSink::Outer;
 
 size_t index_of(Spread spread) { return static_cast<size_t>(spread); }
 
-/// The part of an entry that one record's rows make, if it has any there.
-std::optional<GradientSink::Entry> part_of(GradientSink::Entry entry, int64_t record) {
-  const Range wanted = (*entry.records)[record].shifted(-entry.first_row);
-  Range rows;
-  if (auto* outer = std::get_if<Outer>(&entry.what)) {
-    rows = wanted.overlap({0, outer->left.rows});
-    *outer = {outer->left.row_range(rows), outer->right.row_range(rows), outer->scale};
-  } else {
-    auto& sum = std::get<op::SumColumns>(entry.what);
-    rows = wanted.overlap({0, sum.d_out.rows});
-    sum.d_out = sum.d_out.row_range(rows);
-    sum.norm.x = sum.norm.x.row_range(rows);
-    sum.norm.statistics = sum.norm.statistics.row_range({rows.begin * sum.norm.heads, rows.end * sum.norm.heads});
+/// Extends `all` by `next`, if they are neighbouring row blocks of one larger product for each record.
+bool merge(op::MultiplyRecords& all, const op::MultiplyRecords& next) {
+  op::MultiplyRecords both = all;
+  if (all.right.data != next.right.data || all.right.cols != next.right.cols || all.scale != next.scale ||
+      all.accumulate != next.accumulate || !append_columns(both.left, next.left) ||
+      !append_columns(both.out, next.out)) {
+    return false;
   }
-  return rows.empty() ? std::nullopt : std::optional(entry);
-}
-
-/// `visit(rows, keys)` covers each pair of a row with itself or an earlier row of its record. Short records share a
-/// tile, and a long one takes several.
-template <class Visit>
-void visit_tiles(const Boundaries& records, int64_t tile, Visit visit) {
-  for (int64_t record = 0; record < records.count();) {
-    Range band = records[record++];
-    while (record < records.count() && records[record].end - band.begin <= tile) band.end = records[record++].end;
-    for (int64_t first = band.begin; first < band.end; first += tile) {
-      const int64_t end = std::min(first + tile, band.end);
-      visit(Range{first, end}, Range{band.begin, end});
-    }
-  }
+  all = both;
+  return true;
 }
 
 }  // namespace
@@ -74,41 +55,47 @@ ClippingSink::ClippingSink(const Setup& setup, const Batch& batch)
       setup_(setup),
       batch_(batch),
       lease_(setup.arena.open(Use::gradients)),
-      row_squares_(lease_.take(DType::fp32, 2, batch.tokens)),
+      written_(setup.plan.parameters.size()),
+      of_all_(setup.kernels, lease_, batch.records, setup.sizes),
+      of_scored_(setup.kernels, lease_, batch.scored_records, setup.sizes),
       applied_(setup.plan.parameters.size()) {
   const ClippingPlan& plan = setup.plan;
-  const int64_t records = batch.records.count();
-  setup.kernels.zero(row_squares_);
-  if (plan.tied >= 0) tied_rows_ = lease_.take(DType::fp32, batch.tokens, plan.parameters[plan.tied].cols);
-  for (size_t i = 0; i < formed_.size(); ++i) formed_[i] = lease_.take(DType::fp32, records, plan.widths[i]);
-  const size_t count = plan.parameters.size();
-  of_record_.assign(records, {.gradients = std::vector<Tensor>(count), .written = std::vector<bool>(count)});
-  for (const auto& [param, span] : plan.formed) {
-    for (int64_t record = 0; record < records; ++record)
-      of_record_[record].gradients[param] = formed(param).row_range({record, record + 1});
+  if (plan.tied >= 0) {
+    tied_rows_ = lease_.take(DType::fp32, batch.tokens, plan.parameters[plan.tied].cols);
+    tied_squares_ = lease_.take(DType::fp32, 1, batch.tokens);
   }
+  for (size_t i = 0; i < formed_.size(); ++i)
+    formed_[i] = lease_.take(DType::fp32, batch.records.count(), plan.widths[i]);
 }
 
 Tensor ClippingSink::formed(int param) const {
   return formed_[index_of(setup_.plan.parameters[param].spread)].col_range(setup_.plan.formed.at(param));
 }
 
-Tensor ClippingSink::row_squares(const Boundaries* records) const {
-  const int64_t row = records == &batch_.scored_records ? 1 : 0;
-  return row_squares_.row_range({row, row + 1});
-}
-
 void ClippingSink::settle(const Kernels& kernels, ParamViews& /*views*/) {
   const auto due = std::ranges::stable_partition(pending_, [&](const Entry& entry) {
     return holds(entry.param) || std::holds_alternative<op::Scatter>(entry.what);
   });
-  for (int64_t record = 0; record < std::ssize(of_record_); ++record) {
-    std::vector<Entry> own;
-    for (const Entry& entry : due) {
-      if (const auto part = part_of(entry, record)) own.push_back(*part);
+  std::vector<op::SumColumns> sums;
+  std::vector<std::pair<op::MultiplyRecords, const Boundaries*>> products;
+  for (const auto& [param, what, records, first_row] : due) {
+    if (const auto* outer = std::get_if<Outer>(&what)) {
+      if (outer->left.rows == 0) continue;
+      const op::MultiplyRecords product{outer->left, outer->right, {{}, first_row}, formed(param),
+                                        {},          outer->scale, written_[param]};
+      if (products.empty() || !merge(products.back().first, product)) products.emplace_back(product, records);
+    } else {
+      op::SumColumns sum = std::get<op::SumColumns>(what);
+      if (sum.d_out.rows == 0) continue;
+      sum.out = formed(param);
+      sum.accumulate = written_[param];
+      sum.records = {records->on_device, first_row};
+      if (sums.empty() || !append_columns(sums.back(), sum)) sums.push_back(sum);
     }
-    accumulate(std::move(own), kernels, of_record_[record]);
+    written_[param] = true;
   }
+  for (const op::SumColumns& sum : sums) kernels.run(sum);
+  for (const auto& [product, records] : products) multiply_records(kernels, product, *records);
   pending_.erase(due.begin(), due.end());
 }
 
@@ -128,32 +115,19 @@ std::vector<ClippingSink::Operands> ClippingSink::operands_of(int layer) const {
   return all;
 }
 
-void ClippingSink::sum_pairs(const Operands& operands, const Tensor& left_tile, const Tensor& right_tile,
-                             const Tensor& lengths) {
-  op::SumPairs sum{.starts = operands.records->on_device, .squares = row_squares(operands.records)};
+void ClippingSink::sum_pairs(const Operands& operands, Lease& scratch) {
+  op::SumPairs sum;
   if (operands.scatter != nullptr) {
     sum.ids = operands.scatter->groups.indices;
     sum.id_range = setup_.plan.parameters[operands.entries.front().param].local;
   } else if (const float margin = setup_.plan.margin; margin > 0) {
     // Rounding moves each right row by at most u = 2^-8 of its length, so the error e of left' * right has e^2 at most
     // u^2 times the sum that SumPairs adds. And (norm + e)^2 <= (1 + margin) (norm^2 + e^2 / margin).
-    sum.lengths = lengths;
+    sum.lengths = scratch.take(DType::fp32, 1, operands.right.rows);
     sum.slack = 0x1p-16F / margin;
-    setup_.kernels.zero(lengths);
-    setup_.kernels.run(op::SumCrossTerms{{}, operands.right, operands.right, lengths});
+    setup_.kernels.run(op::SumCrossTerms{{}, operands.right, operands.right, sum.lengths});
   }
-  visit_tiles(*operands.records, setup_.tile, [&](Range rows, Range keys) {
-    const auto inner_products = [&](const Tensor& tile, const Tensor& side) {
-      const Tensor out = tile.row_range({0, rows.size()}).col_range({0, keys.size()});
-      setup_.kernels.multiply({out, {side.row_range(rows)}, transposed(side.row_range(keys))});
-      return out;
-    };
-    if (!sum.ids) sum.left = inner_products(left_tile, operands.left);
-    sum.right = inner_products(right_tile, operands.right);
-    sum.first_row = rows.begin;
-    sum.first_key = keys.begin;
-    setup_.kernels.run(sum);
-  });
+  (operands.records == &batch_.scored_records ? of_scored_ : of_all_).add(operands.left, operands.right, sum, scratch);
 }
 
 // A tied parameter's gradient is the head's plus the embedding's, which is zero but at the record's token ids. So the
@@ -162,24 +136,20 @@ void ClippingSink::find_tied_rows(int layer, Lease& scratch) {
   const Kernels& kernels = setup_.kernels;
   const ParamSpec& spec = setup_.plan.parameters[setup_.plan.tied];
   const auto held = std::ranges::find(held_[layer], setup_.plan.tied, &Entry::param);
-  const Outer* head = held == held_[layer].end() ? nullptr : &std::get<Outer>(held->what);
-  const int64_t length = setup_.sequence_length;
-  const Tensor picks = head != nullptr ? scratch.take(head->left.type, length, round_up(length, 16)) : Tensor{};
-  kernels.zero(tied_rows_);
-  for (int64_t record = 0; record < batch_.records.count(); ++record) {
-    const Range scored = batch_.scored_records[record];
-    if (scored.empty()) continue;
-    const Tensor ids = batch_.ids.col_range(batch_.records[record]);
-    const Tensor out = tied_rows_.row_range(batch_.records[record]);
-    if (head == nullptr) {
-      const Tensor table = of_record_[record].gradients[setup_.plan.tied].reshaped(spec.local.size(), spec.cols);
-      kernels.run(op::Gather{{}, out, table, ids, spec.local.begin});
-    } else {
-      const Tensor picked = picks.row_range({0, scored.size()}).col_range({0, ids.cols});
-      kernels.run(op::PickColumns{{}, picked, head->left.row_range(scored), ids, spec.local.begin});
-      kernels.multiply({out, transposed(picked), {head->right.row_range(scored)}});
-    }
+  const Boundaries& records = batch_.records;
+  const int64_t first = spec.local.begin;
+  if (held == held_[layer].end() && written_[setup_.plan.tied]) {
+    kernels.run(op::GatherFromRecords{{}, tied_rows_, formed(setup_.plan.tied), batch_.ids, records.on_device, first});
+    return;
   }
+  kernels.zero(tied_rows_);
+  if (held == held_[layer].end()) return;
+  const auto& head = std::get<Outer>(held->what);
+  const Tensor picked = scratch.take(head.left.type, head.left.rows, round_up(records.longest, 16));
+  kernels.run(
+      op::PickColumns{{}, picked, head.left, batch_.scored_records.on_device, batch_.ids, records.on_device, first});
+  multiply_records(kernels, {.left = picked, .right = head.right, .out = tied_rows_, .accumulate = true},
+                   batch_.scored_records, &records);
 }
 
 bool ClippingSink::measure(int layer) {
@@ -187,22 +157,14 @@ bool ClippingSink::measure(int layer) {
   settle(setup_.kernels, none);
   held_[layer] = std::exchange(pending_, {});
   Lease scratch = setup_.arena.open();
-  const auto tile = [&] {
-    return scratch.take(DType::fp32, setup_.tile, round_up(std::max(setup_.tile, setup_.sequence_length), 16));
-  };
-  const Tensor left_tile = tile();
-  const Tensor right_tile = tile();
-  const Tensor lengths = scratch.take(DType::fp32, 1, batch_.tokens);
-  for (const Operands& operands : operands_of(layer)) sum_pairs(operands, left_tile, right_tile, lengths);
+  for (const Operands& operands : operands_of(layer)) sum_pairs(operands, scratch);
   if (setup_.plan.tied >= 0 && layer == setup_.plan.head) find_tied_rows(layer, scratch);
   return !held_[layer].empty();
 }
 
 Tensor ClippingSink::replicated() {
-  for (ParamViews& views : of_record_) {
-    for (const auto& [param, span] : setup_.plan.formed) {
-      if (!views.written[param]) setup_.kernels.zero(views.gradients[param]);
-    }
+  for (const auto& [param, span] : setup_.plan.formed) {
+    if (!written_[param]) setup_.kernels.zero(formed(param));
   }
   return formed_[index_of(Spread::replicated)];
 }
@@ -211,32 +173,48 @@ void ClippingSink::add_squares(const Tensor& squares) {
   const Kernels& kernels = setup_.kernels;
   for (const Entry& entry : held_[0]) {
     if (entry.param != setup_.plan.tied) continue;
-    kernels.run(op::SumCrossTerms{{}, std::get<op::Scatter>(entry.what).x, tied_rows_, row_squares(&batch_.records)});
+    kernels.run(op::SumCrossTerms{{}, std::get<op::Scatter>(entry.what).x, tied_rows_, tied_squares_});
+    kernels.run(op::SumRecords{{}, squares, tied_squares_, batch_.records.on_device});
   }
-  for (const Boundaries* records : {&batch_.records, &batch_.scored_records})
-    kernels.run(op::SumRecords{{}, squares, row_squares(records), records->on_device});
+  of_all_.add_to(squares);
+  of_scored_.add_to(squares);
   for (const Spread spread : {Spread::split, Spread::replicated}) {
     if (spread == Spread::replicated && setup_.tensor_rank > 0) continue;
-    for (int64_t record = 0; record < batch_.records.count(); ++record) {
-      kernels.run(op::Sum{.x = formed_[index_of(spread)].row_range({record, record + 1}),
-                          .squares = true,
-                          .out = reinterpret_cast<double*>(squares.address(0, record))});
+    kernels.run(op::Sum{.x = formed_[index_of(spread)],
+                        .squares = true,
+                        .out = reinterpret_cast<double*>(squares.data),
+                        .by_row = true});
+  }
+}
+
+/// Neighbours take one kernel.
+void ClippingSink::add_formed(std::span<const int> parameters, const Tensor& factors, ParamViews& views) {
+  std::vector<op::AddClipped> sums;
+  for (const int param : parameters) {
+    if (!setup_.plan.formed.contains(param) || applied_[param]) continue;
+    applied_[param] = true;
+    // Every tensor rank now has the whole of this, and the store will sum theirs.
+    if (setup_.plan.parameters[param].spread == Spread::replicated && setup_.tensor_rank > 0) continue;
+    sums.push_back({{}, views.gradients[param].flat(), formed(param), factors, views.written[param]});
+    views.written[param] = true;
+  }
+  std::ranges::sort(sums, {}, [](const op::AddClipped& sum) { return sum.records.data; });
+  for (auto next = sums.begin(); next != sums.end();) {
+    op::AddClipped sum = *next++;
+    for (op::AddClipped both = sum; next != sums.end() && next->accumulate == sum.accumulate &&
+                                    append_columns(both.out, next->out) && append_columns(both.records, next->records);
+         ++next) {
+      sum = both;
     }
+    setup_.kernels.run(sum);
   }
 }
 
 void ClippingSink::apply(int layer, std::span<const int> parameters, const Tensor& factors, ParamViews& views) {
   const Kernels& kernels = setup_.kernels;
   Lease scratch = setup_.arena.open();
-  if (of_record_.empty()) return;
-  for (const int param : parameters) {
-    if (!setup_.plan.formed.contains(param) || applied_[param]) continue;
-    applied_[param] = true;
-    // Every tensor rank now has the whole of this, and the store will sum theirs.
-    if (setup_.plan.parameters[param].spread == Spread::replicated && setup_.tensor_rank > 0) continue;
-    kernels.run(op::AddClipped{{}, views.gradients[param].flat(), formed(param), factors, views.written[param]});
-    views.written[param] = true;
-  }
+  if (batch_.records.count() == 0) return;
+  add_formed(parameters, factors, views);
   for (Operands& operands : operands_of(layer)) {
     scratch.rewind();
     const Tensor& right = operands.right;

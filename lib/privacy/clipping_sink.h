@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "privacy/pair_sums.h"
 #include "state/units.h"
 
 namespace trainer {
@@ -29,13 +30,13 @@ class ClippingSink : public GradientSink {
     const ClippingPlan& plan;
     Kernels kernels;
     Arena& arena;
-    int64_t sequence_length;
-    int64_t tile;  ///< the rows whose inner products are taken at once
+    PairSums::Sizes sizes;
     int tensor_rank;
   };
 
   ClippingSink(const Setup& setup, const Batch& batch);
 
+  bool keeps_records_apart() const override { return true; }
   bool holds(int param) const override { return wants(param) && !setup_.plan.formed.contains(param); }
   /// Forms the records' gradients of all that it does not hold.
   void settle(const Kernels& kernels, ParamViews& views) override;
@@ -63,17 +64,17 @@ class ClippingSink : public GradientSink {
 
   std::vector<Operands> operands_of(int layer) const;
   Tensor formed(int param) const;
-  Tensor row_squares(const Boundaries* records) const;
-  void sum_pairs(const Operands& operands, const Tensor& left_tile, const Tensor& right_tile, const Tensor& lengths);
+  void sum_pairs(const Operands& operands, Lease& scratch);
+  void add_formed(std::span<const int> parameters, const Tensor& factors, ParamViews& views);
   void find_tied_rows(int layer, Lease& scratch);
 
   Setup setup_;
   const Batch& batch_;
   Lease lease_;
-  std::array<Tensor, 2> formed_;       ///< [records, width], by Spread
-  std::vector<ParamViews> of_record_;  ///< into those
-  Tensor row_squares_;                 ///< [2, tokens]: over all rows, and over the scored ones
-  Tensor tied_rows_;
+  std::array<Tensor, 2> formed_;  ///< [records, width], by Spread
+  std::vector<bool> written_;     ///< by parameter
+  PairSums of_all_, of_scored_;   ///< for operands that have all rows, and the scored ones
+  Tensor tied_rows_, tied_squares_;
   std::map<int, std::vector<Entry>> held_;  ///< by layer
   std::vector<bool> applied_;               ///< by parameter
 };

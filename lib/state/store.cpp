@@ -50,8 +50,9 @@ void Store::widen(int unit) {
   for (const auto& [param, span] : setup_.units[unit].parts[Part::quantised].members) {
     const Nf4Layout layout(setup_.parameters[param]);
     std::byte* start = state.weights[Part::quantised].whole.address(0, span.begin);
-    views_.weights[param] = state.weight_lease.take(setup_.type, layout.rows, layout.cols);
-    compute_.run(op::WidenNf4{{}, layout.codes(start), layout.scales(start), views_.weights[param]});
+    const int64_t stride = layout.cols + setup_.parameters[param].padding;
+    views_.weights[param] = state.weight_lease.take(setup_.type, layout.rows, stride).col_range({0, layout.cols});
+    compute_.run(op::WidenNf4{{}, {layout.codes(start), layout.scales(start), views_.weights[param]}});
   }
 }
 

@@ -9,7 +9,8 @@
 namespace trainer {
 
 /// The run of one parameter's elements that lies in this rank's shard, with all that is kept for them. Each tensor is
-/// [1, elements]. A frozen slice has only `master.weight`; a quantised one counts bytes of its Nf4Layout instead.
+/// [1, elements]. A frozen slice has only `master.weight`, and counts its rows' padding among the elements; a quantised
+/// one counts bytes of its Nf4Layout instead.
 struct Slice {
   int param = 0;
   Range elements;  ///< among all of the parameter's

@@ -93,7 +93,8 @@ std::vector<Slice> Store::list_slices(int unit, Part::Kind kind, Tensor Array::*
   for (const auto& [param, span] : part.members) {
     if (span.overlap(shard.elements).empty()) continue;
     Slice& slice = slices.emplace_back(shard.narrowed(span.overlap(shard.elements)));
-    const int64_t first = kind == Part::quantised ? 0 : setup_.parameters[param].local_elements().begin;
+    const ParamSpec& spec = setup_.parameters[param];
+    const int64_t first = spec.quantised ? 0 : spec.local.begin * (spec.cols + spec.padding);
     slice.param = param;
     slice.elements = slice.elements.shifted(first - span.begin);
   }
@@ -118,7 +119,8 @@ std::vector<Slice> Store::own_share(int unit, const std::vector<Slice>& slices) 
 Tensor Store::shaped(const Tensor& flat, const Part::Member& member) const {
   const ParamSpec& spec = setup_.parameters[member.param];
   const Tensor elements = flat.col_range(member.span);
-  return spec.is_vector() ? elements.flat() : elements.reshaped(spec.local.size(), spec.cols);
+  if (spec.is_vector()) return elements.flat();
+  return elements.reshaped(spec.local.size(), spec.cols + spec.padding).col_range({0, spec.cols});
 }
 
 }  // namespace trainer

@@ -35,8 +35,7 @@ Unit lay_out(const Decoder& decoder, std::vector<int> params) {
   for (const int param : params) {
     const ParamSpec& spec = decoder.parameters[param];
     Part& part = unit.parts[spec.trained ? Part::trained : spec.quantised ? Part::quantised : Part::frozen];
-    const int64_t size = spec.quantised ? Nf4Layout(spec).bytes() : spec.local_elements().size();
-    part.members.push_back({param, Range{0, size}.shifted(part.size())});
+    part.members.push_back({param, Range{0, resting_size(spec)}.shifted(part.size())});
     if (!spec.trained) continue;
     unit.replicated.end = part.size();
     if (spec.spread == Spread::split) unit.replicated.begin = part.size();
@@ -80,6 +79,10 @@ void place_units(std::span<Unit> units, const Placement& placement, std::span<co
     unit.scatters_gradient = placement.shard_gradients || unit.offload == Offload::all;
     unit.gradient_outlasts_program = placement.has_rounds || unit.offload != Offload::none;
   }
+}
+
+int64_t resting_size(const ParamSpec& spec) {
+  return spec.quantised ? Nf4Layout(spec).bytes() : spec.local.size() * (spec.cols + spec.padding);
 }
 
 Nf4Layout::Nf4Layout(const ParamSpec& spec)

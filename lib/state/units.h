@@ -55,6 +55,9 @@ struct Nf4Layout {
   int64_t rows, cols, scale_rows, scale_cols;
 };
 
+/// What a parameter takes of its Part: bytes if it is quantised, and otherwise elements, with their padding.
+int64_t resting_size(const ParamSpec& spec);
+
 /// Where the state rests. Optimizer state is always sharded over the mesh's shard group, so ZeRO-1 sets neither flag,
 /// and no sharding at all is ZeRO-1 with shard groups of one.
 struct Placement {

@@ -94,10 +94,10 @@ void Executor::prepare_private_round() {
   const Recipe& recipe = blueprint_.recipe;
   step_.target_weight = 1;
   step_.dropout = noise_->dropout(work_.step);
-  const int64_t tile = std::min(blueprint_.layout.clipping_tile, blueprint_.micro_batch_tokens);
-  clipper_.emplace(
-      ClippingSink::Setup{*clipping_, kernels_, arena_, recipe.sequence_length, tile, mesh_.tensor->rank()},
-      work_.batches, recipe.privacy->clip_norm, recipe.batch_size, device_, mesh_);
+  const PairSums::Sizes sizes{recipe.sequence_length, blueprint_.layout.clipping_tile,
+                              blueprint_.layout.clipping_tiles};
+  clipper_.emplace(ClippingSink::Setup{*clipping_, kernels_, arena_, sizes, mesh_.tensor->rank()}, work_.batches,
+                   recipe.privacy->clip_norm, recipe.batch_size, device_, mesh_);
 }
 
 void Executor::execute(const Instruction& instruction) {

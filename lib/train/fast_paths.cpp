@@ -54,7 +54,8 @@ AttentionShape attention_shape(const Recipe& recipe, const Layout& layout) {
           model.heads / layout.mesh.tensor,
           model.kv_heads / layout.mesh.tensor,
           model.head_size,
-          model.windows.empty() ? 0 : std::ranges::max(model.windows)};
+          model.windows.empty() ? 0 : std::ranges::max(model.windows),
+          recipe.privacy.has_value()};
 }
 
 AttentionKernel choose_attention(std::optional<AttentionKernel> wanted, Device& device, const Backend& backend,
@@ -102,7 +103,10 @@ void settle_attention(CudaConfig& cuda, Device& device, const Recipe& recipe, co
 
 void settle_fp8(const Recipe& recipe, Device& device, const Backend& backend, const Ranks& ranks) {
   if (!recipe.fp8) return;
-  if (const std::string fault = any_fault(fp8_fault(device, backend), ranks); !fault.empty()) {
+  // It is the plain paths that must work, since the others can be turned off.
+  Backend plain = backend;
+  if (plain.untyped_fused != nullptr) plain.fused = plain.untyped_fused;
+  if (const std::string fault = any_fault(fp8_fault(device, plain), ranks); !fault.empty()) {
     throw SettingError("train.precision",
                        "is fp8, which failed its self-test on this hardware ({}); set bf16, or run "
                        "`trainer doctor` to look for the cause",
@@ -110,9 +114,22 @@ void settle_fp8(const Recipe& recipe, Device& device, const Backend& backend, co
   }
 }
 
-Backend open_fast_paths(const CudaConfig& cuda, Device& device, const AttentionShape& shape, const Ranks& ranks) {
+Backend with_tested_paths(Device& device, Backend backend, const Recipe& recipe, const Ranks& ranks) {
+  for (const OptionalPath& path : optional_paths(recipe.type, recipe.privacy.has_value(), recipe.fp8)) {
+    const std::string fault = any_fault(path.fault(device, backend), ranks);
+    if (fault.empty()) continue;
+    log::warning("{} are off, since they failed their self-test: {}.", path.name, fault);
+    path.turn_off(backend);
+  }
+  return backend;
+}
+
+Backend open_fast_paths(const CudaConfig& cuda, Device& device, const Recipe& recipe, const Layout& layout,
+                        const Ranks& ranks) {
   Backend backend = backend_of(device.kind());
   if (device.kind() != DeviceKind::cuda) return backend;
+  const AttentionShape shape = attention_shape(recipe, layout);
+  backend = with_tested_paths(device, backend, recipe, ranks);
   if (cuda.attention == AttentionKernel::cudnn) backend = with_tested_attention(device, backend, shape, ranks);
   if (!cuda.graphs) return backend;
   if (const std::string fault = any_fault(try_replay(device, backend, shape), ranks); !fault.empty()) {

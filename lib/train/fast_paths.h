@@ -25,9 +25,13 @@ void settle_attention(CudaConfig& cuda, Device& device, const Recipe& recipe, co
 /// A SettingError if the recipe has fp8, and that fails its self-test on any rank. Collective.
 void settle_fp8(const Recipe& recipe, Device& device, const Backend& backend, const Ranks& ranks);
 
-/// The back end with the settled attention. On a GPU whose graphs pass their self-test, the compute stream replays from
-/// now on. Collective.
-Backend open_fast_paths(const CudaConfig& cuda, Device& device, const AttentionShape& shape, const Ranks& ranks);
+/// The back end without those of the recipe's `optional_paths` that fail their self-test on any rank. Collective.
+Backend with_tested_paths(Device& device, Backend backend, const Recipe& recipe, const Ranks& ranks);
+
+/// The back end with the settled attention and the tested paths. On a GPU whose graphs pass their self-test, the
+/// compute stream replays from now on. Collective.
+Backend open_fast_paths(const CudaConfig& cuda, Device& device, const Recipe& recipe, const Layout& layout,
+                        const Ranks& ranks);
 
 /// The compute stream, if it replays and decoding steps pass their self-test; else null.
 Replayer* decoding_replayer(Device& device, const Backend& backend, const AttentionShape& shape);

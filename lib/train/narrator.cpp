@@ -76,10 +76,7 @@ void log_parameters(Session& session) {
     for (const Part::Kind kind : Part::kinds) {
       for (const Slice& slice : store.slices(unit, kind)) {
         const ParamSpec& spec = session.engine->blueprint().decoder.parameters[slice.param];
-        // A quantised slice counts bytes.
-        const double each = spec.quantised ? static_cast<double>(spec.local_elements().size()) /
-                                                 static_cast<double>(Nf4Layout(spec).bytes())
-                                           : 1;
+        const double each = static_cast<double>(spec.local_elements().size()) / static_cast<double>(resting_size(spec));
         here.at(spec.trained ? 1 : 0) += std::llround(each * static_cast<double>(slice.elements.size()));
       }
     }

@@ -63,7 +63,7 @@ void Session::settle(bool trains) {
 }
 
 void Session::start(const ParamSource& weights) {
-  const Backend backend = open_fast_paths(config.cuda, *device, attention_shape(recipe, layout), ranks);
+  const Backend backend = open_fast_paths(config.cuda, *device, recipe, layout, ranks);
   if (profiles) profiler.emplace(*device);
   Mesh mesh = open_mesh(ranks, layout.mesh, device->kind());
   engine = std::make_unique<Engine>(Blueprint(recipe, layout, ranks.rank()), *device, std::move(mesh),

@@ -74,7 +74,7 @@ Layout layout_of(const RunConfig& config, const Recipe& recipe, const Hardware& 
           .logit_bytes = memory.logits.value_or(least_logit_bytes(hardware.kind)),
           .piece_tokens = hardware.kind == DeviceKind::cuda ? 1024 : 512,
           .clipping = recipe.privacy ? *config.privacy->method : Clipping::defer,
-          .clipping_tile = hardware.kind == DeviceKind::cuda ? 1024 : 128};
+          .clipping_tiles = hardware.kind == DeviceKind::cuda ? 512 : 8};
 }
 
 Recipe settle_recipe(RunConfig& config, const Architecture& architecture, const Hardware& hardware, bool trains) {

@@ -247,6 +247,12 @@ TEST_CASE("the self-test passes a sound library, and finds what is wrong with ot
   CHECK(verdict(cudnn::backend<Input::packed, forward_only>()) == "no backward pass|");
   CHECK(verdict(cudnn::backend<Input::packed, overrunning>()) == "|it writes outside its results");
   CHECK(verdict(cudnn::backend<Input::whole, windowless>()).starts_with("|row 2"));
+
+  const auto refusal_for_records = [&](const AttentionBackend& kernel) {
+    return try_attention(*device, backend_of(DeviceKind::cpu), kernel, {DType::bf16, 2, 128, 2, 1, 8, 0, true}).refusal;
+  };
+  CHECK(refusal_for_records(cudnn::backend<Input::whole, sound>()).empty());
+  CHECK(refusal_for_records(cudnn::backend<Input::packed, sound>()).starts_with("nothing says"));
 }
 
 TEST_CASE("the device's cuDNN agrees with its plain attention", "[cudnn]") {

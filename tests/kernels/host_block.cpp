@@ -6,6 +6,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/error.h"
 #include "kernels/cuda/drivers.h"
 
 namespace trainer::test {
@@ -45,19 +46,19 @@ struct HostBlock {
   }
 };
 
-template <class Kernel>
-void launch(const Kernel& kernel) {
-  const op::Extent extent = kernel.extent();
-  const cuda::Grid grid = cuda::grid_for<Kernel>(extent);
+template <class Of>
+void launch(const typename Of::Kernel& kernel, const cuda::Grid& grid) {
+  using Kernel = typename Of::Kernel;
+  ensure(grid.threads <= Of::thread_limit && grid.threads % cuda::warp == 0, "a block keeps within its launch bounds");
   BlockMemory memory(grid.threads);
   // Threads that never meet take turns; so do the blocks of any kernel.
-  bool cooperates = !std::is_base_of_v<op::Map, Kernel> && !std::is_same_v<op::CastFp8, Kernel>;
+  bool cooperates = !Of::is_map && !std::is_same_v<op::CastFp8, Kernel> && !std::is_same_v<op::MultiplyRecords, Kernel>;
   if constexpr (op::Measures<Kernel>) cooperates = kernel.largest != nullptr;
   std::vector<std::jthread> threads;
   for (int lane = 0; lane < grid.threads; ++lane) {
     const auto run = [&, lane] {
       for (int64_t block = 0; block < grid.blocks; ++block) {
-        cuda::drive(HostBlock{&memory, grid, block, lane}, kernel, extent);
+        cuda::drive<Of>(HostBlock{&memory, grid, block, lane}, kernel, grid);
         if (cooperates) memory.all.arrive_and_wait();
       }
     };
@@ -72,7 +73,12 @@ void launch(const Kernel& kernel) {
 }  // namespace
 
 void run_on_host_threads(const Op& op, void* /*stream*/) {
-  std::visit([](const auto& kernel) { launch(kernel); }, op);
+  std::visit(
+      [](const auto& kernel) {
+        cuda::choose_instance(kernel, cuda::Cursors::typed,
+                              [&]<class Of>(Of /*instance*/, const cuda::Grid& grid) { launch<Of>(kernel, grid); });
+      },
+      op);
 }
 
 }  // namespace trainer::test

@@ -1,8 +1,13 @@
 #include <catch2/catch_test_macros.hpp>
 
+#include "base/error.h"
+#include "kernels/check_cases.h"
 #include "kernels/cpu/backend.h"
+#include "kernels/cuda/common_type.h"
 #include "kernels/host_block.h"
+#include "kernels/records.h"
 #include "kernels/self_check.h"
+#include "support/batched_gemm.h"
 #include "support/devices.h"
 
 namespace trainer {
@@ -35,6 +40,97 @@ TEST_CASE("the GPU's drivers match on host threads", "[host-threads]") {
   require_passed(check_kernels(*open_cpu(1), {test::run_on_host_threads}, KernelSet::fused));
 }
 
+TEST_CASE("any one operand that is not aligned keeps a launch from the typed cursors", "[host-threads]") {
+  const auto host = open_cpu(1);
+  for (const check::Case& of : check::typed_cases) {
+    check::Bench counted(*host, backend_of(DeviceKind::cpu), {DType::bf16, 4, 64, 8});
+    of.run(counted);
+    const auto operands = std::ssize(counted.results());
+    for (int64_t odd = 0; odd < operands; ++odd) {
+      CAPTURE(odd);
+      // UBSan ends the test at a wide access that is not aligned.
+      require_passed(
+          {check_case(*host, {test::run_on_host_threads}, of, std::array{check::Shape{DType::bf16, 4, 64, 8, odd}})});
+    }
+  }
+}
+
+TEST_CASE("operands of one type and alignment get the typed cursors") {
+  const Tensor x = Tensor::dense(dry_address(0), DType::bf16, 4, 64);
+  Tensor wide = x;
+  wide.type = DType::fp32;
+  CHECK(cuda::common_type(op::Combine{.out = x, .x = x}) == DType::bf16);
+  CHECK_FALSE(cuda::common_type(op::Combine{.out = x, .x = wide}));
+  CHECK_FALSE(cuda::common_type(op::Combine{.out = x.col_range({0, 60})}));
+}
+
+TEST_CASE("each optional path passes its self-test, fails it when broken, and can be turned off") {
+  Backend sound = backend_of(DeviceKind::cpu);
+  sound.untyped_fused = sound.fused;
+  sound.batched_product = test::multiply_batch;
+  Backend broken = sound;
+  broken.fused = [](const Op& op, void*) {
+    if (!std::holds_alternative<op::Activate>(op)) cpu::drivers().run(op);
+  };
+  broken.batched_product = [](const BatchedProduct&) { throw Error("not supported"); };
+  broken.product = [](const Product& product) {
+    if (!product.fast_accumulation) cpu::multiply(product);
+  };
+  const std::vector<OptionalPath> paths = optional_paths(DType::bf16, true, true);
+  REQUIRE(paths.size() == 3);
+  for (const OptionalPath& path : paths) {
+    CAPTURE(path.name);
+    CHECK(path.fault(*open_cpu(1), sound).empty());
+    CHECK_FALSE(path.fault(*open_cpu(1), broken).empty());
+    path.turn_off(broken);
+    CHECK(path.fault(*open_cpu(1), broken).empty());
+  }
+}
+
+TEST_CASE("tiles cover each pair of rows within a record once, and keep within their bound") {
+  const Random random(3, Purpose::shuffle);
+  uint64_t drawn = 0;
+  for (int round = 0; round < 300; ++round) {
+    const auto edge = static_cast<int32_t>(1 + random.bits(drawn++) % 9);
+    const auto longest = static_cast<int32_t>(1 + random.bits(drawn++) % 30);
+    std::vector<int32_t> starts{0};
+    std::vector<size_t> record_of_row;
+    for (uint64_t left = random.bits(drawn++) % 12; left > 0; --left) {
+      starts.push_back(starts.back() + static_cast<int32_t>(random.bits(drawn++) % (longest + 1)));
+      record_of_row.resize(starts.back(), starts.size());
+    }
+    const auto tiles = pair_tiles({row_of(starts, DType::int32), starts.data()}, edge);
+    CHECK(std::ssize(tiles) <= most_pair_tiles(starts.back(), longest, edge));
+    int wrong = 0;
+    for (int32_t row = 0; row < starts.back(); ++row) {
+      for (int32_t key = row; key >= 0 && record_of_row[key] == record_of_row[row]; --key) {
+        wrong += 1 != std::ranges::count_if(tiles, [&](const op::PairTile& t) {
+                   return row >= t.first_row && row < t.end_row && key >= t.first_key && key < t.end_key;
+                 });
+      }
+    }
+    CHECK(wrong == 0);
+  }
+}
+
+TEST_CASE("a weight that is not finite is not hidden by NF4") {
+  constexpr int64_t edge = 2 * op::nf4_block;
+  for (const int64_t scale_rows : {edge, int64_t{2}}) {
+    std::vector<float> values(edge * edge, 1);
+    std::vector<float> scales(2 * edge);
+    std::vector<uint8_t> codes(edge * edge / 2);
+    values[5] = NAN;
+    const op::Nf4Matrix matrix{Tensor::dense(codes.data(), DType::uint8, edge, edge / 2),
+                               Tensor::dense(scales.data(), DType::fp32, scale_rows, 2 * edge / scale_rows),
+                               Tensor::dense(values.data(), DType::fp32, edge, edge)};
+    for (const Op& op :
+         {Op(op::FindNf4Scales{{}, matrix}), Op(op::QuantiseNf4{{}, matrix}), Op(op::WidenNf4{{}, matrix})})
+      cpu::drivers().run(op);
+    CHECK(std::isnan(values[5]));
+    CHECK(std::ranges::count(values, 1.0F) == edge * edge - op::nf4_block);
+  }
+}
+
 TEST_CASE("the check notices a kernel that does nothing") {
   for (const KernelCheck& check : check_kernels(*open_cpu(1), {[](const Op&, void*) {}}, KernelSet::fused)) {
     CHECK_FALSE(check.passed());
@@ -59,12 +155,15 @@ TEST_CASE("one NaN among the logits reaches the loss") {
   std::vector<float> logits(100, 1);
   logits[37] = NAN;
   std::vector<int32_t> target{2};
+  std::vector<float> summary(2);
+  const op::SummarizeLogits kernel{
+      {}, {row_of(logits, DType::fp32), {}, row_of(target, DType::int32)}, row_of(summary, DType::fp32)};
   for (const cpu::Drivers& drivers : cpu::supported_drivers()) {
-    std::vector<float> summary(2);
-    drivers.run(op::SummarizeLogits{
-        {}, {row_of(logits, DType::fp32), {}, row_of(target, DType::int32)}, row_of(summary, DType::fp32)});
-    CHECK(std::isnan(summary[0]));
+    drivers.run(kernel);
+    CHECK(std::isnan(std::exchange(summary[0], 0)));
   }
+  test::run_on_host_threads(kernel, nullptr);
+  CHECK(std::isnan(summary[0]));
 }
 
 TEST_CASE("dropout keeps the mean, and its rows and columns are independent") {

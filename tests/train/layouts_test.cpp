@@ -1,8 +1,11 @@
 // Every layout, with every feature, must reproduce what one rank computes in one micro-batch.
 
+#include <atomic>
 #include <catch2/catch_test_macros.hpp>
 #include <format>
 
+#include "kernels/cpu/backend.h"
+#include "support/batched_gemm.h"
 #include "support/devices.h"
 #include "support/folders.h"
 #include "train/trial.h"
@@ -57,6 +60,7 @@ constexpr std::array features{
     Feature{"gptj", "mixed frozen", mixed_frozen},
     Feature{"llama", "only the end trained", only_the_end},
     Feature{"neox", "LoRA", lora},
+    Feature{"llama", "LoRA with no dropout", [](Recipe& recipe) { recipe.tuning.lora = {.rank = 3, .alpha = 5}; }},
     Feature{"gpt2", "LoRA beside other tensors", lora_beside_others},
     Feature{"gptj", "QLoRA", quantised},
 };
@@ -153,6 +157,7 @@ std::vector<Layout> private_layouts() {
   for (size_t i = 0; i < others.size(); i += 7) layouts.push_back(others[i]);
   for (size_t i = 0; i < layouts.size(); ++i) {
     layouts[i].clipping_tile = std::array{4, 16, 128}[i % 3];
+    layouts[i].clipping_tiles = i % 2 == 0 ? 3 : 64;
     if (layouts[i].mesh.pipeline > 1) layouts[i].wave = 1 + static_cast<int>(i % 3);
     layouts[i].placement.offload = std::array{Offload::none, Offload::all, Offload::none, Offload::optimizer}[i % 4];
   }
@@ -185,6 +190,11 @@ std::map<std::string, std::vector<float>> one_record_at_a_time(Recipe recipe, st
   return rounded;
 }
 
+/// Ends a case whose table has rows of up to eight ranks, so that it does not pass for those that were left out.
+void skip_without_all_ranks() {
+  if (test::world().size() < 8) SKIP("the layouts of more than " << test::world().size() << " ranks did not run");
+}
+
 /// Flash attention's backward pass adds in no fixed order, so a GPU repeats nothing bit for bit.
 const bool on_gpu = test::wants_gpu();
 
@@ -202,6 +212,7 @@ TEST_CASE("every sharding, recomputation and micro-batch size reproduces one ran
       check_layout(recipe_for(feature), layout, pacing);
     }
   }
+  skip_without_all_ranks();
 }
 
 TEST_CASE("tensor and pipeline parallelism reproduce one rank") {
@@ -212,6 +223,7 @@ TEST_CASE("tensor and pipeline parallelism reproduce one rank") {
       check_layout(recipe_for(feature), layout, pacings[turn++ % pacings.size()]);
     }
   }
+  skip_without_all_ranks();
 }
 
 TEST_CASE("private sums equal those of one record at a time, on every layout") {
@@ -237,6 +249,7 @@ TEST_CASE("private sums equal those of one record at a time, on every layout") {
       CHECK(error < 1e-4);
     }
   }
+  skip_without_all_ranks();
 }
 
 TEST_CASE("private steps, with dropout and noise from one key, reproduce one rank") {
@@ -253,6 +266,7 @@ TEST_CASE("private steps, with dropout and noise from one key, reproduce one ran
       }
     }
   }
+  skip_without_all_ranks();
 }
 
 TEST_CASE("16-bit types and reductions reproduce one rank, within their rounding") {
@@ -269,6 +283,7 @@ TEST_CASE("16-bit types and reductions reproduce one rank, within their rounding
                    type == DType::bf16 ? 0.12 : 0.015);
     }
   }
+  skip_without_all_ranks();
 }
 
 TEST_CASE("offloading, to host memory or disk, changes no bit") {
@@ -300,6 +315,60 @@ TEST_CASE("offloading, to host memory or disk, changes no bit") {
     }
   }
   CHECK(fs::is_empty(folder.path()));
+  skip_without_all_ranks();
+}
+
+TEST_CASE("long sequences, whose sums take two stages or GEMMs of their own, give what short micro-batches do") {
+  for (const Feature& feature : {features[1], features[3], features[4], features[8]}) {
+    CAPTURE(feature.family, feature.name);
+    Recipe recipe = recipe_for(feature);
+    recipe.tuning.dropout = 0;
+    recipe.architecture.context = 600;
+    recipe.sequence_length = 150;
+    check_layout(recipe, {.logit_bytes = 16 << 10}, Pacing::hold_all);
+    if (!test::world().leads()) continue;
+
+    recipe.sequence_length = 600;
+    recipe.privacy = {.noise_multiplier = 0, .clip_norm = 0.1};
+    const test::Drill drill{.steps = {test::sequences_for(recipe, 4, 4)}};
+    const auto expected = one_record_at_a_time(recipe, drill.steps[0]);
+    for (const Clipping clipping : {Clipping::defer, Clipping::keep}) {
+      const Layout layout{.micro_batch_size = 4, .clipping = clipping};
+      const test::Outcome found = test::run_trial(recipe, layout, {}, Pacing::hold_all, drill);
+      CHECK(test::worst_difference(found.gradients, expected).first < 1e-4);
+    }
+  }
+}
+
+TEST_CASE("with batched GEMMs, a private step's launches do not grow with its records") {
+  if (!test::world().leads() || on_gpu) return;
+  static std::atomic<int> launches;
+  Backend counting = backend_of(DeviceKind::cpu);
+  counting.fused = [](const Op& op, void* /*stream*/) { ++launches, cpu::drivers().run(op); };
+  counting.product = [](const Product& product) { ++launches, cpu::multiply(product); };
+  counting.batched_product = [](const BatchedProduct& batch) { ++launches, test::multiply_batch(batch); };
+  for (const Feature& feature : {features[0], features[3], features[8], features[9]}) {
+    Recipe recipe = recipe_for(feature);
+    recipe.architecture.mlp = 40;  // so that rows are aligned
+    recipe.privacy = {.noise_multiplier = 0, .clip_norm = 2};
+    for (const Clipping clipping : {Clipping::defer, Clipping::keep}) {
+      std::vector<int> counts;
+      for (const int64_t records : {6, 48}) {
+        recipe.batch_size = records;
+        const Layout layout{
+            .micro_batch_size = records, .clipping = clipping, .clipping_tile = 8, .clipping_tiles = 512};
+        test::Drill drill{.steps = {test::sequences_for(recipe, records, 4)}};
+        const test::Outcome plain = test::run_trial(recipe, layout, {}, Pacing::hold_all, drill);
+        drill.backend = counting;
+        launches = 0;
+        const test::Outcome batched = test::run_trial(recipe, layout, {}, Pacing::hold_all, drill);
+        counts.push_back(launches);
+        CHECK(test::worst_difference(batched.gradients, plain.gradients).first < 1e-5);
+      }
+      CAPTURE(feature.family, feature.name, clipping);
+      CHECK(counts[1] == counts[0]);
+    }
+  }
 }
 
 TEST_CASE("recomputation changes no bit") {

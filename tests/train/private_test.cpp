@@ -119,7 +119,7 @@ TEST_CASE("rounding scaled operands to bf16 keeps a record within the clip norm,
     device->compute().copy(left.data, &bits[0], 4);
     device->compute().copy(right.data, &bits[2], 4);
     arena.replay(slots);
-    Clipper clipper({plan, kernels, arena, 2, 2, 0}, {&batch, 1}, clip_norm, 1, *device, mesh);
+    Clipper clipper({plan, kernels, arena, {2, 2, 1}, 0}, {&batch, 1}, clip_norm, 1, *device, mesh);
     ClippingSink& sink = clipper.sink(0);
     sink.cover(batch.records);
     sink.add(param, GradientSink::Outer{left, right});

@@ -46,7 +46,8 @@ std::vector<Sequence> sequences_for(const Recipe& recipe, int64_t count, uint64_
 Outcome run_trial(const Recipe& recipe, const Layout& layout, const Ranks& ranks, Pacing pacing, Drill drill) {
   const auto device = test::device(1, pacing);
   Engine engine(Blueprint(recipe, layout, ranks.rank()), *device, open_mesh(ranks, layout.mesh, device->kind()),
-                Kernels(*device), drill.secret ? *drill.secret : agree_on_secret(ranks));
+                Kernels(device->compute(), drill.backend.value_or(backend_of(device->kind()))),
+                drill.secret ? *drill.secret : agree_on_secret(ranks));
   const std::vector<ParamSpec>& parameters = engine.blueprint().decoder.parameters;
   // Biases and LoRA's B start at zero, which would hide faults.
   const ParamSource nowhere_zero = [&](ParamSpec spec, Range elements, float* out) {

@@ -21,6 +21,7 @@ struct Drill {
   std::vector<std::vector<Sequence>> steps;
   std::optional<SecretKey> secret = SecretKey{1, 2, 3};
   int64_t poisoned_token = -1;  ///< its embedding overflows the first norm
+  std::optional<Backend> backend;
 };
 
 /// What the steps and an evaluation leave behind, on the leader.

@@ -70,6 +70,13 @@ struct Across {
   float max(Term term) const {
     return max_columns(0, cols, term);
   }
+  /// The second pass finds the row in the cache.
+  template <class Term>
+  float log_sum_exp(Term term) const {
+    const float largest = max(term);
+    return largest + logf(sum([&](const auto& at) { return exp(term(at) - largest); }));
+  }
+  static op::Line hold(op::Line line) { return line; }
 };
 
 /// Under this cursor a formula only prefetches what it would read and write.
@@ -79,7 +86,7 @@ struct Scout {
 
   TRAINER_HD Bits columns() const { return Cursor<Fill::whole>{col}.columns(); }
   TRAINER_HD Value load(op::Line line) const {
-    __builtin_prefetch(line.data + col * size_of(line.type));
+    __builtin_prefetch(line.data + (line.offset + col) * size_of(line.type));
     return 0.0F;
   }
   TRAINER_HD void store(op::Line line, Value /*value*/) const { load(line); }
@@ -94,26 +101,64 @@ concept Scouted = std::disjunction_v<std::is_same<Kernel, op::Combine>, std::is_
 /// How many rows ahead the scout runs. The hardware prefetches only along a row.
 constexpr int64_t scout_rows(int64_t cols) { return std::min<int64_t>(ceil_div(1024, cols), 24); }
 
+template <class Kernel, class Sums>
+TRAINER_HD void map_columns(const Kernel& kernel, int64_t row, int64_t scouted_row, Range cols, const Sums& sums) {
+  const auto apply = [&](const auto& at) {
+    if constexpr (Scouted<Kernel>) op::apply_to(kernel, scouted_row, Scout{at.col});
+    return op::apply_to(kernel, row, at, sums);
+  };
+  if constexpr (op::Measures<Kernel>) {
+    const float largest = max_columns(cols.begin, cols.end, apply);
+    if (kernel.largest != nullptr) op::raise_to(kernel.largest, largest);
+  } else {
+    visit_columns(cols.begin, cols.end, apply);
+  }
+}
+
+/// If the kernel is to sum columns, calls `visit(kernel, row, sums)` for every row and returns true.
+template <class Kernel, class Visit>
+bool visit_rows_summing(const Kernel& shared, Visit visit) {
+  if constexpr (op::SumsColumns<Kernel>) {
+    const op::Extent extent = shared.extent();
+    const int64_t parts = shared.sums.parts();
+    if (parts == 0) return false;
+    spread(shared, parts, [=](const Kernel& kernel, int64_t part) {
+      const op::SumsInMemory sums{kernel.sums, part};
+      visit_columns(0, extent.cols, [&](const auto& at) { sums.clear(at); });
+      const Range rows = op::run_of_rows(extent.rows, ceil_div(extent.rows, parts), part);
+      for (int64_t row = rows.begin; row < rows.end; ++row) visit(kernel, row, sums);
+    });
+  }
+  return op::SumsColumns<Kernel>;
+}
+
 template <std::derived_from<op::Map> Kernel>
 void drive(const Kernel& shared) {
   const op::Extent extent = shared.extent();
+  const auto ahead = [=, lead = scout_rows(extent.cols)](int64_t row) { return std::min(row + lead, extent.rows - 1); };
+  if (visit_rows_summing(shared, [=](const Kernel& kernel, int64_t row, const auto& sums) {
+        map_columns(kernel, row, ahead(row), {0, extent.cols}, sums);
+      })) {
+    return;
+  }
   const int64_t strips = ceil_div(extent.cols, strip);
-  [[maybe_unused]] const int64_t lead = scout_rows(extent.cols);
   spread(shared, extent.rows * strips, [=](const Kernel& kernel, int64_t task) {
     const int64_t row = strips == 1 ? task : task / strips;
-    const int64_t begin = (task - row * strips) * strip;
-    const int64_t end = std::min(begin + strip, extent.cols);
-    const auto apply = [&](const auto& at) {
-      if constexpr (Scouted<Kernel>) kernel.apply(std::min(row + lead, extent.rows - 1), Scout{at.col});
-      return kernel.apply(row, at);
-    };
-    if constexpr (op::Measures<Kernel>) {
-      const float largest = max_columns(begin, end, apply);
-      if (kernel.largest != nullptr) op::raise_to(kernel.largest, largest);
-    } else {
-      visit_columns(begin, end, apply);
-    }
+    map_columns(kernel, row, ahead(row), op::run_of_rows(extent.cols, strip, task - row * strips), op::NoSums{});
   });
+}
+
+void drive(const op::MultiplyRecords& all) {
+  for (int64_t record = 0; record < all.records.starts.cols - 1; ++record) {
+    const Product product = product_of(all, record);
+    const int64_t rows = product.left.cols();
+    if (rows > all.most_rows || product.out.rows == 0) continue;
+    if (rows > 0) {
+      multiply(product);
+    } else if (!all.accumulate) {
+      drive(op::Combine{.out = product.out});
+    }
+  }
 }
 
 void drive(const op::CastFp8& shared) {
@@ -144,22 +189,26 @@ void drive(const op::CastFp8& shared) {
 template <std::derived_from<op::PerRow> Kernel>
 void drive(const Kernel& shared) {
   const op::Extent extent = shared.extent();
-  spread(shared, extent.rows, [=](const Kernel& kernel, int64_t row) { kernel.apply(row, Across{extent.cols}); });
+  const auto apply = [=](const Kernel& kernel, int64_t row, const auto&... sums) {
+    op::apply_to(kernel, row, Across{extent.cols}, sums...);
+  };
+  if (!visit_rows_summing(shared, apply)) spread(shared, extent.rows, apply);
 }
 
 template <std::derived_from<op::PerColumn> Kernel>
 void drive(const Kernel& shared) {
   const op::Extent extent = shared.extent();
+  const int64_t parts = shared.out.rows;
   // At most the columns whose sums stay in the first-level cache.
   const int64_t band = std::min(round_up(ceil_div(extent.cols, omp_get_max_threads()), lanes), strip / 2);
-  spread(shared, ceil_div(extent.cols, band), [=](const Kernel& kernel, int64_t task) {
-    const int64_t begin = task * band;
-    const int64_t end = std::min(begin + band, extent.cols);
-    const op::Line sums{kernel.out.data, DType::fp32};
-    if (!kernel.accumulate) visit_columns(begin, end, [&](const auto& at) { at.store(sums, 0.0F); });
-    const int64_t lead = scout_rows(end - begin);
-    for (int64_t row = 0; row < extent.rows; ++row) {
-      visit_columns(begin, end, [&](const auto& at) {
+  spread(shared, ceil_div(extent.cols, band) * parts, [=](const Kernel& kernel, int64_t task) {
+    const Range cols = op::run_of_rows(extent.cols, band, task / parts);
+    const Range rows = kernel.part(task % parts);
+    const op::FloatLine sums = op::floats(kernel.out, task % parts);
+    if (!kernel.accumulate) visit_columns(cols.begin, cols.end, [&](const auto& at) { at.store(sums, 0.0F); });
+    const int64_t lead = scout_rows(cols.end - cols.begin);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      visit_columns(cols.begin, cols.end, [&](const auto& at) {
         kernel.term(std::min(row + lead, extent.rows - 1), Scout{at.col});
         at.store(sums, at.load(sums) + kernel.term(row, at));
       });
@@ -167,21 +216,30 @@ void drive(const Kernel& shared) {
   });
 }
 
-template <std::derived_from<op::Total> Kernel>
-void drive(const Kernel& shared) {
+template <class Kernel>
+double total_of(const Kernel& shared, Range rows) {
   constexpr int64_t parts = 256;  // fixed, so that the sum does not depend on the number of threads
-  const op::Extent extent = shared.extent();
-  const int64_t strips = ceil_div(extent.cols, strip);
-  const int64_t tasks = extent.rows * strips;
+  const int64_t cols = shared.extent().cols;
+  const int64_t strips = ceil_div(cols, strip);
+  const int64_t tasks = (rows.end - rows.begin) * strips;
   std::array<double, parts> sums{};
   spread(shared, parts, [=, &sums](const Kernel& kernel, int64_t part) {
     for (int64_t task = tasks * part / parts; task < tasks * (part + 1) / parts; ++task) {
       const int64_t begin = task % strips * strip;
-      const auto term = [&](const auto& at) { return kernel.term(task / strips, at); };
-      sums[part] += sum_columns(begin, std::min(begin + strip, extent.cols), term);
+      const auto term = [&](const auto& at) { return kernel.term(rows.begin + task / strips, at); };
+      sums[part] += sum_columns(begin, std::min(begin + strip, cols), term);
     }
   });
-  for (const double sum : sums) *shared.out += sum;
+  double total = 0;
+  for (const double sum : sums) total += sum;
+  return total;
+}
+
+template <std::derived_from<op::Total> Kernel>
+void drive(const Kernel& shared) {
+  const int64_t rows = shared.extent().rows;
+  const int64_t each = shared.by_row ? 1 : rows;
+  for (int64_t first = 0; first < rows; first += each) shared.out[first] += total_of(shared, {first, first + each});
 }
 
 template <class Variant>

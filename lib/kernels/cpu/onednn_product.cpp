@@ -40,7 +40,7 @@ bool onednn_has_bf16() {
 }
 
 void onednn_multiply(const Product& product) {
-  const auto& [out, left, right, accumulate, scale] = product;
+  const auto& [out, left, right, accumulate, scale, fast] = product;
   if (left.matrix.type != DType::fp32) return multiply_with_primitive(product);
   const dnnl_status_t status =
       dnnl_sgemm(left.transposed ? 'T' : 'N', right.transposed ? 'T' : 'N', out.rows, out.cols, left.cols(), scale,

@@ -135,14 +135,14 @@ struct Cursor {
   template <class T>
   TRAINER_HD auto read(op::Line line) const {
     const hn::Rebind<T, Floats> tag;
-    const T* from = reinterpret_cast<const T*>(line.data) + col;
+    const T* from = reinterpret_cast<const T*>(line.data) + line.offset + col;
     return fill == Fill::whole ? hn::LoadU(tag, from) : hn::LoadN(tag, from, count);
   }
 
   template <class T, class Vector>
   TRAINER_HD void write(op::Line line, Vector vector) const {
     const hn::Rebind<T, Floats> tag;
-    T* to = reinterpret_cast<T*>(line.data) + col;
+    T* to = reinterpret_cast<T*>(line.data) + line.offset + col;
     fill == Fill::whole ? hn::StoreU(vector, tag, to) : hn::StoreN(vector, tag, to, count);
   }
 };

@@ -50,7 +50,7 @@ Support efficient_supports(const AttentionBackward& work) {
 
 /// LibTorch's copy moves one element at a time between tensors with gaps, where ours moves 16 bytes.
 void copy(const Tensor& to, const Tensor& from) {
-  run(op::Combine{.out = to, .x = from}, c10::cuda::getCurrentCUDAStream().stream());
+  run_untyped(op::Combine{.out = to, .x = from}, c10::cuda::getCurrentCUDAStream().stream());
 }
 
 /// `result` is [tokens, heads, head size].

@@ -7,7 +7,10 @@
 namespace trainer::cuda {
 
 void run(const Op& op, void* stream);
+/// With the general instance of every kernel.
+void run_untyped(const Op& op, void* stream);
 void multiply(const Product& product);
+void multiply_batch(const BatchedProduct& batch);
 
 extern const cudnn::Library cudnn_library;
 AttentionBackend flash_attention();

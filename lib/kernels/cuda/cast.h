@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/cuda/packs.h"
+#include "kernels/cuda/cursors.h"
 #include "kernels/formulas/fp8.h"
 
 #ifdef __CUDACC__
@@ -39,19 +39,16 @@ TRAINER_HD void cast_tile(const Block& block, const op::CastFp8& cast, op::Exten
   const int64_t col = int64_t{tile % across} * tile_edge + (thread / 32 % 4 * 4 + thread % 4) * lanes;
   if (row >= extent.rows || col >= extent.cols) return;
 
-  struct alignas(16) Pairs {
-    uint32_t of[lanes / 2];
-  };
-  Pairs square[lanes];
+  Narrow square[lanes];
   TRAINER_UNROLL
   for (int r = 0; r < lanes; ++r) {
-    square[r] = row + r < cast.x.rows ? *reinterpret_cast<const Pairs*>(&cast.x.at<uint16_t>(row + r, col)) : Pairs{};
+    square[r] = row + r < cast.x.rows ? *reinterpret_cast<const Narrow*>(&cast.x.at<uint16_t>(row + r, col)) : Narrow{};
   }
   const float unit = op::fp8_unit(cast.scale->largest);
   if (row == 0 && col == 0) cast.scale->unit = unit;
   const float factor = 1 / unit;
   const auto scaled = [&](int r, int c) {
-    const uint32_t pair = square[r].of[c / 2];
+    const uint32_t pair = square[r].pairs[c / 2];
     return same_bits<float>(c % 2 == 0 ? pair << 16 : pair & 0xFFFF0000U) * factor;
   };
   TRAINER_UNROLL

@@ -20,24 +20,28 @@ struct GpuBlock {
   __device__ void add(double* total, double value) const { atomicAdd(total, value); }
 };
 
-template <class Kernel>
-__global__ void __launch_bounds__(most_threads) fused(const __grid_constant__ Kernel kernel, const op::Extent extent) {
+template <class Of>
+__global__ void __launch_bounds__(Of::thread_limit, Of::least_blocks)
+    fused(const __grid_constant__ typename Of::Kernel kernel, const __grid_constant__ Grid grid) {
   __shared__ float memory[shared_floats];
-  drive(GpuBlock{memory}, kernel, extent);
+  drive<Of>(GpuBlock{memory}, kernel, grid);
 }
 
 template <class Kernel>
-void launch(const Kernel& kernel, cudaStream_t stream) {
-  const op::Extent extent = kernel.extent();
-  const Grid grid = grid_for<Kernel>(extent);
-  fused<<<static_cast<unsigned>(grid.blocks), grid.threads, 0, stream>>>(kernel, extent);
+void launch(const Kernel& kernel, Cursors allowed, cudaStream_t stream) {
+  choose_instance(kernel, allowed, [&]<class Of>(Of /*instance*/, const Grid& grid) {
+    fused<Of><<<static_cast<unsigned>(grid.blocks), grid.threads, 0, stream>>>(kernel, grid);
+  });
   check_cuda(cudaGetLastError(), "launch a kernel");
+}
+
+void run(const Op& op, Cursors allowed, void* stream) {
+  std::visit([&](const auto& kernel) { launch(kernel, allowed, static_cast<cudaStream_t>(stream)); }, op);
 }
 
 }  // namespace
 
-void run(const Op& op, void* stream) {
-  std::visit([&](const auto& kernel) { launch(kernel, static_cast<cudaStream_t>(stream)); }, op);
-}
+void run(const Op& op, void* stream) { run(op, Cursors::typed, stream); }
+void run_untyped(const Op& op, void* stream) { run(op, Cursors::general, stream); }
 
 }  // namespace trainer::cuda

@@ -7,9 +7,6 @@
 #ifdef __CUDACC__
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-#define TRAINER_UNROLL _Pragma("unroll")
-#else
-#define TRAINER_UNROLL
 #endif
 
 /// The values that formulas compute with on a GPU: a thread's eight neighbouring columns, which make one 16-byte access
@@ -91,104 +88,45 @@ TRAINER_HD Bits bits_of(Value a) { return by_lane([&](int i) { return same_bits<
 TRAINER_HD Value from_bits(Bits a) { return by_lane([&](int i) { return same_bits<float>(a.lane[i]); }); }
 // clang-format on
 
-/// A cursor whose values are plain scalars. It reads and writes only fp32.
-struct OneColumn {
-  int64_t col;
+TRAINER_HD Value approximate_exp(Value a) {
+#ifdef __CUDA_ARCH__
+  return by_lane([&](int i) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(a.lane[i] * 1.44269504F));
+    return result;
+  });
+#else
+  return exp(a);
+#endif
+}
 
-  TRAINER_HD uint32_t columns() const { return static_cast<uint32_t>(col); }
-  TRAINER_HD float load(op::Line line) const { return reinterpret_cast<const float*>(line.data)[col]; }
-  TRAINER_HD void store(op::Line line, float value) const { reinterpret_cast<float*>(line.data)[col] = value; }
-};
+TRAINER_HD Value approximate_reciprocal(Value a) {
+#ifdef __CUDA_ARCH__
+  return by_lane([&](int i) {
+    float result;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(a.lane[i]));
+    return result;
+  });
+#else
+  return 1.0F / a;
+#endif
+}
 
-/// `count` columns from `col` on. Eight aligned ones move in wide accesses; any others one by one.
-struct Cursor {
-  using Value = cuda::Value;
-  int64_t col;
-  int count;
-
-  static TRAINER_HD Cursor of_pack(int64_t pack, int64_t cols) {
-    const int64_t left = cols - pack * lanes;
-    return {pack * lanes, left < lanes ? static_cast<int>(left) : lanes};
+/// Two values in a 16-bit type, the first in the lower half.
+template <DType type>
+TRAINER_HD uint32_t narrow_pair(float first, float second) {
+#ifdef __CUDACC__
+  if constexpr (type == DType::fp16) {
+    const __half2_raw pair = __floats2half2_rn(first, second);
+    return pair.x | uint32_t{pair.y} << 16;
+  } else {
+    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(first, second);
+    return pair.x | uint32_t{pair.y} << 16;
   }
-
-  TRAINER_HD Bits columns() const {
-    return by_lane([&](int i) { return static_cast<uint32_t>(col + i); });
-  }
-
-  template <class Visit>
-  TRAINER_HD void sparing_registers(Visit visit) const {
-    for (int i = 0; i < count; ++i) visit(OneColumn{col + i});
-  }
-
-  TRAINER_HD Value load(op::Line line) const {
-    if (line.type == DType::fp32) return read<float>(line);
-    const Pack<uint16_t> narrow = read<uint16_t>(line);
-    if (line.type == DType::fp16) return by_lane([&](int i) { return widen_fp16(narrow.lane[i]); });
-    return by_lane([&](int i) { return same_bits<float>(uint32_t{narrow.lane[i]} << 16); });
-  }
-
-  TRAINER_HD void store(op::Line line, Value value) const {
-    if (line.type == DType::fp32) {
-      write(line, value);
-    } else if (line.type == DType::fp16) {
-      write(line, by_lane([&](int i) { return narrow_fp16(value.lane[i]); }));
-    } else {
-      write(line, by_lane([&](int i) { return narrow_bf16(value.lane[i]); }));
-    }
-  }
-
-  TRAINER_HD Bits load_bits(op::Line line) const {
-    return line.type == DType::uint8 ? extended(read<uint8_t>(line)) : extended(read<uint16_t>(line));
-  }
-
-  TRAINER_HD void store_bits(op::Line line, Bits bits) const {
-    write(line, by_lane([&](int i) { return static_cast<uint16_t>(bits.lane[i]); }));
-  }
-
-  /// Folds the lanes within the row into `total`.
-  template <class Join>
-  TRAINER_HD float fold(float total, Value value, Join join) const {
-    TRAINER_UNROLL
-    for (int i = 0; i < lanes; ++i) total = i < count ? join(total, value.lane[i]) : total;
-    return total;
-  }
-
- private:
-  template <class T>
-  struct alignas(sizeof(T) == 1 ? 8 : 16) Aligned {
-    Pack<T> pack;
-  };
-
-  template <class T>
-  static TRAINER_HD Bits extended(Pack<T> narrow) {
-    return by_lane([&](int i) { return uint32_t{narrow.lane[i]}; });
-  }
-
-  template <class T>
-  TRAINER_HD bool is_wide(const T* address) const {
-    return count == lanes && reinterpret_cast<uintptr_t>(address) % alignof(Aligned<T>) == 0;
-  }
-
-  template <class T>
-  TRAINER_HD Pack<T> read(op::Line line) const {
-    const T* from = reinterpret_cast<const T*>(line.data) + col;
-    if (!is_wide(from)) return by_lane([&](int i) { return i < count ? from[i] : T{}; });
-    const Aligned<T> whole = *reinterpret_cast<const Aligned<T>*>(from);
-    return whole.pack;
-  }
-
-  template <class T>
-  TRAINER_HD void write(op::Line line, Pack<T> pack) const {
-    T* to = reinterpret_cast<T*>(line.data) + col;
-    if (is_wide(to)) {
-      *reinterpret_cast<Aligned<T>*>(to) = Aligned<T>{pack};
-      return;
-    }
-    TRAINER_UNROLL
-    for (int i = 0; i < lanes; ++i) {
-      if (i < count) to[i] = pack.lane[i];
-    }
-  }
-};
+#else
+  const auto narrow = type == DType::fp16 ? narrow_fp16 : narrow_bf16;
+  return narrow(first) | uint32_t{narrow(second)} << 16;
+#endif
+}
 
 }  // namespace trainer::cuda

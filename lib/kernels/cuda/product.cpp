@@ -29,8 +29,7 @@ void check(cublasStatus_t status, const Product& p) {
 }
 
 /// A product of fp8 factors. Its descriptors lie on the stack, and its workspace is a temporary from LibTorch's cache,
-/// so nothing is awaited, and a graph can capture it. Fast accumulation stays off: it leaves sums in the tensor cores'
-/// own format, which is shorter than fp32.
+/// so nothing is awaited, and a graph can capture it.
 class ScaledProduct {
  public:
   explicit ScaledProduct(const Product& product) : product_(product) {
@@ -39,6 +38,7 @@ class ScaledProduct {
     set(CUBLASLT_MATMUL_DESC_TRANSB, operation_of(product.left));
     set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, product.right.unit);
     set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, product.left.unit);
+    set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(product.fast_accumulation));
     describe(a_, product.right.matrix);
     describe(b_, product.left.matrix);
     describe(out_, product.out);
@@ -69,12 +69,13 @@ class ScaledProduct {
   }
 
   const cublasLtMatmulAlgo_t& algorithm() {
-    using Shape = std::array<int64_t, 7>;
+    using Shape = std::array<int64_t, 8>;
     thread_local std::map<Shape, cublasLtMatmulAlgo_t> chosen;
     const Product& p = product_;
-    const Shape shape{p.out.rows,         p.out.cols,           p.left.cols(),
-                      p.out.stride,       p.left.matrix.stride, p.right.matrix.stride,
-                      size_of(p.out.type)};
+    const Shape shape{p.out.rows,           p.out.cols,
+                      p.left.cols(),        p.out.stride,
+                      p.left.matrix.stride, p.right.matrix.stride,
+                      size_of(p.out.type),  p.fast_accumulation ? 1 : 0};
     if (const auto found = chosen.find(shape); found != chosen.end()) return found->second;
 
     cublasLtMatmulPreferenceOpaque_t preference{};
@@ -103,20 +104,37 @@ class ScaledProduct {
   cublasLtMatrixLayoutOpaque_t a_{}, b_{}, out_{};
 };
 
+cublasHandle_t current_handle() {
+  cublasHandle_t handle = at::cuda::getCurrentCUDABlasHandle();
+  cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
+  return handle;
+}
+
 }  // namespace
 
 void multiply(const Product& product) {
-  const auto& [out, left, right, accumulate, scale] = product;
+  const auto& [out, left, right, accumulate, scale, fast] = product;
   if (left.matrix.type == DType::e4m3) return ScaledProduct(product).run();
   const float kept = accumulate ? 1.0F : 0.0F;
-  cublasHandle_t handle = at::cuda::getCurrentCUDABlasHandle();
-  cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
-  check(cublasGemmEx(handle, operation_of(right), operation_of(left), static_cast<int>(out.cols),
+  check(cublasGemmEx(current_handle(), operation_of(right), operation_of(left), static_cast<int>(out.cols),
                      static_cast<int>(out.rows), static_cast<int>(left.cols()), &scale, right.matrix.data,
                      type_of(right.matrix), static_cast<int>(right.matrix.stride), left.matrix.data,
                      type_of(left.matrix), static_cast<int>(left.matrix.stride), &kept, out.data, type_of(out),
                      static_cast<int>(out.stride), CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
         product);
+}
+
+void multiply_batch(const BatchedProduct& batch) {
+  const auto& [out, left, right, accumulate, scale, fast] = batch.shape;
+  const float kept = accumulate ? 1.0F : 0.0F;
+  const auto list = [&](int row) { return &batch.addresses.at<void*>(row, 0); };
+  check(cublasGemmBatchedEx(current_handle(), operation_of(right), operation_of(left), static_cast<int>(out.cols),
+                            static_cast<int>(out.rows), static_cast<int>(left.cols()), &scale, list(1),
+                            type_of(right.matrix), static_cast<int>(right.matrix.stride), list(0), type_of(left.matrix),
+                            static_cast<int>(left.matrix.stride), &kept, list(2), type_of(out),
+                            static_cast<int>(out.stride), static_cast<int>(batch.addresses.cols), CUBLAS_COMPUTE_32F,
+                            CUBLAS_GEMM_DEFAULT),
+        batch.shape);
 }
 
 }  // namespace trainer::cuda

@@ -18,54 +18,11 @@ TRAINER_HD int64_t record_of(const Tensor& starts, int64_t row) {
   return low;
 }
 
-/// The squared norm of a record's left' * right is the sum, over all pairs of its rows, of the products of the two
-/// sides' inner products. This adds each row's pairs with itself and with the record's earlier rows to `squares`.
-struct SumPairs : PerRow {
-  Tensor left, right;  ///< fp32 [rows, keys]: inner products of the rows from `first_row` with those from `first_key`
-  Tensor ids;          ///< in place of `left`, int32 [1, all rows]: that side is one-hot, and zero outside `id_range`
-  Range id_range;
-  Tensor starts;
-  int64_t first_row = 0;
-  int64_t first_key = 0;
-  Tensor squares;  ///< fp32 [1, all rows]
-  /// If present, twice each row's squared length on the right. Each pair then also adds `slack` times the size of its
-  /// left product times the mean of its two squared lengths.
-  Tensor lengths;
-  float slack = 0;
-
-  Extent extent() const { return {right.rows, right.cols}; }
-  template <class Across>
-  TRAINER_HD void apply(int64_t row, const Across& across) const {
-    const int64_t self = first_row + row;
-    const int32_t id = ids ? ids.at<int32_t>(0, self) : 0;
-    if (ids && (id < id_range.begin || id >= id_range.end)) return;
-    const auto begin = static_cast<uint32_t>(starts.at<int32_t>(0, record_of(starts, self)) - first_key);
-    const auto diagonal = static_cast<uint32_t>(self - first_key);
-    const float sum = across.sum([&](const auto& at) {
-      auto pair = at.load(line(right, row));
-      using Value = decltype(pair);
-      const Value zero(0.0F);
-      if (ids) {
-        pair =
-            select(bits_of(at.load({ids.address(0, first_key), DType::fp32})) == static_cast<uint32_t>(id), pair, zero);
-      } else {
-        const Value on_left = at.load(line(left, row));
-        pair = pair * on_left;
-        if (lengths) {
-          pair =
-              pair + abs(on_left) * (at.load(line(lengths, 0, first_key)) + lengths.at<float>(0, self)) * (slack / 4);
-        }
-      }
-      const auto key = at.columns();
-      return select(key < begin, zero, select(key < diagonal, pair + pair, select(key == diagonal, pair, zero)));
-    });
-    if (across.leads()) squares.at<float>(0, self) += sum;
-  }
-};
-
-/// out[i, j] = x[i, ids[j] - first], or zero outside `x`.
+/// out[i, j] = x[i, the id of token j of row i's record, less `first`], or zero outside the record or `x`.
 struct PickColumns : Map {
-  Tensor out, x, ids;
+  Tensor out, x;
+  Tensor row_starts;  ///< the records among the rows
+  Tensor ids, id_starts;
   int64_t first = 0;
 
   Extent extent() const { return {out.size(), 1}; }
@@ -73,13 +30,51 @@ struct PickColumns : Map {
   TRAINER_HD void apply(int64_t element, const Cursor& at) const {
     const int64_t row = element / out.cols;
     const int64_t col = element - row * out.cols;
-    const int64_t index = ids.at<int32_t>(0, col) - first;
+    const int64_t record = record_of(row_starts, row);
+    const int64_t token = id_starts.at<int32_t>(0, record) + col;
+    const int64_t index = token < id_starts.at<int32_t>(0, record + 1) ? ids.at<int32_t>(0, token) - first : -1;
     at.store(line(out, row, col),
              index >= 0 && index < x.cols ? at.load(line(x, row, index)) : typename Cursor::Value(0.0F));
   }
 };
 
-/// squares[row] += 2 <a[row], b[row]>: what two parts of one gradient add to the square of their sum.
+/// out[i] = row `ids[i] - first` of the table of row i's record, or zero outside it.
+struct GatherFromRecords : Map {
+  Tensor out;
+  Tensor tables;  ///< [records, table rows * out.cols]
+  Tensor ids, starts;
+  int64_t first = 0;
+
+  Extent extent() const { return {out.rows, out.cols}; }
+  template <class Cursor>
+  TRAINER_HD void apply(int64_t row, const Cursor& at) const {
+    const int64_t record = record_of(starts, row);
+    const int64_t col = (ids.at<int32_t>(0, row) - first) * out.cols;
+    const bool inside = record < tables.rows && col >= 0 && col < tables.cols;
+    at.store(line(out, row), inside ? at.load(line(tables, record, col)) : typename Cursor::Value(0.0F));
+  }
+};
+
+/// For each record of at most `most_rows` rows, its result = scale * left' * right over those rows, or that is added to
+/// it. Each back end has a driver for this kernel alone.
+struct MultiplyRecords {
+  Tensor left, right;
+  RecordRows records;
+  Tensor out;         ///< fp32 [records, left.cols * right.cols]; with `out_starts`, [rows, right.cols]
+  Tensor out_starts;  ///< if present, a result has only its record's run of those rows, which may be fewer
+  float scale = 1;
+  bool accumulate = false;
+  int64_t most_rows = 0;
+
+  Extent extent() const { return {(records.starts.cols - 1) * left.cols, right.cols}; }
+  TRAINER_HD Tensor result(int64_t record) const {
+    const int64_t first = out_starts ? out_starts.at<int32_t>(0, record) : record;
+    const int64_t rows = out_starts ? out_starts.at<int32_t>(0, record + 1) - first : left.cols;
+    return {out.address(first), DType::fp32, rows, right.cols, out_starts ? out.stride : right.cols};
+  }
+};
+
+/// squares[row] = 2 <a[row], b[row]>: what two parts of one gradient add to the square of their sum.
 struct SumCrossTerms : PerRow {
   Tensor a, b, squares;
 
@@ -87,7 +82,7 @@ struct SumCrossTerms : PerRow {
   template <class Across>
   TRAINER_HD void apply(int64_t row, const Across& across) const {
     const float sum = across.sum([&](const auto& at) { return at.load(line(a, row)) * at.load(line(b, row)); });
-    if (across.leads()) squares.at<float>(0, row) += 2 * sum;
+    if (across.leads()) squares.at<float>(0, row) = 2 * sum;
   }
 };
 
@@ -150,12 +145,14 @@ struct AddClipped : Map {
   Extent extent() const { return {1, out.cols}; }
   template <class Cursor>
   TRAINER_HD void apply(int64_t /*row*/, const Cursor& at) const {
-    auto sum = accumulate ? at.load(line(out)) : typename Cursor::Value(0.0F);
+    auto sum = accumulate ? at.load(floats(out)) : typename Cursor::Value(0.0F);
+    TRAINER_UNROLL_BY(4)
     for (int64_t record = 0; record < records.rows; ++record) {
       const float factor = factors.at<float>(0, record);
-      if (factor != 0) sum = sum + at.load(line(records, record)) * factor;
+      const auto term = at.load(floats(records, record)) * factor;
+      sum = factor != 0 ? sum + term : sum;
     }
-    at.store(line(out), sum);
+    at.store(floats(out), sum);
   }
 };
 

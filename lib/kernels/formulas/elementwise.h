@@ -28,12 +28,9 @@ struct Combine : Map {
   Extent extent() const { return {out.rows, out.cols}; }
   template <class Cursor>
   TRAINER_HD void apply(int64_t row, const Cursor& at) const {
-    auto value = load_or_zero(at, x, row);
-    if (bias) value = value + at.load(line(bias));
-    if (second_bias) value = value + at.load(line(second_bias));
-    value = dropout(value, row, at);
-    if (residual) value = value + at.load(line(residual, row));
-    at.store(line(out, row), value);
+    const auto start = load_or_zero(at, line(residual, row));
+    const auto value = load_or_zero(at, line(x, row)) + load_or_zero(at, line(bias));
+    at.store(line(out, row), dropout(value + load_or_zero(at, line(second_bias)), row, at) + start);
   }
 };
 
@@ -45,12 +42,12 @@ struct Slope {
 };
 
 /// Each curve is x * p(x) for a distribution function p.
-template <class Value>
-TRAINER_HD Slope<Value> evaluate(Curve curve, Value x) {
+template <class Value, class Cursor>
+TRAINER_HD Slope<Value> evaluate(Curve curve, Value x, const Cursor& at) {
   if (curve == Curve::gelu_erf) {
     // Abramowitz and Stegun 7.1.26, within 1.5e-7 of erf, which shares its exponential with the density.
-    const Value t = 1.0F / (1.0F + 0.23164189F * abs(x));
-    const Value bell = exp(-0.5F * x * x);
+    const Value t = reciprocal_for(at, 1.0F + 0.23164189F * abs(x));
+    const Value bell = exp_for(at, -0.5F * x * x);
     const Value series =
         0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F)));
     const Value tail = 0.5F * t * series * bell;
@@ -61,7 +58,7 @@ TRAINER_HD Slope<Value> evaluate(Curve curve, Value x) {
   const float linear = curve == Curve::silu ? 1.0F : 1.59576912F;
   const float cubic = curve == Curve::silu ? 0.0F : 0.07135482F;
   const Value square = x * x;
-  const Value p = 1.0F / (1.0F + exp(x * (-linear - cubic * square)));
+  const Value p = reciprocal_for(at, 1.0F + exp_for(at, x * (-linear - cubic * square)));
   return {x * p, p + x * p * (1.0F - p) * (linear + 3 * cubic * square)};
 }
 
@@ -70,13 +67,18 @@ struct Activation {
   Curve curve = Curve::gelu_tanh;
   Tensor x, bias, up, up_bias;
 
+  template <class Value>
+  struct Terms {
+    Slope<Value> slope;
+    Value factor;
+  };
+
   template <class Cursor>
-  TRAINER_HD auto slope(int64_t row, const Cursor& at) const {
-    return evaluate(curve, at.load(line(x, row)) + load_or_zero(at, bias));
-  }
-  template <class Cursor>
-  TRAINER_HD auto factor(int64_t row, const Cursor& at) const {
-    return up ? at.load(line(up, row)) + load_or_zero(at, up_bias) : typename Cursor::Value(1.0F);
+  TRAINER_HD auto terms(int64_t row, const Cursor& at) const {
+    const auto gate = load_or_zero(at, line(up, row));
+    const auto input = at.load(line(x, row)) + load_or_zero(at, line(bias));
+    using Value = typename Cursor::Value;
+    return Terms<Value>{evaluate(curve, input, at), up ? gate + load_or_zero(at, line(up_bias)) : Value(1.0F)};
   }
 };
 
@@ -88,7 +90,8 @@ struct Activate : Map {
   Extent extent() const { return {out.rows, out.cols}; }
   template <class Cursor>
   TRAINER_HD auto apply(int64_t row, const Cursor& at) const {
-    const auto value = in.slope(row, at).value * in.factor(row, at);
+    const auto terms = in.terms(row, at);
+    const auto value = terms.slope.value * terms.factor;
     at.store(line(out, row), value);
     return abs(value);
   }
@@ -98,17 +101,21 @@ struct ActivateBackward : Map {
   Activation in;
   Tensor d_out, d_x, d_up;
   float* largest = nullptr;
+  ColumnSums sums;  ///< of `d_x` and `d_up`: the biases' gradients
 
   Extent extent() const { return {d_out.rows, d_out.cols}; }
-  template <class Cursor>
-  TRAINER_HD auto apply(int64_t row, const Cursor& at) const {
+  template <class Cursor, class Sums>
+  TRAINER_HD auto apply(int64_t row, const Cursor& at, Sums& down) const {
     const auto gradient = at.load(line(d_out, row));
-    const auto slope = in.slope(row, at);
-    const auto through_curve = gradient * slope.derivative * in.factor(row, at);
+    const auto terms = in.terms(row, at);
+    const auto through_curve = gradient * terms.slope.derivative * terms.factor;
     at.store(line(d_x, row), through_curve);
+    down.add(0, at, through_curve);
     if (!d_up) return abs(through_curve);
-    at.store(line(d_up, row), gradient * slope.value);
-    return max(abs(through_curve), abs(gradient * slope.value));
+    const auto through_factor = gradient * terms.slope.value;
+    at.store(line(d_up, row), through_factor);
+    down.add(1, at, through_factor);
+    return max(abs(through_curve), abs(through_factor));
   }
 };
 
@@ -126,13 +133,13 @@ struct Rotate : Map {
   template <class Cursor>
   TRAINER_HD void apply(int64_t row, const Cursor& at) const {
     const int64_t pairs = table.cols / 2;
-    const int32_t position = positions.at<int32_t>(0, static_cast<uint32_t>(row) / heads);
-    const auto cosine = at.load(line(table, position));
-    const auto sine = at.load(line(table, position, pairs)) * direction;
     const Line first = head_line(x, row, heads, head_size);
-    const Line second{first.data + pairs * size_of(x.type), x.type};
+    const Line second{first.data, first.type, first.offset + pairs};
     auto a = at.load(first);
     auto b = at.load(second);
+    const int32_t position = positions.at<int32_t>(0, static_cast<uint32_t>(row) / heads);
+    const auto cosine = at.load(floats(table, position));
+    const auto sine = at.load(floats(table, position, pairs)) * direction;
     const int64_t biased = int64_t{static_cast<uint32_t>(row) % heads} * head_size - (x.cols - bias.cols);
     if (biased >= 0) {
       a = a + at.load(line(bias, 0, biased));

@@ -43,15 +43,18 @@ inline float fp8_value(uint8_t code) {
   return code < 0x80 ? size : -size;
 }
 
-/// For a tensor whose writer could not measure it.
+/// For a tensor whose writer could not measure it. The same pass fills `copy`, if that is present.
 struct Measure : Map {
   Tensor x;
   float* largest = nullptr;
+  Tensor copy;
 
   Extent extent() const { return {x.rows, x.cols}; }
   template <class Cursor>
   TRAINER_HD auto apply(int64_t row, const Cursor& at) const {
-    return abs(at.load(line(x, row)));
+    const auto value = at.load(line(x, row));
+    if (copy) at.store(line(copy, row), value);
+    return abs(value);
   }
 };
 

@@ -13,7 +13,7 @@ struct Logits {
 
   template <class Cursor>
   TRAINER_HD auto load(int64_t row, const Cursor& at) const {
-    return at.load(line(values, row)) + load_or_zero(at, bias);
+    return at.load(line(values, row)) + load_or_zero(at, line(bias));
   }
   template <class Cursor>
   TRAINER_HD auto is_target(int64_t row, const Cursor& at) const {
@@ -29,12 +29,11 @@ struct SummarizeLogits : PerRow {
   Extent extent() const { return {logits.values.rows, logits.values.cols}; }
   template <class Across>
   TRAINER_HD void apply(int64_t row, const Across& across) const {
-    const float largest = across.max([&](const auto& at) { return logits.load(row, at); });
-    const float sum = across.sum([&](const auto& at) { return exp(logits.load(row, at) - largest); });
+    const float log_sum = across.log_sum_exp([&](const auto& at) { return logits.load(row, at); });
     if (!across.leads()) return;
     const int64_t target = logits.targets.at<int32_t>(0, row) - logits.first;
     const bool mine = target >= 0 && target < logits.values.cols;
-    summary.at<float>(row, 0) = largest + logf(sum);
+    summary.at<float>(row, 0) = log_sum;
     summary.at<float>(row, 1) = mine ? first_lane(logits.load(row, across.only(target))) : 0.0F;
   }
 };
@@ -82,6 +81,7 @@ struct Sum : Total {
   Tensor x;
   bool squares = false;
   double* out = nullptr;
+  bool by_row = false;
 
   Extent extent() const { return {x.rows, x.cols}; }
   template <class Cursor>

@@ -15,11 +15,8 @@ struct NormInput {
 
   Extent extent() const { return {x.rows * heads, width}; }
   TRAINER_HD Line of(const Tensor& tensor, int64_t row) const { return head_line(tensor, row, heads, width); }
-  template <class Cursor>
-  TRAINER_HD auto normalized(int64_t row, const Cursor& at) const {
-    const auto value = at.load(of(x, row));
-    return statistics ? (value - statistics.at<float>(row, 0)) * statistics.at<float>(row, 1) : value;
-  }
+  TRAINER_HD float mean(int64_t row) const { return statistics ? statistics.at<float>(row, 0) : 0.0F; }
+  TRAINER_HD float scale(int64_t row) const { return statistics ? statistics.at<float>(row, 1) : 1.0F; }
 };
 
 template <class Cursor, class Value>
@@ -39,7 +36,8 @@ struct Normalize : PerRow {
   Extent extent() const { return in.extent(); }
   template <class Across>
   TRAINER_HD void apply(int64_t row, const Across& across) const {
-    const Line x = in.of(in.x, row);
+    const auto x = across.hold(in.of(in.x, row));
+    const auto start = across.hold(line(sum ? residual : sum, row));
     const float share = 1.0F / static_cast<float>(in.width);
     float mean = 0;
     float scale = 1;
@@ -56,11 +54,11 @@ struct Normalize : PerRow {
       }
     }
     const auto write = [&](const auto& at) {
-      const auto value = weighted(at, (at.load(x) - mean) * scale, weight) + load_or_zero(at, bias);
+      const auto value = weighted(at, (at.load(x) - mean) * scale, weight) + load_or_zero(at, line(bias));
       at.store(in.of(out, row), value);
       if (sum) {
-        const auto biases = load_or_zero(at, sum_bias) + load_or_zero(at, second_sum_bias);
-        at.store(line(sum, row), at.load(line(residual, row)) + biases);
+        const auto biases = load_or_zero(at, line(sum_bias)) + load_or_zero(at, line(second_sum_bias));
+        at.store(line(sum, row), at.load(start) + biases);
       }
       return abs(value);
     };
@@ -74,38 +72,56 @@ struct Normalize : PerRow {
 struct NormalizeBackward : PerRow {
   NormInput in;
   Tensor weight, d_out, d_residual, d_x;
+  ColumnSums sums;  ///< the gradients of the norm's weight and bias
 
   Extent extent() const { return in.extent(); }
-  template <class Across>
-  TRAINER_HD void apply(int64_t row, const Across& across) const {
-    const float share = 1.0F / static_cast<float>(in.width);
-    const Line incoming = in.of(d_out, row);
+  template <class Across, class Sums>
+  TRAINER_HD void apply(int64_t row, const Across& across, Sums& down) const {
+    const auto x = across.hold(in.of(in.x, row));
+    const auto incoming = across.hold(in.of(d_out, row));
+    const auto passing = across.hold(line(d_residual, row));
+    const float centre = in.mean(row);
+    const float scale = in.scale(row);
+    const auto normalized = [&](const auto& at) { return (at.load(x) - centre) * scale; };
     const auto gradient = [&](const auto& at) { return weighted(at, at.load(incoming), weight); };
-    if (!in.statistics) {
-      return across.each(
-          [&](const auto& at) { at.store(in.of(d_x, row), gradient(at) + load_or_zero(at, d_residual, row)); });
+    const float share = 1.0F / static_cast<float>(in.width);
+    float mean = 0;
+    float along = 0;
+    if (in.statistics) {
+      if (in.centred) mean = share * across.sum(gradient);
+      along = share * across.sum([&](const auto& at) { return gradient(at) * normalized(at); });
     }
-    const float mean = in.centred ? share * across.sum(gradient) : 0.0F;
-    const float along = share * across.sum([&](const auto& at) { return gradient(at) * in.normalized(row, at); });
-    const float scale = in.statistics.at<float>(row, 1);
     across.each([&](const auto& at) {
-      const auto through_norm = (gradient(at) - mean - in.normalized(row, at) * along) * scale;
-      at.store(in.of(d_x, row), through_norm + load_or_zero(at, d_residual, row));
+      down.add(0, at, at.load(incoming) * normalized(at));
+      down.add(1, at, at.load(incoming));
+      const auto through_norm = (gradient(at) - mean - normalized(at) * along) * scale;
+      at.store(in.of(d_x, row), through_norm + load_or_zero(at, passing));
     });
   }
 };
 
-/// The gradient of a bias: the sum of `d_out`'s rows. With `norm`, of that norm's weight.
+/// The gradient of a bias: the sum of `d_out`'s rows. With `norm`, of that norm's weight. Each row of `out` sums one
+/// of the records, or without those an equal run of the rows.
 struct SumColumns : PerColumn {
   Tensor d_out;
   NormInput norm;
   Tensor out;
   bool accumulate = false;
+  RecordRows records;
 
-  Extent extent() const { return norm.x ? norm.extent() : Extent{d_out.rows, d_out.cols}; }
+  TRAINER_HD Extent extent() const { return {d_out.rows * norm.heads, d_out.cols / norm.heads}; }
+  TRAINER_HD Range part(int64_t index) const {
+    const Range rows = records.starts ? records.among(d_out.rows, index)
+                                      : run_of_rows(d_out.rows, ceil_div(d_out.rows, out.rows), index);
+    return {rows.begin * norm.heads, rows.end * norm.heads};
+  }
   template <class Cursor>
   TRAINER_HD auto term(int64_t row, const Cursor& at) const {
-    return norm.x ? at.load(norm.of(d_out, row)) * norm.normalized(row, at) : at.load(line(d_out, row));
+    // A typed cursor gets whole rows only. With no branch between them, the loads of several rows overlap.
+    const int heads = Typed<Cursor> ? 1 : norm.heads;
+    const auto gradient = at.load(head_line(d_out, row, heads, norm.width));
+    const auto x = load_or_zero(at, head_line(norm.x, row, heads, norm.width));
+    return gradient * ((x - norm.mean(row)) * norm.scale(row) + (norm.x ? 0.0F : 1.0F));
   }
 };
 

@@ -129,7 +129,7 @@ struct Update : Map {
     if (state->skipped) return;
     auto weight = master.load(at);
     const auto g = at.load(line(gradient)) * state->gradient_factor;
-    auto m = load_or_zero(at, first_moment);
+    auto m = load_or_zero(at, line(first_moment));
     if (second_moment) {
       auto v = at.load(line(second_moment));
       m = m + (g - m) * first_share;
