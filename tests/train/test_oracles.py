@@ -20,7 +20,8 @@ from support.experiments import (
 
 def gradient_errors(tmp_path, blocks, ranks=1, **sections):
     """Each tensor's gradient, read off one plain SGD step, against autograd's: the error relative to its largest."""
-    rate = 1024.0
+    # A large rate keeps the step well above the rounding of the weights, but fp16 must still hold the result.
+    rate = 8.0 if sections.get("train", {}).get("precision") == "fp16" else 1024.0
     sections["train"] = {"steps": 1, "batch_size": len(blocks), "clip_norm": 0} | sections.get("train", {})
     train(write_config(tmp_path, optimizer={"name": "sgd", "lr": rate}, **sections), ranks=ranks)
     before = load_model(tmp_path / "base")
