@@ -42,11 +42,11 @@ class Loop {
         began_(began),
         narrator_(session, folder, course),
         saver_({folder.checkpoints(), config_.checkpoint.kept_while_running(), engine_.blueprint().decoder.parameters,
-                moments_of(config_.optimizer), [this] { before_commit(); }},
+                moments_of(config_.optimizer), [this] { before_commit(); }, lower_rate_advice(config_)},
                engine_.store(), engine_.device(), engine_.kernels(), session.ranks) {
     now_.config = course.record.config;
     const std::map<std::string, std::string> earlier = std::exchange(now_.notes, course.record.notes);
-    for (const char* note : {start_loss_note, loss_limit_note}) {
+    for (const char* note : {start_loss_note, start_sample_note, loss_limit_note}) {
       if (earlier.contains(note)) now_.notes[note] = earlier.at(note);
     }
     raise_limit(0);
@@ -108,10 +108,11 @@ class Loop {
   void evaluate_start() {
     const std::optional<double> loss = validation_loss();
     if (config_.train.eval_every) narrator_.evaluation(0, loss);
-    if (loss) now_.notes[start_loss_note] = std::format("{}", *loss);
-    if (loss) raise_limit(*loss);
+    const double start = loss ? *loss : sample_loss(session_, batches_);
     // A sound model may think little of made-up tokens.
-    if (!loss && ledger_) raise_limit(3 * sample_loss(session_, batches_));
+    const bool is_made_up = !loss && ledger_;
+    if (!is_made_up) now_.notes[loss ? start_loss_note : start_sample_note] = std::format("{}", start);
+    raise_limit(is_made_up ? 3 * start : start);
   }
 
   void end() {
@@ -228,6 +229,7 @@ class Loop {
     const bool is_last = now_.step == course_.last_step;
     if (!validation && !is_last) return {};
     const double loss = validation ? *validation : sample_loss(session_, batches_);
+    if (!validation && !ledger_) now_.notes[last_sample_note] = std::format("{}", loss);
     Verdict verdict{.loss = validation, .is_finite = std::isfinite(loss)};
     // One step of SGD at a huge rate is how a gradient is read off the weights.
     const bool is_measurement = !validation && now_.step == 1 && config_.optimizer.name == OptimizerKind::sgd;

@@ -211,6 +211,15 @@ void announce_result(const Session& session, const fs::path& result) {
 
 void announce_best(const Session& session, const RunFolder& folder, const CheckpointInfo& reached) {
   folder.on_leader([&] {
+    const auto noted = [&](const char* note) {
+      return reached.notes.contains(note) ? std::stod(reached.notes.at(note)) : NAN;
+    };
+    const std::string base = session.config.model.path.empty() ? "The model" : session.config.model.path;
+    // A few sequences say little, so only a clear rise counts.
+    if (noted(last_sample_note) > 1.2 * noted(start_sample_note)) {
+      log::warning("{} was better before training: the loss on its first sequences rose from {:.4f} to {:.4f}.", base,
+                   noted(start_sample_note), noted(last_sample_note));
+    }
     if (!reached.validation_loss) return;
     // A difference that the four digits do not show is not worth a word.
     const double last = *reached.validation_loss;
@@ -226,12 +235,9 @@ void announce_best(const Session& session, const RunFolder& folder, const Checkp
         log::info("  That step has no checkpoint. A run keeps its best unless checkpoint.every is never.");
       }
     }
-    if (!reached.notes.contains(start_loss_note)) return;
-    if (const double start = std::stod(reached.notes.at(start_loss_note)); is_better(start)) {
-      const std::string& base = session.config.model.path;
-      log::warning("{} was better before training: its validation loss was {:.4f}, and the result has {:.4f}.",
-                   base.empty() ? "The model" : base, start, last);
-    }
+    if (!is_better(noted(start_loss_note))) return;
+    log::warning("{} was better before training: its validation loss was {:.4f}, and the result has {:.4f}.", base,
+                 noted(start_loss_note), last);
   });
 }
 

@@ -49,10 +49,12 @@ void announce_start(Session& session, int64_t steps);
 /// Collective.
 void announce_result(const Session& session, const fs::path& result);
 
-/// The note of a CheckpointInfo with the validation loss before the first step.
+/// Notes of a CheckpointInfo: the validation loss before the first step, or else `sample_loss` then and at the end.
 constexpr const char* start_loss_note = "start_loss";
+constexpr const char* start_sample_note = "start_sample_loss";
+constexpr const char* last_sample_note = "last_sample_loss";
 
-/// Says so if the starting weights or an earlier step had a lower validation loss than the result. Collective.
+/// Says so if the starting weights or an earlier step had a lower loss than the result. Collective.
 void announce_best(const Session& session, const RunFolder& folder, const CheckpointInfo& reached);
 
 }  // namespace trainer

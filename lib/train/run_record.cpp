@@ -11,16 +11,6 @@
 namespace trainer {
 namespace {
 
-void copy_layout(RunConfig& to, const RunConfig& from) {
-  const double timeout = to.parallel.timeout;
-  to.parallel = from.parallel;
-  to.parallel.timeout = timeout;
-  to.memory = from.memory;
-  to.cuda.attention = from.cuda.attention;
-  to.train.micro_batch_size = from.train.micro_batch_size;
-  if (to.privacy && from.privacy) to.privacy->method = from.privacy->method;
-}
-
 auto layout_settings(const RunConfig& config) {
   RunConfig bare{.device = config.device};
   if (config.privacy) bare.privacy.emplace();

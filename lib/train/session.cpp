@@ -2,12 +2,25 @@
 
 #include "base/log.h"
 #include "checkpoint/loading.h"
+#include "comm/binding.h"
+#include "config/describe.h"
+#include "config/load.h"
 #include "train/agreement.h"
 #include "train/fast_paths.h"
 #include "train/privacy_rules.h"
 #include "train/search.h"
 
 namespace trainer {
+
+void copy_layout(RunConfig& to, const RunConfig& from) {
+  const double timeout = to.parallel.timeout;
+  to.parallel = from.parallel;
+  to.parallel.timeout = timeout;
+  to.memory = from.memory;
+  to.cuda.attention = from.cuda.attention;
+  to.train.micro_batch_size = from.train.micro_batch_size;
+  if (to.privacy && from.privacy) to.privacy->method = from.privacy->method;
+}
 
 Session::Session(RunConfig config, const Ranks& ranks)
     : config(std::move(config)), watchdog(ranks, this->config.parallel.timeout) {
@@ -17,6 +30,8 @@ Session::Session(RunConfig config, const Ranks& ranks)
 void Session::open_hardware() {
   if (device) return;
   on_host = ranks.on_this_host();
+  const GpuBinding binding = bind_near_gpus(ranks, on_host, config.device);
+  if (!binding.warning.empty()) log::warning("{}", binding.warning);
   const int sharing = ranks_sharing_cores(on_host);
   ranks.together([&] { device = open_device(config.device, on_host.rank(), sharing); });
   watchdog.watch(*device);
@@ -26,15 +41,17 @@ void Session::open_hardware() {
 void Session::prepare(Splits splits) {
   if (splits == Splits::both) ranks.together([&] { check_privacy(config); });
   open_hardware();
-  // The shape of the run is checked before anything large is downloaded or tokenized.
+  // The run is planned before anything large is downloaded or tokenized.
+  std::string planned;
   ranks.together([&] {
     if (!ranks.leads()) return;
     model = open_model(config.model, Fetch::description);
-    RunConfig trial = config;
-    adopt_adapter(trial, model);
-    fitting_plan(trial, settle_recipe(trial, model.description.architecture, hardware, splits == Splits::both),
-                 hardware);
+    RunConfig outline = config;
+    adopt_adapter(outline, model);
+    const Recipe rough = settle_recipe(outline, model.description.architecture, hardware, splits == Splits::both);
+    planned = to_yaml(fitting_plan(outline, rough, hardware).config);
   });
+  const std::string planned_shape = fingerprint_of(model.description.architecture);
   config.model.revision = ranks.broadcast(model.config.revision);
   once_per_cache(ranks, on_host, [&] {
     model = open_model(config.model, Fetch::everything, on_host.leads() ? Network::allowed : Network::cache_only);
@@ -42,6 +59,9 @@ void Session::prepare(Splits splits) {
   });
   agree_on_inputs(ranks, model, data);
   settle_data(config.data, data);
+  // The plan stands, unless the tokenizer has grown the vocabulary or the weights have untied the head.
+  planned = ranks.broadcast(planned_shape == fingerprint_of(model.description.architecture) ? planned : "");
+  if (!planned.empty()) copy_layout(config, parse_config(planned, "the plan"));
   settle(splits == Splits::both);
   if (splits == Splits::validation) return;
   teach_end_tokens(model, config.data);

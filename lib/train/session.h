@@ -11,6 +11,9 @@ namespace trainer {
 /// Reports an error and ends the job. It does not return.
 using Fatal = std::function<void(const std::exception&)>;
 
+/// Copies the settings that decide only speed, memory and rounding.
+void copy_layout(RunConfig& to, const RunConfig& from);
+
 /// One rank's part in a command that runs the model: its device, inputs and engine. Every step is collective.
 class Session {
  public:

@@ -136,9 +136,10 @@ Subject select_subject(RunConfig& config, const std::string& name) {
   if (std::error_code missing; fs::is_directory(expand_home(path), missing) && Checkpoint::is_one(expand_home(path))) {
     return select_checkpoint(config, Checkpoint(expand_home(path)));
   }
-  const bool is_adapter = Repository::open(path).find("adapter_config.json").has_value();
+  const std::string revision = path == config.model.path ? config.model.revision : ModelConfig{}.revision;
+  const bool is_adapter = Repository::open(path, revision).find("adapter_config.json").has_value();
   const std::optional<RunRecord> run = record_of_result(expand_home(path));
-  config.model = {.path = path, .tokenizer = config.model.tokenizer};
+  config.model = {.path = path, .revision = revision, .tokenizer = config.model.tokenizer};
   // A result holds the tokenizer that its run named, as it was then.
   if (run && config.model.tokenizer == run->parsed_config().model.tokenizer) config.model.tokenizer.reset();
   config.train.freeze = config.train.unfreeze = {};
@@ -215,6 +216,9 @@ void export_subject(const ExportRequest& request) {
   if (request.base && !request.merge) throw InputError("--lora-base chooses the base to merge into; add --merge");
   RunConfig config;
   const Subject subject = select_subject(config, request.from);
+  if (subject.checkpoint && subject.run->notes.contains(diverged_note) && is_run(expand_home(request.from))) {
+    throw InputError("the run {} has diverged, and has no result; name one of its checkpoints in --from", request.from);
+  }
   choose_base(config, subject, request.base);
   const ModelInputs model = open_subject(config, subject);
   adopt_adapter(config, model);

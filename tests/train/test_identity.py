@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from hub.mock_hub import MockHub
 from safetensors.torch import load_file, save_file
 from support.adapters import load_adapter, make_adapter, round_to_nf4
 from support.experiments import (
@@ -323,6 +324,21 @@ def test_a_pytorch_file_with_a_flipped_bit_is_refused(tmp_path):
     path.write_bytes(content)
     (base / "model.safetensors").unlink()
     assert "fails its checksum" in train(validated_config(tmp_path)[0], ranks=2, status=2).stderr
+
+
+def test_eval_of_the_configs_own_base_keeps_to_its_revision(tmp_path, monkeypatch):
+    hub = MockHub()
+    for name, value in {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path / "hub", "no_proxy": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    try:
+        models = [make_model(tmp_path / family, family) for family in ("gptj", "gpt2")]
+        commits = [hub.publish("owner/base", {p.name: p.read_bytes() for p in model.iterdir()}) for model in models]
+        config, blocks = validated_config(tmp_path, model={"path": "owner/base", "revision": commits[0]})
+        loss = evaluate(config, "--model", "owner/base")["loss"]
+    finally:
+        hub.stop()
+    assert loss == pytest.approx(mean_loss(load_model(models[0]), blocks).item(), rel=1e-5)
 
 
 def test_linear_rotary_scaling_extends_the_context(tmp_path):

@@ -50,7 +50,9 @@ def test_a_validation_loss_far_above_the_start_fails_every_time_and_the_checkpoi
     for _ in range(2):
         assert "diverged: step 7 has validation loss" in train(config, ranks=ranks, status=1).stderr
         assert checkpoints(tmp_path / "run") == ["step-7"] and not (tmp_path / "run/model").exists()
-    assert "had diverged" in trainer("export", "--from", tmp_path / "run", "--to", tmp_path / "out").stderr
+    export = ("export", "--to", tmp_path / "out", "--from")
+    assert "name one of its checkpoints" in trainer(*export, tmp_path / "run", status=2).stderr
+    assert "had diverged" in trainer(*export, tmp_path / "run/checkpoints/step-7").stderr
 
 
 def test_a_long_run_ends_soon_after_it_diverges_and_keeps_a_checkpoint_from_before(tmp_path):
@@ -89,6 +91,8 @@ def test_the_last_lines_say_whether_the_base_was_better(tmp_path):
     assert f"was better before training: its validation loss was {start:.4f}" in train(config).stderr.splitlines()[-1]
     log = train(config, "--restart", *settings(f"data.validation={tmp_path}/train.jsonl")).stderr
     assert "better" not in log and "best" not in log
+    log = train(config, "--restart", *settings("data.validation=null", "optimizer.lr=0.4", "train.steps=2")).stderr
+    assert "the loss on its first sequences rose" in log.splitlines()[-1]
 
 
 def test_export_and_eval_refuse_numbers_that_are_not_finite(tmp_path):
