@@ -22,6 +22,19 @@ bool has_filled(JsonValue parent, const RowField& field) {
   return !value->is_string() || !(trimmed(std::string_view(*value)).empty() || std::string_view(*value) == "[]");
 }
 
+std::string jinja_string(std::string_view text) {
+  std::string literal = "'";
+  for (const char c : text) {
+    if (c == '\n' || c == '\r') {
+      literal += c == '\n' ? "\\n" : "\\r";
+      continue;
+    }
+    if (c == '\\' || c == '\'') literal += '\\';
+    literal += c;
+  }
+  return literal + "'";
+}
+
 /// Rows that hold a list of messages.
 class Conversations final : public RowLayout {
  public:
@@ -46,6 +59,24 @@ class Conversations final : public RowLayout {
   }
 
   std::string closing() const override { return roles_.back().after; }
+
+  std::string as_jinja(const std::string& bos) const {
+    std::string text = "{%- set text -%}\n{%- for message in messages -%}\n";
+    for (const Role& role : roles_) {
+      text += std::format("{{%- {} message['role'] in ['{}', '{}'] -%}}\n{{{{- {} + message['content']{} + {} -}}}}\n",
+                          &role == &roles_.front() ? "if" : "elif", role.name, role.alias, jinja_string(role.before),
+                          trims_ ? " | trim" : "", jinja_string(role.after));
+    }
+    return text + std::format(R"({{%- else -%}}
+{{{{- raise_exception('The model was not trained on the role ' + message['role']) -}}}}
+{{%- endif -%}}
+{{%- endfor -%}}
+{{%- if add_generation_prompt -%}}{{{{- {0} -}}}}{{%- endif -%}}
+{{%- endset -%}}
+{{{{- text if text.startswith({1}) else {1} + text -}}}}
+)",
+                              jinja_string(roles_.back().before), jinja_string(bos));
+  }
 
   Example read(JsonValue row) override {
     const JsonValue field = messages_.get(row, "name the list of messages in data.messages_field");
@@ -155,6 +186,10 @@ class Conversations final : public RowLayout {
 };
 
 }  // namespace
+
+std::string chat_template(const DataConfig& config, const std::string& bos) {
+  return Conversations(config).as_jinja(bos);
+}
 
 std::unique_ptr<RowLayout> conversation_layout(const DataConfig& config) {
   return std::make_unique<Conversations>(config);

@@ -39,6 +39,10 @@ struct ExampleReader {
 /// Whether rows are read as conversations.
 bool is_chat(const DataConfig& config);
 
+/// How such rows are written, as a chat template for Transformers. `bos` is the text of the tokenizer's, if it adds
+/// one.
+std::string chat_template(const DataConfig& config, const std::string& bos);
+
 /// Settings that contradict each other, and faulty templates, are a SettingError.
 ExampleReader example_reader(const DataConfig& config);
 

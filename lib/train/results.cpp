@@ -9,6 +9,7 @@
 #include "checkpoint/nf4_source.h"
 #include "config/describe.h"
 #include "config/load.h"
+#include "data/example.h"
 #include "model/json_config.h"
 #include "report/model_card.h"
 #include "train/identifying.h"
@@ -49,6 +50,29 @@ std::string with_end_tokens(const ModelInputs& model, const std::string& config)
 /// What PEFT would stop at are the base's end tokens.
 std::optional<std::vector<int64_t>> adapter_end_tokens(const ModelInputs& model) {
   return new_end_tokens(model, model.generation_config.value_or(model.description.config_json));
+}
+
+/// A run on conversations leaves the chat template that it taught. The tokenizer's own stays if it is of the run's
+/// preset, since it may know more, such as tools.
+void save_tokenizer(const ExportedModel& exported, const fs::path& to) {
+  const std::optional<Tokenizer>& tokenizer = exported.model.tokenizer;
+  if (tokenizer) tokenizer->save(to);
+  if (!tokenizer || exported.origin == nullptr) return;
+  const DataConfig data = parse_config(exported.origin->config, "the config that the run recorded").data;
+  if (!is_chat(data)) return;
+  const fs::path file = to / "chat_template.jinja";
+  JsonConfig settings(read_text(to / "tokenizer_config.json"), "tokenizer_config.json");
+  const std::string own = fs::exists(file)                    ? read_text(file)
+                          : settings.is_text("chat_template") ? *settings.text("chat_template")
+                                                              : "";
+  const bool is_preset = !data.roles.system && !data.roles.user && !data.roles.assistant && !data.roles.tool;
+  const std::string closing = example_reader(data).closing;
+  if (is_preset && own.find(closing.substr(0, closing.find('\n'))) != std::string::npos) return;
+  const std::optional<int32_t> bos = tokenizer->bos();
+  write_atomically(file, chat_template(data, bos ? tokenizer->decode({&*bos, 1}) : ""));
+  if (!settings.has("chat_template")) return;
+  settings.erase("chat_template");
+  write_atomically(to / "tokenizer_config.json", settings.dump());
 }
 
 AdapterContents contents_of(const ExportedModel& exported) {
@@ -120,7 +144,7 @@ void write_model(const fs::path& folder, const ExportedModel& exported, DType ty
     write_atomically(to / "README.md", card_for(exported, false));
     if (model.generation_config)
       write_atomically(to / "generation_config.json", with_end_tokens(model, *model.generation_config));
-    if (model.tokenizer) model.tokenizer->save(to);
+    save_tokenizer(exported, to);
   });
 }
 
@@ -148,7 +172,7 @@ void write_adapter(const fs::path& folder, const ExportedModel& exported, DType 
     }
     write_atomically(to / "adapter_config.json", exported_adapter_config(adapter, model.stored));
     write_atomically(to / "README.md", card_for(exported, true));
-    if (model.tokenizer) model.tokenizer->save(to);
+    save_tokenizer(exported, to);
     if (!model.is_random()) return;
     const RunConfig unadapted{.model = exported.config.model};
     const Decoder plain = build_decoder(model.description.architecture, {});

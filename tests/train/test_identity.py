@@ -238,6 +238,24 @@ def test_transformers_stops_where_training_taught_it_to(tmp_path, lora):
         assert "eos_token_id=[258, 256]" in (tmp_path / "run/adapter/README.md").read_text()
 
 
+def test_an_export_has_the_chat_template_that_it_was_trained_with(tmp_path):
+    config, tokenizer = chat_config(tmp_path)
+    messages = [{"role": role, "content": " a "} for role in ("user", "assistant", "user")]
+
+    def prompt(own, *changes):
+        tokenizer.chat_template = own
+        tokenizer.save_pretrained(tmp_path / "tokenizer", save_jinja_files=False)
+        train(config, "--restart", *settings("train.steps=1", *changes))
+        exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model")
+        return exported.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+
+    chatml = "".join(f"<|im_start|>{message['role']}\n a <|im_end|>\n" for message in messages)
+    assert prompt(None) == prompt("[INST]") == chatml + "<|im_start|>assistant\n"
+    assert prompt("Its own <|im_end|>") == "Its own <|im_end|>"
+    roles = {"chat": None, "user_template": "'{{{{ 1 }}}}\\ {content}\n", "assistant_template": "\nA:{content}"}
+    assert prompt("<|im_end|>", f"data={json.dumps(roles)}") == "'{{ 1 }}\\  a \n\nA: a '{{ 1 }}\\  a \n\nA:"
+
+
 def test_a_new_model_exports_the_tokenizer_that_its_text_was_read_with(tmp_path):
     config = tiny_config(tmp_path, model={"vocabulary": 300}, data={"append_eos": True})
     (tmp_path / "train.jsonl").write_text(json.dumps({"text": "some text " * 9}))
