@@ -3,6 +3,7 @@
 #include <atomic>
 #include <barrier>
 #include <deque>
+#include <functional>
 #include <thread>
 #include <vector>
 
@@ -46,6 +47,56 @@ struct HostBlock {
   }
 };
 
+/// Threads that serve every launch. New ones would use up the system's ids, and LeakSanitizer mistakes a thread for an
+/// earlier one that had the same.
+class Lanes {
+ public:
+  Lanes() = default;
+  Lanes(const Lanes&) = delete;
+  Lanes& operator=(const Lanes&) = delete;
+  ~Lanes() { run(static_cast<int>(lanes_.size()), nullptr); }
+
+  /// With no `work`, the threads end.
+  void run(int count, std::function<void(int)> work) {
+    work_ = std::move(work);
+    while (std::ssize(lanes_) < count) {
+      const int index = static_cast<int>(lanes_.size());
+      Lane& lane = lanes_.emplace_back();
+      lane.thread = std::jthread([this, index, &lane] { serve(index, lane); });
+    }
+    busy_ = count;
+    for (int index = 0; index < count; ++index) {
+      ++lanes_[index].turns;
+      lanes_[index].turns.notify_one();
+    }
+    for (int left = busy_; work_ && left > 0; left = busy_) busy_.wait(left);
+  }
+
+ private:
+  struct Lane {
+    std::atomic<int> turns;
+    std::jthread thread;
+  };
+
+  void serve(int index, Lane& lane) {
+    for (int turn = 0;; ++turn) {
+      lane.turns.wait(turn);
+      if (!work_) return;
+      work_(index);
+      if (--busy_ == 0) busy_.notify_one();
+    }
+  }
+
+  std::function<void(int)> work_;
+  std::atomic<int> busy_;
+  std::deque<Lane> lanes_;
+};
+
+Lanes& lanes() {
+  static Lanes all;
+  return all;
+}
+
 template <class Of>
 void launch(const typename Of::Kernel& kernel, const cuda::Grid& grid) {
   using Kernel = typename Of::Kernel;
@@ -54,20 +105,14 @@ void launch(const typename Of::Kernel& kernel, const cuda::Grid& grid) {
   // Threads that never meet take turns; so do the blocks of any kernel.
   bool cooperates = !Of::is_map && !std::is_same_v<op::CastFp8, Kernel> && !std::is_same_v<op::MultiplyRecords, Kernel>;
   if constexpr (op::Measures<Kernel>) cooperates = kernel.largest != nullptr;
-  std::vector<std::jthread> threads;
-  for (int lane = 0; lane < grid.threads; ++lane) {
-    const auto run = [&, lane] {
-      for (int64_t block = 0; block < grid.blocks; ++block) {
-        cuda::drive<Of>(HostBlock{&memory, grid, block, lane}, kernel, grid);
-        if (cooperates) memory.all.arrive_and_wait();
-      }
-    };
-    if (cooperates) {
-      threads.emplace_back(run);
-    } else {
-      run();
+  const auto run = [&](int lane) {
+    for (int64_t block = 0; block < grid.blocks; ++block) {
+      cuda::drive<Of>(HostBlock{&memory, grid, block, lane}, kernel, grid);
+      if (cooperates) memory.all.arrive_and_wait();
     }
-  }
+  };
+  if (cooperates) return lanes().run(grid.threads, run);
+  for (int lane = 0; lane < grid.threads; ++lane) run(lane);
 }
 
 }  // namespace
