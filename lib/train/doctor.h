@@ -12,7 +12,7 @@ namespace trainer {
 struct Finding {
   enum class Verdict { ok, warning, failed };
   Verdict verdict = Verdict::ok;
-  std::string topic;  ///< device, cores, kernels, fast paths, transport or the name of a collective
+  std::string topic;  ///< device, cores, kernels, fast paths, transport, links or the name of a collective
   std::string text;   ///< what was found and, unless it is ok, what to do
 };
 

@@ -6,7 +6,7 @@ import re
 
 import pytest
 from support.mounts import mounted, needs_mounts
-from support.programs import BIN, MPIRUN, ON_GPU, trainer
+from support.programs import BIN, MPIRUN, ON_GPU, ROOT, trainer
 
 CPUS = sorted(os.sched_getaffinity(0))
 DRIVER = {"LD_LIBRARY_PATH": str(BIN.parent / "mock_driver")}
@@ -67,3 +67,11 @@ def test_gpus_that_slurm_hides_from_each_other_are_recognised(variables, hidden)
     warnings = [text for verdict, text in findings if verdict == "warning"]
     assert len(warnings) == hidden
     assert all("srun --gpus-per-task=1" in text and "--gpus-per-node" in text for text in warnings)
+
+
+def test_training_warns_of_hidden_gpus_before_it_opens_them(tmp_path):
+    script = 'MOCK_GPUS=$OMPI_COMM_WORLD_RANK CUDA_VISIBLE_DEVICES=0 exec "$@"'
+    arguments = ("--config", ROOT / "configs/demo.yaml", "--set=device=cuda", f"--set=output={tmp_path / 'run'}")
+    launcher = [*MPIRUN, "-np", "2", "sh", "-c", script, "sh"]
+    errors = trainer(*arguments, launcher=launcher, cwd=ROOT, env=os.environ | DRIVER, status=2).stderr
+    assert errors.index("cannot see each other's GPUs") < errors.index("needs a GPU")
