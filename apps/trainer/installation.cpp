@@ -64,6 +64,8 @@ std::string nccl_version() {
   return std::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
 }
 
+}  // namespace
+
 std::string mpi_version() {
   const auto get = loaded<int(char*, int*)>("MPI_Get_library_version");
   std::array<char, 8192> buffer{};  // the largest MPI_MAX_LIBRARY_VERSION_STRING of any MPI
@@ -72,8 +74,6 @@ std::string mpi_version() {
   const std::string text = buffer.data();
   return text.substr(0, text.find_first_of(",\n"));
 }
-
-}  // namespace
 
 fs::path mpirun_path() {
   const fs::path beside = program_folder() / "mpirun";

@@ -10,6 +10,9 @@ namespace trainer {
 /// The one beside the program, else that of the Open MPI which it was built with.
 fs::path mpirun_path();
 
+/// "Open MPI v5.0.11"
+std::string mpi_version();
+
 /// Sets HOME and PATH if they are missing, and tells bundled libraries where their data is now. Call it before MPI or
 /// any thread starts.
 void complete_environment();

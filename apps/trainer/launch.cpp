@@ -24,6 +24,7 @@ struct Flags : LaunchFlags {
 
 Launch launch_here(const LaunchFlags& flags) {
   Launch launch{.mpirun = mpirun_path(), .ranks = flags.ranks, .as_root = geteuid() == 0};
+  if (mpi_version().starts_with("Open MPI v4")) launch.shared_memory = "vader";
   if (flags.hostfile) launch.hosts = read_hostfile(*flags.hostfile);
   if (const char* nodes = std::getenv("SLURM_JOB_NUM_NODES")) launch.slurm_nodes = parse_whole(nodes).value_or(0);
   if (!flags.ranks) launch.gpus = count_gpus();

@@ -126,7 +126,7 @@ std::vector<std::string> mpirun_command(const Launch& launch, const RunConfig& c
   const std::string mapping = launch.hosts.empty() ? std::format("ppr:{}:node", ceil_div(ranks, hosts)) : "slot";
   add({"--map-by", mapping + ":OVERSUBSCRIBE", "--bind-to", "none", "--stdin", "none"});
   if (launch.as_root) add({"--allow-run-as-root"});
-  if (hosts == 1) add({"--mca", "pml", "ob1", "--mca", "btl", "self,sm"});
+  if (hosts == 1) add({"--mca", "pml", "ob1", "--mca", "btl", "self," + launch.shared_memory});
   for (const std::string& variable : launch.variables) {
     // By name alone, so that no token shows in the process list.
     if (is_forwarded(variable, launch) && variable != share_cores_variable) add({"-x", variable});

@@ -30,6 +30,7 @@ struct Launch {
   int gpus = 0;              ///< on this host, which stands for the others
   int sockets = 1;
   bool as_root = false;
+  std::string shared_memory = "sm";    ///< what this Open MPI calls that transport
   std::vector<std::string> variables;  ///< the names in the environment
 };
 

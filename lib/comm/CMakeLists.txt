@@ -5,7 +5,7 @@ target_link_options(trainer_comm INTERFACE LINKER:--export-dynamic-symbol=ucm_se
 target_compile_options(trainer_comm PRIVATE -O3 -fopenmp-simd)
 if(TRAINER_CUDA)
   find_path(NCCL_INCLUDE nccl.h REQUIRED)
-  find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 REQUIRED)
+  find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 NAMES_PER_DIR REQUIRED)
   trainer_cuda_part(comm group.cpp ${NCCL_LIBRARY})
   target_include_directories(trainer_comm_cuda SYSTEM PRIVATE ${NCCL_INCLUDE})
 endif()

@@ -64,12 +64,13 @@ bool hides_gpus(const Ranks& on_host, const std::vector<std::string>& gpus) {
 }  // namespace
 
 GpuBinding bind_near_gpus(const Ranks& ranks, const Ranks& on_host, std::optional<DeviceKind> kind) {
+  if (ranks.size() == 1) return {};
   const std::vector<std::string> gpus = wants_gpu(kind) ? visible_gpus() : std::vector<std::string>();
   GpuBinding binding;
   if (!gpus.empty()) binding.near = cpus_near(gpus[on_host.rank() % gpus.size()]);
   const CpuLists masks = gather_cpus(on_host, machine::allowed_cpus());
   const CpuLists near = gather_cpus(on_host, binding.near);
-  if (!gpus.empty() && ranks.size() > 1 && !is_set("TRAINER_KEEP_BINDING")) rebind(masks, near, on_host.rank());
+  if (!gpus.empty() && !is_set("TRAINER_KEEP_BINDING")) rebind(masks, near, on_host.rank());
 
   const std::string host = std::ranges::max(ranks.gather(hides_gpus(on_host, gpus) ? machine::host_name() : ""));
   if (!host.empty()) {

@@ -8,7 +8,7 @@
 namespace trainer {
 
 struct GpuBinding {
-  std::vector<int> near;  ///< the CPUs close to this rank's GPU; empty if it has none, or they are not known
+  std::vector<int> near;  ///< the CPUs close to this rank's GPU; empty if they are not known, or it is alone
   std::string warning;    ///< about GPUs that the launcher hides from each other; the same on all ranks
 };
 

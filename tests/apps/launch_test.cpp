@@ -24,6 +24,7 @@ TEST_CASE("one host gets a rank for each GPU, over shared memory") {
         "mpirun -np 8 --map-by ppr:8:node:OVERSUBSCRIBE --bind-to none --stdin none --mca pml ob1 --mca btl self,sm "
         "-x TRAINER_SHARE_CORES=1 trainer train ");
   CHECK_THAT(line({.ranks = 3, .gpus = 8}), ContainsSubstring("-np 3 "));
+  CHECK_THAT(line({.shared_memory = "vader"}), ContainsSubstring(" btl self,vader "));
   CHECK_THAT(line({.as_root = true}), ContainsSubstring(" --allow-run-as-root "));
 }
 

@@ -14,6 +14,12 @@ std::string_view buses() { return std::getenv("MOCK_GPUS") == nullptr ? "ABC" : 
 // NOLINTBEGIN(readability-identifier-naming)
 extern "C" int cuInit(unsigned /*flags*/) { return 0; }
 
+// That of driver 470, which CUDA's runtime finds too old.
+extern "C" int cuDriverGetVersion(int* version) {
+  *version = 11040;
+  return 0;
+}
+
 extern "C" int cuDeviceGetCount(int* count) {
   *count = static_cast<int>(buses().size());
   return 0;
