@@ -77,7 +77,9 @@ def frequencies(model):
 def assert_same_model(ours, model):
     config = model.config
     assert parameter_shapes(ours) == {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    assert (ours["sizes"][2], ours["sizes"][7]) == (config.num_attention_heads, config.max_position_embeddings)
+    rotary = getattr(config, "rope_parameters", None) or {}
+    context = config.max_position_embeddings * (rotary["factor"] if rotary.get("rope_type") == "linear" else 1)
+    assert (ours["sizes"][2], ours["sizes"][7]) == (config.num_attention_heads, context)
     assert ours["tied"] == (model.lm_head.weight is model.get_input_embeddings().weight)
     assert ours["qk_norm"] == any("q_norm" in name for name in model.state_dict())
     assert ours["init_std"] == config.initializer_range
