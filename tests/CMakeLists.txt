@@ -16,7 +16,7 @@ function(trainer_test name)
   endif()
 endfunction()
 
-foreach(name apps base config hub text data report device comm model state checkpoint plan privacy)
+foreach(name apps base config hub text data report device comm model state checkpoint schedule privacy)
   trainer_test(${name})
 endforeach()
 add_subdirectory(apps)
@@ -38,7 +38,7 @@ trainer_probe(model description_probe)
 trainer_probe(checkpoint weights_probe)
 
 # The GPU's drivers run on host threads, under the sanitizers. CUDA cannot start in AddressSanitizer's address space.
-trainer_test(kernels)
+trainer_test(kernels trainer_self_test)
 target_compile_definitions(test_kernels PRIVATE $<$<BOOL:${TRAINER_ONEDNN}>:TRAINER_ONEDNN>)
 target_sources(test_kernels PRIVATE kernels/host_block.cpp)
 set_source_files_properties(kernels/fp8_test.cpp PROPERTIES COMPILE_OPTIONS "-idirafter;${TORCH_INCLUDE}")

@@ -10,12 +10,15 @@ from support.programs import ROOT
 LAYERS = [
     ["base"],
     ["config", "hub", "text"],
-    ["data", "report"],
+    ["families", "importers", "readers", "report"],
+    ["examples", "weights"],
+    ["token_cache"],
+    ["data"],
     ["device"],
     ["kernels", "comm"],
-    ["model"],
+    ["model", "self_test"],
     ["state", "generate"],
-    ["checkpoint", "privacy", "plan"],
+    ["checkpoint", "privacy", "schedule"],
     ["planner"],
     ["train"],
 ]
@@ -81,7 +84,9 @@ def cuda_faults(path, sources):
 
 
 def config_faults(path, sources):
-    if folder_of(path) in ("config", "train", "apps") or "lib/config/run_config.h" not in reached(path, sources):
+    if folder_of(path) in ("config", "importers", "train", "apps") or "lib/config/run_config.h" not in reached(
+        path, sources
+    ):
         return []
     return [f"{path} sees the whole config; pass it the section that it needs"]
 

@@ -7,8 +7,8 @@
 #include "choice_option.h"
 #include "commands.h"
 #include "failure.h"
-#include "launch.h"
-#include "launch_process.h"
+#include "launch/launch.h"
+#include "launch/process.h"
 
 namespace trainer {
 namespace {

@@ -2,7 +2,7 @@
 #include <iostream>
 
 #include "commands.h"
-#include "model/json_config.h"
+#include "families/json_config.h"
 #include "session_command.h"
 #include "train/trained.h"
 

@@ -3,7 +3,7 @@
 
 #include "choice_option.h"
 #include "commands.h"
-#include "model/json_config.h"
+#include "families/json_config.h"
 #include "train/generation.h"
 
 namespace trainer {

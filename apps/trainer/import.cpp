@@ -1,9 +1,9 @@
-#include "config/import.h"
+#include "importers/import.h"
 
 #include <iostream>
 
 #include "commands.h"
-#include "launch_plan.h"
+#include "launch/plan.h"
 
 namespace trainer {
 

@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <format>
 
-#include "site_network.h"
+#include "launch/site_network.h"
 
 namespace trainer {
 namespace {

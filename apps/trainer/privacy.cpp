@@ -3,7 +3,7 @@
 
 #include "base/error.h"
 #include "commands.h"
-#include "model/json_config.h"
+#include "families/json_config.h"
 #include "privacy/accountant.h"
 #include "privacy/ledger.h"
 

@@ -7,8 +7,8 @@
 #include "base/signals.h"
 #include "failure.h"
 #include "installation.h"
-#include "launch_binding.h"
-#include "site_network.h"
+#include "launch/binding.h"
+#include "launch/site_network.h"
 
 namespace trainer {
 namespace {

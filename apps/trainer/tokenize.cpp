@@ -4,9 +4,9 @@
 
 #include "commands.h"
 #include "config/options.h"
-#include "data/encode.h"
-#include "data/sources.h"
 #include "data/tokenizer_source.h"
+#include "readers/sources.h"
+#include "token_cache/encode.h"
 
 namespace trainer {
 namespace {

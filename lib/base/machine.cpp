@@ -78,7 +78,6 @@ int64_t available_memory() {
   return available;
 }
 
-int64_t resident_memory() { return number_in("/proc/self/status", "VmRSS:").value_or(0) * 1024; }
 int64_t peak_resident_memory() { return number_in("/proc/self/status", "VmHWM:").value_or(0) * 1024; }
 
 std::string host_name() {

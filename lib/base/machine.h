@@ -16,7 +16,6 @@ int usable_cores();
 /// Memory that can still be taken: the least of what the machine and the cgroups have left, page cache included.
 int64_t available_memory();
 
-int64_t resident_memory();
 int64_t peak_resident_memory();
 
 std::string host_name();

@@ -4,8 +4,8 @@
 #include <set>
 
 #include "base/error.h"
+#include "families/description.h"
 #include "model/decoder.h"
-#include "model/description.h"
 
 namespace trainer {
 namespace {
@@ -50,8 +50,8 @@ const ParamSpec* find_parameter(std::span<const ParamSpec> parameters, const std
 }
 
 /// out[rows, cols] += scale * split[rows, rank] * whole, which is [rank, cols], or [cols, rank] if `transposed`.
-void add_product(std::span<const float> split, std::vector<float> whole, bool transposed, float scale, int64_t cols,
-                 float* out) {
+void add_gemm(std::span<const float> split, std::vector<float> whole, bool transposed, float scale, int64_t cols,
+              float* out) {
   const int64_t rank = std::ssize(whole) / cols;
   if (transposed) {
     const std::vector<float> stored = whole;
@@ -196,9 +196,9 @@ ParamSource merged_source(const LoraConfig& lora, const Architecture& architectu
     };
     // One factor's rows are the matrix's rows.
     const ParamSpec& whole = spec.input_down_rows ? *b : *a;
-    add_product(read(spec.input_down_rows ? *a : *b, {elements.begin / spec.cols, elements.end / spec.cols}),
-                read(whole, {0, whole.rows}), spec.input_down_rows,
-                static_cast<float>(lora.alpha / static_cast<double>(lora.rank)), spec.cols, out);
+    add_gemm(read(spec.input_down_rows ? *a : *b, {elements.begin / spec.cols, elements.end / spec.cols}),
+             read(whole, {0, whole.rows}), spec.input_down_rows,
+             static_cast<float>(lora.alpha / static_cast<double>(lora.rank)), spec.cols, out);
   };
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "checkpoint/sources.h"
-#include "model/adapter_config.h"
+#include "families/adapter_config.h"
 
 /// The tensors of PEFT adapters.
 namespace trainer {

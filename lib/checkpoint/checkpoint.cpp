@@ -3,7 +3,7 @@
 #include <charconv>
 #include <utility>
 
-#include "checkpoint/safetensors.h"
+#include "weights/safetensors.h"
 
 namespace trainer {
 

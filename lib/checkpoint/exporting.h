@@ -1,7 +1,7 @@
 #pragma once
 
-#include "checkpoint/safetensors.h"
 #include "checkpoint/sources.h"
+#include "weights/safetensors.h"
 
 namespace trainer {
 

@@ -4,10 +4,10 @@
 
 #include <map>
 
-#include "checkpoint/checked_file.h"
+#include "families/description.h"
+#include "families/json_config.h"
 #include "model/decoder.h"
-#include "model/description.h"
-#include "model/json_config.h"
+#include "weights/checked_file.h"
 
 namespace trainer {
 namespace {

@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/weight_files.h"
 #include "comm/ranks.h"
 #include "config/sections.h"
-#include "model/architecture.h"
+#include "families/architecture.h"
 #include "text/tokenizer.h"
+#include "weights/weight_files.h"
 
 namespace trainer {
 

@@ -3,8 +3,8 @@
 #include <map>
 #include <optional>
 
-#include "checkpoint/checked_file.h"
 #include "checkpoint/staging.h"
+#include "weights/checked_file.h"
 
 /// The names and the small files of a checkpoint, as docs/checkpoints.md describes them.
 namespace trainer {

@@ -43,7 +43,8 @@ void Quantiser::load(const Slice& slice, const ParamSpec& spec, const ParamSourc
       if (bytes.empty()) continue;
       const Tensor home = slice.narrowed(bytes).master.weight;
       const Tensor made = Tensor::dense(result.first.data + (bytes.begin - result.second), DType::uint8, 1, home.cols);
-      slice.shelf->holds(home) ? slice.shelf->put(stream, home, made) : stream.copy(home.data, made.data, home.cols);
+      slice.offload_buffer->holds(home) ? slice.offload_buffer->put(stream, home, made)
+                                        : stream.copy(home.data, made.data, home.cols);
     }
     stream.synchronize();
   }

@@ -4,7 +4,7 @@
 #include <sstream>
 
 #include "checkpoint/history.h"
-#include "checkpoint/safetensors.h"
+#include "weights/safetensors.h"
 
 namespace trainer {
 namespace {

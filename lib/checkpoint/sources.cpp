@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/random.h"
-#include "model/description.h"
+#include "families/description.h"
 
 namespace trainer {
 namespace {

@@ -3,9 +3,9 @@
 #include <functional>
 #include <memory>
 
-#include "checkpoint/weight_files.h"
-#include "model/architecture.h"
+#include "families/architecture.h"
 #include "model/param_spec.h"
+#include "weights/weight_files.h"
 
 namespace trainer {
 

@@ -41,15 +41,15 @@ void Staging::move(const Slice& slab_slice, Field field, Direction direction, vo
   const std::array places{std::pair{&home.weight, &here.weight}, std::pair{&home.rest, &here.rest}};
   for (size_t i = 0; i < places.size(); ++i) {
     const auto [at_home, stand_in] = places[i];
-    if (!slab_slice.shelf->holds(*at_home)) continue;
-    if (!for_shelved_[i]) for_shelved_[i] = device_.allocate(bytes, Tier::device);
-    stand_in->data = for_shelved_[i].get();
-    if (direction == Direction::read) slab_slice.shelf->get(stream, *stand_in, *at_home);
+    if (!slab_slice.offload_buffer->holds(*at_home)) continue;
+    if (!for_offloaded_[i]) for_offloaded_[i] = device_.allocate(bytes, Tier::device);
+    stand_in->data = for_offloaded_[i].get();
+    if (direction == Direction::read) slab_slice.offload_buffer->get(stream, *stand_in, *at_home);
   }
   kernels_.run(op::CopyMaster{{}, here, values, direction});
   for (const auto& [at_home, stand_in] : places) {
     if (direction == Direction::write && stand_in->data != at_home->data)
-      slab_slice.shelf->put(stream, *at_home, *stand_in);
+      slab_slice.offload_buffer->put(stream, *at_home, *stand_in);
   }
 
   if (on_device_ && direction == Direction::read) stream.copy(on_host, values.data, values.bytes());
@@ -59,7 +59,7 @@ void Staging::move(const Slice& slab_slice, Field field, Direction direction, vo
 void Staging::write(const Slice& slice, Field field, const std::function<void(Range, float*)>& produce) {
   visit_slabs(slice, [&](const Slice& part) {
     const op::Master home = place_of(part, field);
-    if (!on_device_ && home.weight.type == DType::fp32 && !part.shelf->holds(home.weight)) {
+    if (!on_device_ && home.weight.type == DType::fp32 && !part.offload_buffer->holds(home.weight)) {
       kernels_.stream().synchronize();  // It may still be zeroing the moments.
       return produce(part.elements, &home.weight.at<float>(0, 0));
     }

@@ -29,7 +29,7 @@ class Staging {
   Device& device_;
   Kernels kernels_;
   Buffer on_host_, on_device_;
-  std::array<Buffer, 2> for_shelved_;  ///< made when first needed
+  std::array<Buffer, 2> for_offloaded_;  ///< made when first needed
 };
 
 }  // namespace trainer

@@ -47,7 +47,7 @@ class DryGroup : public Group {
 
   void note(Stream& stream, const Call& call, int64_t sent) {
     if (size() == 1) return;
-    stream.rehearse(reach_ == Reach::host ? Effort{.link_bytes = sent} : Effort{.network_bytes = sent});
+    stream.dry_run(reach_ == Reach::host ? Effort{.link_bytes = sent} : Effort{.network_bytes = sent});
     if (calls_ != nullptr) calls_->push_back(call);
   }
 

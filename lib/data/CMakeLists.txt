@@ -1,14 +1,2 @@
 find_package(simdjson REQUIRED)
-pkg_check_modules(data_packages REQUIRED IMPORTED_TARGET zlib libzstd libxxhash)
-trainer_library(data PUBLIC trainer_base trainer_hub trainer_text
-  PRIVATE trainer_config simdjson::simdjson PkgConfig::data_packages ${CMAKE_DL_LIBS})
-
-# Arrow brings dozens of shared libraries, so it lives in a module beside the programs that is loaded on first use.
-if(TRAINER_PARQUET)
-  find_package(Parquet REQUIRED)
-  add_library(trainer_parquet MODULE parquet/module.cpp)
-  target_include_directories(trainer_parquet PRIVATE ${PROJECT_SOURCE_DIR}/lib)
-  target_link_libraries(trainer_parquet PRIVATE Parquet::parquet_shared)
-  set_target_properties(trainer_parquet PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
-  add_dependencies(trainer_data trainer_parquet)
-endif()
+trainer_library(data PUBLIC trainer_token_cache PRIVATE trainer_config simdjson::simdjson)

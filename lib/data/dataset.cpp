@@ -5,8 +5,8 @@
 
 #include "base/error.h"
 #include "base/random.h"
-#include "data/digest.h"
 #include "data/packing.h"
+#include "token_cache/digest.h"
 
 namespace trainer {
 

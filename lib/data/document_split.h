@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "data/dataset.h"
-#include "data/token_store.h"
+#include "token_cache/token_store.h"
 
 namespace trainer {
 

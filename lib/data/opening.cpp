@@ -4,11 +4,11 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "data/dataset.h"
-#include "data/example.h"
 #include "data/overlap.h"
 #include "data/packing.h"
 #include "data/split_files.h"
-#include "data/token_cache.h"
+#include "examples/example.h"
+#include "token_cache/token_cache.h"
 
 // From the data section to its two data sets.
 namespace trainer {

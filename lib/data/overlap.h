@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "data/token_store.h"
+#include "token_cache/token_store.h"
 
 /// Finds validation documents whose tokens are those of a training document. An answer is kept in the token cache.
 namespace trainer {

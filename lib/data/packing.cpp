@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "data/digest.h"
+#include "token_cache/digest.h"
 
 namespace trainer {
 

@@ -4,7 +4,7 @@
 
 #include "data/dataset.h"
 #include "data/document_split.h"
-#include "data/token_store.h"
+#include "token_cache/token_store.h"
 
 namespace trainer {
 

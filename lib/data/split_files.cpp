@@ -8,9 +8,9 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "data/remarks.h"
-#include "data/rows.h"
-#include "data/sources.h"
+#include "examples/remarks.h"
+#include "readers/rows.h"
+#include "readers/sources.h"
 
 namespace trainer {
 namespace {

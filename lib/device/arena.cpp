@@ -130,17 +130,17 @@ void Lease::close() noexcept {
   if (arena_ != nullptr) std::exchange(arena_, nullptr)->close(slot_);
 }
 
-void Arena::begin_rehearsal() {
+void Arena::begin_dry_run() {
   replayed_ = nullptr;
-  rehearsed_ = {};
+  recorded_ = {};
   opened_ = planned_ = 0;
   clock_ = 0;
 }
 
-ArenaPlan Arena::end_rehearsal() {
-  ensure(clock_ == 2 * std::ssize(rehearsed_.slots), "a program closes every lease that it opens");
-  pack(rehearsed_);
-  return std::move(rehearsed_);
+ArenaPlan Arena::end_dry_run() {
+  ensure(clock_ == 2 * std::ssize(recorded_.slots), "a program closes every lease that it opens");
+  pack(recorded_);
+  return std::move(recorded_);
 }
 
 void Arena::reserve(int64_t bytes) {
@@ -160,7 +160,7 @@ void Arena::replay(const ArenaPlan& plan) {
 
 Lease Arena::open(Use use, std::source_location opener) {
   if (replayed_ == nullptr) {
-    rehearsed_.slots.push_back({.lifetime = {clock_++, 0}, .use = use, .opener = opener});
+    recorded_.slots.push_back({.lifetime = {clock_++, 0}, .use = use, .opener = opener});
   } else {
     ensure(opened_ < planned_, "a run opens no more leases than its dry run did", opener);
     const Range lifetime = replayed_->slots[opened_].lifetime;
@@ -176,7 +176,7 @@ Lease Arena::open(Use use, std::source_location opener) {
 
 std::byte* Arena::grow(const Lease& lease) {
   if (replayed_ == nullptr) {
-    int64_t& bytes = rehearsed_.slots[lease.slot_].bytes;
+    int64_t& bytes = recorded_.slots[lease.slot_].bytes;
     bytes = std::max(bytes, lease.used_);
     // Code that skips a copy onto itself, or joins neighbours, must see different leases as apart.
     constexpr int slot_bits = 38;
@@ -191,7 +191,7 @@ std::byte* Arena::grow(const Lease& lease) {
 
 void Arena::close(size_t index) {
   if (replayed_ == nullptr) {
-    rehearsed_.slots[index].lifetime.end = clock_++;
+    recorded_.slots[index].lifetime.end = clock_++;
     return;
   }
   const ArenaPlan::Slot& slot = replayed_->slots[index];

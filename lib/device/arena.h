@@ -57,7 +57,7 @@ class Lease {
   int64_t used_ = 0;
 };
 
-/// All the memory that comes and goes during a program. The program is first rehearsed on a dry device with the
+/// All the memory that comes and goes during a program. The program is first run on a dry device with the
 /// largest batch, which records how long each lease lives and how far it grows. Real runs then replay that plan.
 /// They must open the same leases in the same order, and close none later; the arena throws if one does not. A lease
 /// that takes no memory may stand in for any.
@@ -65,8 +65,8 @@ class Arena {
  public:
   explicit Arena(Device& device) : device_(device) {}
 
-  void begin_rehearsal();
-  ArenaPlan end_rehearsal();
+  void begin_dry_run();
+  ArenaPlan end_dry_run();
 
   /// Allocates the memory, once, for the largest plan.
   void reserve(int64_t bytes);
@@ -83,7 +83,7 @@ class Arena {
   Device& device_;
   Buffer memory_;
   int64_t capacity_ = 0;
-  ArenaPlan rehearsed_;
+  ArenaPlan recorded_;
   const ArenaPlan* replayed_ = nullptr;
   size_t opened_ = 0;
   size_t planned_ = 0;  ///< leases of the latest run

@@ -21,12 +21,12 @@ constexpr size_t launch_queue = 1024;
 double over(int64_t amount, double speed) { return static_cast<double>(amount) / speed; }
 
 /// A GEMM computes while it loads, but not where the two rates are close: hence neither the larger time nor the sum.
-double product_seconds(const Speeds& speeds, const Effort& effort) {
+double gemm_seconds(const Speeds& speeds, const Effort& effort) {
   const double slowdown = 1 + speeds.half_speed_edge / static_cast<double>(std::max<int64_t>(effort.shortest_edge, 1));
-  const double computing = effort.product_flops * slowdown / (speeds.products * (effort.in_fp8 ? speeds.fp8_gain : 1));
+  const double computing = effort.gemm_flops * slowdown / (speeds.gemms * (effort.in_fp8 ? speeds.fp8_gain : 1));
   const double moving = over(effort.memory_bytes, speeds.memory) +
                         speeds.accumulation_passes * over(effort.accumulated_bytes, speeds.memory);
-  return speeds.product_latency + std::hypot(computing, moving);
+  return speeds.gemm_latency + std::hypot(computing, moving);
 }
 
 double attention_seconds(const Speeds& speeds, const Effort& effort) {
@@ -40,31 +40,31 @@ double attention_seconds(const Speeds& speeds, const Effort& effort) {
 }  // namespace
 
 double Speeds::seconds_of(const Effort& effort) const {
-  if (effort.product_flops > 0) return latency + product_seconds(*this, effort);
+  if (effort.gemm_flops > 0) return latency + gemm_seconds(*this, effort);
   if (effort.attention_flops > 0) return latency + attention_seconds(*this, effort);
   return latency + over(effort.memory_bytes, memory) + over(effort.link_bytes, link) +
-         over(effort.network_bytes, network) + over(effort.shelf_bytes, shelf);
+         over(effort.network_bytes, network) + over(effort.offload_bytes, offload_buffer);
 }
 
 class DryDevice::Timeline : public Stream {
  public:
   explicit Timeline(DryDevice& device) : device_(device) {}
 
-  bool rehearse(const Effort& effort) override {
+  bool dry_run(const Effort& effort) override {
     const Speeds& speeds = device_.speeds_;
     launch_for(speeds.seconds_of(effort));
     // On the CPU, the cores that compute also do all copying.
     if (auto& compute = static_cast<Timeline&>(device_.compute());
         device_.kind_ == DeviceKind::cpu && &compute != this) {
       compute.advance(over(effort.link_bytes, speeds.link) +
-                      over(effort.memory_bytes + 2 * effort.shelf_bytes, speeds.memory));
+                      over(effort.memory_bytes + 2 * effort.offload_bytes, speeds.memory));
     }
     Effort& total = device_.effort_;
     total.link_bytes += effort.link_bytes;
     total.network_bytes += effort.network_bytes;
-    total.shelf_bytes += effort.shelf_bytes;
+    total.offload_bytes += effort.offload_bytes;
     total.memory_bytes += effort.memory_bytes;
-    total.product_flops += effort.product_flops;
+    total.gemm_flops += effort.gemm_flops;
     total.attention_flops += effort.attention_flops;
     total.temporary_bytes = std::max(total.temporary_bytes, effort.temporary_bytes);
     return true;
@@ -72,8 +72,8 @@ class DryDevice::Timeline : public Stream {
 
   void submit(std::function<void()> /*work*/) override {}
   void call(std::function<void()> /*work*/) override {}
-  void copy(void* /*to*/, const void* /*from*/, int64_t bytes) override { rehearse({.memory_bytes = 2 * bytes}); }
-  void fill(void* /*to*/, uint8_t /*byte*/, int64_t bytes) override { rehearse({.memory_bytes = bytes}); }
+  void copy(void* /*to*/, const void* /*from*/, int64_t bytes) override { dry_run({.memory_bytes = 2 * bytes}); }
+  void fill(void* /*to*/, uint8_t /*byte*/, int64_t bytes) override { dry_run({.memory_bytes = bytes}); }
   Event record() override { return Event(std::make_shared<Moment>(std::max(now_, device_.host_))); }
   void wait(const Event& event) override {
     if (event.marker() != nullptr) now_ = std::max(now_, static_cast<Moment*>(event.marker())->seconds);

@@ -15,16 +15,16 @@ struct AttentionSpeed {
 
 /// What a rank can be expected to sustain, in operations or bytes a second.
 struct Speeds {
-  double products = 1;
+  double gemms = 1;
   double attention = 1;
-  double half_speed_edge = 0;  ///< a product whose shortest edge is this long runs at half the speed
+  double half_speed_edge = 0;  ///< a GEMM whose shortest edge is this long runs at half the speed
   double memory = 1;
   double link = 1;     ///< to the ranks of the same host
   double network = 1;  ///< to those of others
-  double shelf = 1;
+  double offload_buffer = 1;
   double latency = 0;              ///< seconds for each kernel
-  double fp8_gain = 1;             ///< how many times faster products are in fp8
-  double product_latency = 0;      ///< further seconds for each GEMM, whose first and last tiles leave cores idle
+  double fp8_gain = 1;             ///< how many times faster GEMMs are in fp8
+  double gemm_latency = 0;         ///< further seconds for each GEMM, whose first and last tiles leave cores idle
   double accumulation_passes = 0;  ///< over its output, that `+=` costs a GEMM beyond reading and writing it
   double host_latency = 0;         ///< seconds that the host takes to launch a kernel
   double half_speed_head = 0;      ///< at this head size, the softmax takes as long as attention's GEMMs

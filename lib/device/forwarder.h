@@ -17,7 +17,7 @@ class Forwarder : public Stream {
     return onward().capture(works);
   }
   void call(std::function<void()> work) override { onward().call(std::move(work)); }
-  bool rehearse(const Effort& effort) override { return behind_.rehearse(effort); }
+  bool dry_run(const Effort& effort) override { return behind_.dry_run(effort); }
   void copy(void* to, const void* from, int64_t bytes) override { onward().copy(to, from, bytes); }
   void fill(void* to, uint8_t byte, int64_t bytes) override { onward().fill(to, byte, bytes); }
   Event record() override { return onward().record(); }

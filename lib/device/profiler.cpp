@@ -54,12 +54,12 @@ class Profiler::Tap : public Forwarder {
     time(item_of(WorkItem::Kind::copy, "fill", {.memory_bytes = bytes}), [&] { behind_.fill(to, byte, bytes); });
   }
   /// A dry run has no work to submit for what leaves the device, and only says how much that is.
-  bool rehearse(const Effort& effort) override {
-    if (!log_->is_dry) return behind_.rehearse(effort);
-    const bool offloads = effort.shelf_bytes > 0;
+  bool dry_run(const Effort& effort) override {
+    if (!log_->is_dry) return behind_.dry_run(effort);
+    const bool offloads = effort.offload_bytes > 0;
     time(
         item_of(offloads ? WorkItem::Kind::copy : WorkItem::Kind::collective, offloads ? "copy" : "collective", effort),
-        [&] { behind_.rehearse(effort); });
+        [&] { behind_.dry_run(effort); });
     return true;
   }
   void wait(const Event& event) override {

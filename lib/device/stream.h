@@ -34,13 +34,13 @@ class Event {
 
 /// What a piece of work takes, for the forecast.
 struct Effort {
-  double product_flops = 0;
+  double gemm_flops = 0;
   int64_t shortest_edge = 0;
   double attention_flops = 0;
   int64_t memory_bytes = 0;
   int64_t link_bytes = 0;     ///< sent within the host
   int64_t network_bytes = 0;  ///< sent to other hosts
-  int64_t shelf_bytes = 0;
+  int64_t offload_bytes = 0;
   int64_t temporary_bytes = 0;  ///< that a library allocates meanwhile; on the CPU, for each thread
   bool in_fp8 = false;
   int64_t accumulated_bytes = 0;  ///< of a GEMM's output, if it adds to that; `memory_bytes` has them twice
@@ -57,7 +57,7 @@ using LazyText = std::function<std::string()>;
 
 /// What a piece of work is.
 struct WorkItem {
-  enum class Kind { product, attention, fused, copy, collective, wait, other };
+  enum class Kind { gemm, attention, fused, copy, collective, wait, other };
   Kind kind = Kind::other;
   LazyText name;
   Effort effort;
@@ -74,9 +74,9 @@ class Stream {
   /// launches kernels. A dry stream drops it.
   virtual void submit(std::function<void()> work) = 0;
 
-  /// Rehearses or submits work that is known.
+  /// Counts or submits work that is known.
   virtual void launch(const WorkItem& item, std::function<void()> work) {
-    if (!rehearse(item.effort)) submit(std::move(work));
+    if (!dry_run(item.effort)) submit(std::move(work));
   }
 
   /// Runs `body`, which queues one instruction of a program on any of the device's streams. For the compute stream.
@@ -96,7 +96,7 @@ class Stream {
   virtual void call(std::function<void()> work) = 0;
 
   /// A dry stream counts the effort and returns true: there is then no need to submit the work.
-  virtual bool rehearse(const Effort& /*effort*/) { return false; }
+  virtual bool dry_run(const Effort& /*effort*/) { return false; }
 
   /// Copies between device and host memory, in any direction. Only pinned host memory lets the host go on meanwhile.
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;

@@ -5,7 +5,7 @@
 
 #include "device/device.h"
 #include "device/replayer.h"
-#include "model/architecture.h"
+#include "families/architecture.h"
 #include "model/batch.h"
 
 namespace trainer {

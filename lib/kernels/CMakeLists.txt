@@ -1,7 +1,7 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(hwy REQUIRED)
 trainer_library(kernels PUBLIC trainer_device PRIVATE OpenMP::OpenMP_CXX hwy::hwy)
-target_sources(trainer_kernels PRIVATE cpu/backend.cpp cpu/attention.cpp cpu/product.cpp)
+target_sources(trainer_kernels PRIVATE cpu/backend.cpp cpu/attention.cpp cpu/gemm.cpp)
 
 # The CPU's drivers, once for each instruction set. The program picks one when it starts.
 function(cpu_drivers isa level)
@@ -18,9 +18,9 @@ cpu_drivers(avx512 x86-64-v4)
 
 if(TRAINER_ONEDNN)
   find_package(dnnl REQUIRED)
-  target_sources(trainer_kernels PRIVATE cpu/onednn_product.cpp)
+  target_sources(trainer_kernels PRIVATE cpu/onednn_gemm.cpp)
   target_link_libraries(trainer_kernels PRIVATE DNNL::dnnl)
-  set_property(SOURCE cpu/product.cpp APPEND PROPERTY COMPILE_DEFINITIONS TRAINER_ONEDNN)
+  set_property(SOURCE cpu/gemm.cpp APPEND PROPERTY COMPILE_DEFINITIONS TRAINER_ONEDNN)
 endif()
 
 if(TRAINER_CUDA)

@@ -47,7 +47,7 @@ struct Library {
 };
 
 /// Building a graph takes up to 0.4 s, so for packed input the count and the length are powers of two. A graph's
-/// workspace grows with their product, so the sequences are cut into as many calls as keep that within a bound.
+/// workspace grows with their GEMM, so the sequences are cut into as many calls as keep that within a bound.
 std::vector<Call> calls_of(const AttentionBackward& work, Input input);
 
 /// For either input. It never shrinks with more tokens or a longer sequence.

@@ -34,15 +34,15 @@ Effort attention_effort(const Attention& a, bool is_backward) {
 
 Effort effort_of(const Op& op) { return {.memory_bytes = traffic_of(op)}; }
 
-Effort effort_of(const Product& product) {
-  const Tensor& out = product.out;
-  const Factor& left = product.left;
+Effort effort_of(const Gemm& gemm) {
+  const Tensor& out = gemm.out;
+  const GemmOperand& left = gemm.left;
   // The CPU packs each operand before it multiplies, so the three edges count as one that is shorter than any of them.
   const auto inverse = [](int64_t edge) { return 1 / static_cast<double>(std::max<int64_t>(edge, 1)); };
-  const int64_t accumulated = product.accumulate ? out.bytes() : 0;
-  return {.product_flops = 2 * static_cast<double>(out.size()) * static_cast<double>(left.cols()),
+  const int64_t accumulated = gemm.accumulate ? out.bytes() : 0;
+  return {.gemm_flops = 2 * static_cast<double>(out.size()) * static_cast<double>(left.cols()),
           .shortest_edge = std::llround(1 / (inverse(out.rows) + inverse(out.cols) + inverse(left.cols()))),
-          .memory_bytes = left.matrix.bytes() + product.right.matrix.bytes() + out.bytes() + accumulated,
+          .memory_bytes = left.matrix.bytes() + gemm.right.matrix.bytes() + out.bytes() + accumulated,
           .in_fp8 = left.matrix.type == DType::e4m3,
           .accumulated_bytes = accumulated};
 }

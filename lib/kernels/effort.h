@@ -7,7 +7,7 @@
 namespace trainer {
 
 Effort effort_of(const Op& op);
-Effort effort_of(const Product& product);
+Effort effort_of(const Gemm& gemm);
 Effort effort_of(const Attention& attention);
 Effort effort_of(const AttentionBackward& attention);
 

@@ -32,7 +32,7 @@ std::string fused_name(const Op& op) {
 }
 
 /// As BLAS has it: M x N x K, and for each factor whether it is transposed.
-std::string product_name(const Product& p) {
+std::string gemm_name(const Gemm& p) {
   return std::format("product {}x{}x{} {}{} {}{}", p.out.rows, p.out.cols, p.left.cols(), p.left.transposed ? 'T' : 'N',
                      p.right.transposed ? 'T' : 'N', name_of(p.left.matrix.type), p.accumulate ? " +=" : "");
 }
@@ -87,24 +87,24 @@ Backend backend_of(DeviceKind kind) {
                                 .backward = cpu::attend_backward,
                                 .state = AttentionBackend::State::on};
     return {.fused = [](const Op& op, void*) { cpu::drivers().run(op); },
-            .product = cpu::multiply,
+            .gemm = cpu::multiply,
             .attention = {ours},
             .attention_bytes = cpu::attention_bytes};
   }
   using enum cudnn::Input;
 #ifdef TRAINER_CUDA
   return {.fused = cuda::run,
-          .product = cuda::multiply,
+          .gemm = cuda::multiply,
           .attention = {cudnn::backend<whole, cuda::cudnn_library>(), cudnn::backend<packed, cuda::cudnn_library>(),
                         cuda::flash_attention(), cuda::efficient_attention()},
           .attention_bytes = gpu_attention_bytes,
           .untyped_fused = cuda::run_untyped,
-          .batched_product = cuda::multiply_batch};
+          .batched_gemm = cuda::multiply_batch};
 #else
   // Enough for a dry device.
   return {.attention = {cudnn::backend<whole, no_library>(), cudnn::backend<packed, no_library>()},
           .attention_bytes = gpu_attention_bytes,
-          .batched_product = [](const BatchedProduct&) {}};
+          .batched_gemm = [](const BatchedGemm&) {}};
 #endif
 }
 
@@ -119,20 +119,20 @@ void Kernels::run(const Op& op) const {
                   [op, fused = backend_.fused, handle = stream_->handle()] { fused(op, handle); });
 }
 
-void Kernels::multiply(Product product) const {
-  product.fast_accumulation = product.fast_accumulation && backend_.fast_accumulation;
-  const Tensor& out = product.out;
-  const Factor& left = product.left;
-  const Factor& right = product.right;
+void Kernels::multiply(Gemm gemm) const {
+  gemm.fast_accumulation = gemm.fast_accumulation && backend_.fast_accumulation;
+  const Tensor& out = gemm.out;
+  const GemmOperand& left = gemm.left;
+  const GemmOperand& right = gemm.right;
   ensure(left.rows() == out.rows && right.cols() == out.cols && left.cols() == right.rows(),
          "a product's shapes agree");
   ensure(left.matrix.type == right.matrix.type, "a product's factors have one type");
   if (out.size() == 0) return;
   if (left.cols() > 0) {
-    const auto operands = [&] { return bytes_of(backend_.product) + bytes_of(product); };
-    stream_->launch({WorkItem::Kind::product, [&] { return product_name(product); }, effort_of(product), operands},
-                    [product, run = backend_.product] { run(product); });
-  } else if (!product.accumulate) {
+    const auto operands = [&] { return bytes_of(backend_.gemm) + bytes_of(gemm); };
+    stream_->launch({WorkItem::Kind::gemm, [&] { return gemm_name(gemm); }, effort_of(gemm), operands},
+                    [gemm, run = backend_.gemm] { run(gemm); });
+  } else if (!gemm.accumulate) {
     zero(out);
   }
 }
@@ -143,15 +143,15 @@ int64_t Kernels::workspace_bytes(const AttentionBackward& work) const {
   return most;
 }
 
-void Kernels::multiply_batch(const BatchedProduct& batch) const {
+void Kernels::multiply_batch(const BatchedGemm& batch) const {
   // It costs about what one GEMM would that had all their rows: the cache serves most of the right operands.
-  Product stacked = batch.shape;
+  Gemm stacked = batch.shape;
   stacked.out.rows *= batch.addresses.cols;
   stacked.left.matrix.rows *= batch.addresses.cols;
-  const auto name = [&] { return std::format("{} in a batch", product_name(batch.shape)); };
-  const auto operands = [&] { return bytes_of(backend_.batched_product) + bytes_of(batch); };
-  stream_->launch({WorkItem::Kind::product, name, effort_of(stacked), operands},
-                  [batch, run = backend_.batched_product] { run(batch); });
+  const auto name = [&] { return std::format("{} in a batch", gemm_name(batch.shape)); };
+  const auto operands = [&] { return bytes_of(backend_.batched_gemm) + bytes_of(batch); };
+  stream_->launch({WorkItem::Kind::gemm, name, effort_of(stacked), operands},
+                  [batch, run = backend_.batched_gemm] { run(batch); });
 }
 
 void Kernels::attend(const Attention& attention) const { launch_attention(*stream_, backend_, {attention}); }

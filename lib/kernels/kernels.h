@@ -9,15 +9,15 @@ namespace trainer {
 /// How one kind of device runs each kind of work. The functions are called from within `Stream::submit`.
 struct Backend {
   void (*fused)(const Op& op, void* stream);
-  void (*product)(const Product& product);
+  void (*gemm)(const Gemm& gemm);
   AttentionList attention;
   /// The memory that attention takes outside the arena, called at any time.
   int64_t (*attention_bytes)(const Attention& attention) = [](const Attention&) { return int64_t{0}; };
 
   // A GPU's optional paths; see `optional_paths`.
   void (*untyped_fused)(const Op& op, void* stream) = nullptr;  ///< can take the place of `fused`
-  void (*batched_product)(const BatchedProduct& batch) = nullptr;
-  bool fast_accumulation = true;  ///< for the products that allow it
+  void (*batched_gemm)(const BatchedGemm& batch) = nullptr;
+  bool fast_accumulation = true;  ///< for the GEMMs that allow it
 };
 
 Backend backend_of(DeviceKind kind);
@@ -33,9 +33,9 @@ class Kernels {
   Kernels on(Stream& stream) const { return {stream, backend_}; }
 
   void run(const Op& op) const;
-  void multiply(Product product) const;
+  void multiply(Gemm gemm) const;
   /// Only for a back end that has `batched_product`.
-  void multiply_batch(const BatchedProduct& batch) const;
+  void multiply_batch(const BatchedGemm& batch) const;
   /// What any of the attention kernels needs for the work, which has no `d_out` for a forward pass.
   int64_t workspace_bytes(const AttentionBackward& work) const;
   void attend(const Attention& attention) const;

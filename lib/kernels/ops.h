@@ -20,7 +20,7 @@ using Op =
     std::variant<op::Combine, op::Activate, op::ActivateBackward, op::Rotate, op::Gather, op::Scatter, op::Normalize,
                  op::NormalizeBackward, op::SumColumns, op::SummarizeLogits, op::JoinSummaries,
                  op::CrossEntropyBackward, op::Sum, op::Decide, op::CopyMaster, op::Update, op::WidenNf4,
-                 op::FindNf4Scales, op::QuantiseNf4, op::Measure, op::CastFp8, op::ListPairTiles, op::ListTileAddresses,
+                 op::FindNf4Scales, op::QuantiseNf4, op::Amax, op::CastFp8, op::ListPairTiles, op::ListTileAddresses,
                  op::SumPairs, op::SumPairTiles, op::PickColumns, op::GatherFromRecords, op::MultiplyRecords,
                  op::SumCrossTerms, op::SumRecords, op::ChooseFactors, op::ScaleRecords, op::AddClipped, op::AddNoise>;
 
@@ -29,51 +29,51 @@ inline Range piece_of(int64_t whole, int64_t first, int64_t size) {
   return {std::min(first, whole), std::min(first + size, whole)};
 }
 
-/// A factor of a matrix product.
-struct Factor {
+/// An operand of a matrix GEMM.
+struct GemmOperand {
   Tensor matrix;
   bool transposed = false;
   const float* unit = nullptr;  ///< of an e4m3 matrix, on the device: see op::Fp8Scale
 
   int64_t rows() const { return transposed ? matrix.cols : matrix.rows; }
   int64_t cols() const { return transposed ? matrix.rows : matrix.cols; }
-  Factor part(Range row_range, Range col_range) const {
+  GemmOperand part(Range row_range, Range col_range) const {
     if (transposed) std::swap(row_range, col_range);
     return {matrix.row_range(row_range).col_range(col_range), transposed, unit};
   }
 };
 
-inline Factor transposed(const Tensor& matrix) { return {matrix, true}; }
+inline GemmOperand transposed(const Tensor& matrix) { return {matrix, true}; }
 
-/// out = scale * left * right, added to `out` if `accumulate`. The factors have one type; `out` has that or fp32.
-/// With e4m3 factors `out` is bf16 or fp32, only `right` is transposed, and the rows of all three, and their lengths,
+/// out = scale * left * right, added to `out` if `accumulate`. The operands have one type; `out` has that or fp32.
+/// With e4m3 operands `out` is bf16 or fp32, only `right` is transposed, and the rows of all three, and their lengths,
 /// are aligned to 16 bytes.
-struct Product {
+struct Gemm {
   Tensor out;
-  Factor left, right;
+  GemmOperand left, right;
   bool accumulate = false;
   float scale = 1;
   /// Lets e4m3 operands be summed in the tensor cores' own format, which is shorter than fp32.
   bool fast_accumulation = false;
 
-  Product part(Range rows, Range cols) const {
+  Gemm part(Range rows, Range cols) const {
     const Range all{0, left.cols()};
     return {out.row_range(rows).col_range(cols), left.part(rows, all), right.part(all, cols), accumulate, scale};
   }
   /// Some terms of each sum. Those after the first add to the earlier ones.
-  Product terms(Range some) const {
+  Gemm terms(Range some) const {
     return {out, left.part({0, out.rows}, some), right.part(some, {0, out.cols}), accumulate || some.begin > 0, scale};
   }
 };
 
 /// GEMMs that differ only in where their matrices begin, each at a multiple of 16 bytes.
-struct BatchedProduct {
-  Product shape;
+struct BatchedGemm {
+  Gemm shape;
   Tensor addresses;  ///< [3, count] on the device: of the left operands, the right ones and the results
 };
 
 /// The GEMM of one record. It reads the boundaries, so they must be in host memory.
-inline Product product_of(const op::MultiplyRecords& all, int64_t record) {
+inline Gemm gemm_of(const op::MultiplyRecords& all, int64_t record) {
   const Range rows = all.records.among(all.left.rows, record);
   const Tensor out = all.result(record);
   return {out,

@@ -29,19 +29,19 @@ int64_t most_pair_tiles(int64_t rows, int64_t longest, int64_t edge) {
 
 void multiply_tiles(const Kernels& kernels, const op::PairTiles& tiles, std::span<const op::PairTile> on_host,
                     const Tensor& x, const Tensor& out, const Tensor& addresses) {
-  const auto product = [&](int64_t index, const op::PairTile& tile) {
+  const auto gemm = [&](int64_t index, const op::PairTile& tile) {
     const Range rows{tile.first_row, tile.end_row};
     const Range keys{tile.first_key, tile.end_key};
-    return Product{out.row_range(rows.shifted(index * tiles.edge - tiles.origin(tile.first_row)))
-                       .col_range(keys.shifted(-tiles.origin(tile.first_key))),
-                   {x.row_range(rows)},
-                   transposed(x.row_range(keys))};
+    return Gemm{out.row_range(rows.shifted(index * tiles.edge - tiles.origin(tile.first_row)))
+                    .col_range(keys.shifted(-tiles.origin(tile.first_key))),
+                {x.row_range(rows)},
+                transposed(x.row_range(keys))};
   };
-  if (kernels.backend().batched_product != nullptr && tiles.count > 1 && has_aligned_rows(x) && has_aligned_rows(out)) {
+  if (kernels.backend().batched_gemm != nullptr && tiles.count > 1 && has_aligned_rows(x) && has_aligned_rows(out)) {
     kernels.run(op::ListTileAddresses{{}, tiles, x, out, addresses});
-    kernels.multiply_batch({product(0, {0, tiles.edge, 0, tiles.edge}), addresses});
+    kernels.multiply_batch({gemm(0, {0, tiles.edge, 0, tiles.edge}), addresses});
   } else {
-    for (int64_t i = 0; i < tiles.count; ++i) kernels.multiply(product(i, on_host[i]));
+    for (int64_t i = 0; i < tiles.count; ++i) kernels.multiply(gemm(i, on_host[i]));
   }
 }
 
@@ -59,9 +59,9 @@ void multiply_records(const Kernels& kernels, op::MultiplyRecords all, const Bou
   }
   bool any_short = false;
   for (int64_t record = 0; record < records.count(); ++record) {
-    const Product product = product_of(here, record);
-    const int64_t rows = product.left.cols();
-    if (rows > all.most_rows) kernels.multiply(product);
+    const Gemm gemm = gemm_of(here, record);
+    const int64_t rows = gemm.left.cols();
+    if (rows > all.most_rows) kernels.multiply(gemm);
     any_short = any_short || (rows <= all.most_rows && (rows > 0 || !all.accumulate));
   }
   if (any_short) kernels.run(all);

@@ -39,7 +39,7 @@ int64_t bytes(const op::WidenNf4& k) { return total({k.of.codes, k.of.scales, k.
 int64_t bytes(const op::MultiplyRecords& k) { return total({k.left, k.right, k.out, k.accumulate ? k.out : Tensor{}}); }
 int64_t bytes(const op::SumCrossTerms& k) { return total({k.a, k.b.data != k.a.data ? k.b : Tensor{}}); }
 int64_t bytes(const op::PickColumns& k) { return k.out.bytes() + 32 * k.out.size(); }  // a sector for each
-int64_t bytes(const op::Measure& k) { return total({k.x, k.copy}); }
+int64_t bytes(const op::Amax& k) { return total({k.x, k.copy}); }
 int64_t bytes(const op::CastFp8& k) { return total({k.x, k.straight, k.transposed}); }
 int64_t bytes(const op::AddClipped& k) { return total({k.records, k.out, k.accumulate ? k.out : Tensor{}}); }
 int64_t bytes(const op::AddNoise& k) { return 2 * total({k.tiles}); }

@@ -1,1 +1,1 @@
-trainer_library(model PUBLIC trainer_comm trainer_kernels PRIVATE nlohmann_json::nlohmann_json)
+trainer_library(model PUBLIC trainer_comm trainer_families trainer_kernels)

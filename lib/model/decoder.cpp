@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "model/branch.h"
 #include "model/catalogue.h"
 #include "model/ends.h"
+#include "model/sublayer.h"
 
 namespace trainer {
 namespace {
@@ -60,35 +60,35 @@ class Builder {
     const bool parallel = model_.residual != Residual::serial;
     const bool halved = !parallel || cut_.halve_parallel_blocks;
 
-    auto branch = start_branch(block, halved ? "attention" : "block", 1);
+    auto sublayer = start_sublayer(block, halved ? "attention" : "block", 1);
     const Normalizer first_norm = catalogue_.norm(prefix_ + names_.norm1, model_.hidden);
-    branch->entries.push_back({first_norm});
-    add_attention(*branch);
+    sublayer->entries.push_back({first_norm});
+    add_attention(*sublayer);
     if (halved) {
-      branch->output_planes = parallel ? 2 : 1;
-      catalogue_.finish_layer(std::move(branch));
+      sublayer->output_planes = parallel ? 2 : 1;
+      catalogue_.finish_layer(std::move(sublayer));
       // The halves of a parallel block share one mask, as they do when it is whole.
-      branch = start_branch(block, "mlp", parallel ? 1 : 2);
-      branch->input_planes = parallel ? 2 : 1;
+      sublayer = start_sublayer(block, "mlp", parallel ? 1 : 2);
+      sublayer->input_planes = parallel ? 2 : 1;
     }
     if (model_.residual != Residual::parallel_tied) {
-      branch->entries.push_back({catalogue_.norm(prefix_ + names_.norm2, model_.hidden)});
+      sublayer->entries.push_back({catalogue_.norm(prefix_ + names_.norm2, model_.hidden)});
     } else if (halved) {
-      branch->entries.push_back({first_norm});
+      sublayer->entries.push_back({first_norm});
       catalogue_.share(first_norm.weight);
       catalogue_.share(first_norm.bias);
     }
-    add_mlp(*branch);
-    catalogue_.finish_layer(std::move(branch));
+    add_mlp(*sublayer);
+    catalogue_.finish_layer(std::move(sublayer));
   }
 
-  std::unique_ptr<Branch> start_branch(int64_t block, std::string_view kind, int site) const {
-    auto branch = std::make_unique<Branch>();
-    branch->name = std::format("{} {}", kind, block);
-    branch->block = block;
-    branch->dropout = dropout_;
-    branch->dropout_site = 2 * block + site;
-    return branch;
+  std::unique_ptr<Sublayer> start_sublayer(int64_t block, std::string_view kind, int site) const {
+    auto sublayer = std::make_unique<Sublayer>();
+    sublayer->name = std::format("{} {}", kind, block);
+    sublayer->block = block;
+    sublayer->dropout = dropout_;
+    sublayer->dropout_site = 2 * block + site;
+    return sublayer;
   }
 
   Projection plain(const std::string& module, int64_t width, bool has_bias, int64_t grain = 1) const {
@@ -116,29 +116,29 @@ class Builder {
     return projection;
   }
 
-  void add_attention(Branch& branch) {
-    SelfAttention& attention = branch.attention;
-    attention.block = branch.block;
+  void add_attention(Sublayer& sublayer) {
+    SelfAttention& attention = sublayer.attention;
+    attention.block = sublayer.block;
     attention.heads = model_.heads / cut_.tensor_degree;
     attention.kv_heads = model_.kv_heads / cut_.tensor_degree;
     attention.head_size = model_.head_size;
-    attention.window = model_.windows.empty() ? 0 : model_.windows[branch.block];
+    attention.window = model_.windows.empty() ? 0 : model_.windows[sublayer.block];
     attention.rotates = model_.positions != Positions::learned;
     for (int which = 0; which < 3; ++which) {
-      attention.biases[which] = catalogue_.attach(branch.entries.back().projection, qkv_part(which));
+      attention.biases[which] = catalogue_.attach(sublayer.entries.back().projection, qkv_part(which));
     }
     if (model_.qk_norm) {
       attention.q_norm = catalogue_.norm(prefix_ + names_.query_norm, model_.head_size);
       attention.k_norm = catalogue_.norm(prefix_ + names_.key_norm, model_.head_size);
     }
     const int64_t width = model_.heads * model_.head_size;
-    branch.exit_biases[0] =
-        catalogue_.attach(branch.exit, plain(names_.attention_out, width, model_.attention_out_bias, model_.head_size));
+    sublayer.exit_biases[0] = catalogue_.attach(
+        sublayer.exit, plain(names_.attention_out, width, model_.attention_out_bias, model_.head_size));
   }
 
-  void add_mlp(Branch& branch) {
-    Mlp& mlp = branch.mlp;
-    Linear& entry = branch.entries.back().projection;
+  void add_mlp(Sublayer& sublayer) {
+    Mlp& mlp = sublayer.mlp;
+    Linear& entry = sublayer.entries.back().projection;
     mlp.gated = model_.activation == Activation::swiglu;
     mlp.curve = mlp.gated                                   ? op::Curve::silu
                 : model_.activation == Activation::gelu_erf ? op::Curve::gelu_erf
@@ -146,7 +146,7 @@ class Builder {
     mlp.width = even_part(model_.mlp, cut_.tensor_degree, cut_.tensor_rank).size();
     mlp.biases[0] = catalogue_.attach(entry, plain(mlp.gated ? names_.gate : names_.up, model_.mlp, model_.mlp_bias));
     if (mlp.gated) mlp.biases[1] = catalogue_.attach(entry, plain(names_.up, model_.mlp, model_.mlp_bias));
-    branch.exit_biases[1] = catalogue_.attach(branch.exit, plain(names_.down, model_.mlp, model_.mlp_bias));
+    sublayer.exit_biases[1] = catalogue_.attach(sublayer.exit, plain(names_.down, model_.mlp, model_.mlp_bias));
   }
 
   void add_head(int embedding) {

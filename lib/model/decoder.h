@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "config/sections.h"
-#include "model/architecture.h"
+#include "families/architecture.h"
 #include "model/layer.h"
 
 namespace trainer {
@@ -24,7 +24,7 @@ struct Cut {
   bool halve_parallel_blocks = false;
 };
 
-/// The model as a stack of layers: the embedding, the blocks' branches, and the head.
+/// The model as a stack of layers: the embedding, the blocks' sublayers, and the head.
 struct Decoder {
   std::vector<ParamSpec> parameters;
   std::vector<std::unique_ptr<Layer>> layers;

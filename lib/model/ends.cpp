@@ -80,7 +80,7 @@ Tensor Head::score(const Pass& pass, const Tensor& normed, Goal goal) const {
   };
   const KeptInput kept = projection.take_kept(pass, pass.scratch, count);
   const auto input = [&](Range rows) {
-    Operand operand(hidden, rows, nullptr);
+    LinearInput operand(hidden, rows, nullptr);
     operand.kept = kept;
     return operand;
   };
@@ -103,7 +103,7 @@ Tensor Head::score(const Pass& pass, const Tensor& normed, Goal goal) const {
       projection.backward(pass, input(waiting), batch.scored_serials.col_range(waiting), d_logits,
                           d_hidden.row_range(waiting));
       pass.add_bias_gradients(d_logits, {{bias, {0, d_logits.cols}}});
-      pass.sink.settle(pass.kernels, pass.views);
+      pass.sink.flush(pass.kernels, pass.views);
     }
     pass.scratch.rewind(mark);
   }
@@ -124,7 +124,7 @@ void Head::forward(const Pass& pass, const Tensor& x, const Tensor& /*y*/) const
   }
 
   const Tensor logits = pass.scratch.take(DType::fp32, 1, vocabulary);
-  Operand last(normed.row_range({normed.rows - 1, normed.rows}));
+  LinearInput last(normed.row_range({normed.rows - 1, normed.rows}));
   last.kept = projection.take_kept(pass, pass.scratch, 1);
   projection.forward(pass, last, {}, logits);
   pass.kernels.run(op::Combine{.out = pass.batch.decoding->logits, .x = logits, .bias = pass.weight(bias)});

@@ -42,7 +42,7 @@ op::Fp8Scale* Fp8Weights::measure(const Linear& linear, const ParamViews& views)
   const Tensor memory = scales_.take(DType::uint8, 1, sizeof(op::Fp8Scale));
   auto* scale = reinterpret_cast<op::Fp8Scale*>(memory.data);
   kernels_.zero(memory);
-  for (const Linear::Run& run : linear.runs(views)) kernels_.run(op::Measure{{}, run.weights, &scale->largest});
+  for (const Linear::Run& run : linear.runs(views)) kernels_.run(op::Amax{{}, run.weights, &scale->largest});
   return scale;
 }
 
@@ -50,11 +50,11 @@ void Fp8Weights::cast(const Linear& linear, const ParamViews& views, Passes pass
   if (!passes.forward && !passes.backward) return;
   Copies& copies = copies_[&linear];
   Lease& lease = matrices_.emplace_back(arena_.open(Use::buffers));
-  const auto take = [&](bool wanted, Factor& copy, int64_t rows, int64_t cols) {
+  const auto take = [&](bool wanted, GemmOperand& copy, int64_t rows, int64_t cols) {
     if (wanted) copy = {lease.take(DType::e4m3, rows, cols), true, &copies.scale->unit};
     return wanted ? copy.matrix : Tensor{};
   };
-  // A product sums along its factors' rows, which run along the hidden width in the weights as they are held.
+  // A GEMM sums along its operands' rows, which run along the hidden width in the weights as they are held.
   const bool widens = linear.way == Linear::Way::widens;
   const int64_t hidden = views.weights[linear.segments.front().weight].cols;
   const Tensor straight = widens ? take(passes.forward, copies.forward, linear.width(), hidden)

@@ -2,12 +2,12 @@
 
 #include <map>
 
-#include "model/architecture.h"
+#include "families/architecture.h"
 #include "model/linear.h"
 
 namespace trainer {
 
-/// Refuses a model, or a tensor degree, that gives a projection a width which fp8 products cannot have.
+/// Refuses a model, or a tensor degree, that gives a projection a width which fp8 GEMMs cannot have.
 void check_fp8_widths(const Architecture& model, int tensor_degree);
 
 /// The fp8 copies of the blocks' weights during one step. A projection's segments become one matrix with one scale,
@@ -22,10 +22,10 @@ class Fp8Weights {
     bool forward = false;
     bool backward = false;
   };
-  /// The right factors of a projection's product and of its input's gradient.
+  /// The right operands of a projection's GEMM and of its input's gradient.
   struct Copies {
     op::Fp8Scale* scale = nullptr;
-    Factor forward, backward;
+    GemmOperand forward, backward;
   };
 
   Fp8Weights(Arena& arena, const Kernels& kernels, Lifetime lifetime)

@@ -27,7 +27,7 @@ struct StepContext {
 /// What a layer's forward pass keeps for its backward pass.
 enum class Keep {
   all,
-  products,  ///< activation functions are computed again
+  gemms,  ///< activation functions are computed again
 };
 
 /// One layer's run on one micro-batch. Layers own no memory. All their work goes to the compute stream.
@@ -41,14 +41,14 @@ struct Pass {
   GradientSink& sink;
   Keep keep;
   Lease& saved;    ///< the same from forward to backward, and rewound before each
-  Lease& scratch;  ///< lives until the sink has settled
+  Lease& scratch;  ///< lives until the sink has been flushed
 
   /// Absent for -1.
   Tensor weight(int param) const { return param < 0 ? Tensor{} : views.weights[param]; }
   /// Scratch with a row for each of the batch's tokens.
   Tensor temporary(int64_t cols) const { return scratch.take(step.type, batch.tokens, cols); }
 
-  // Between layers each tensor rank holds its own share of the tokens, and within a layer's products all of them.
+  // Between layers each tensor rank holds its own share of the tokens, and within a layer's GEMMs all of them.
   bool splits_tokens() const { return tensor_group.size() > 1; }
   int64_t own_tokens() const { return batch.own_serials.cols; }
   /// A place for all tokens' rows of `own`, or for the own rows of `all`: the same tensor, where tokens are not split.

@@ -21,21 +21,21 @@ void narrow(const Linear& linear, const Pass& pass, const Tensor& wide, const Te
   }
 }
 
-/// `product.out` = the operand's rows * `product.right`, unless that result is absent. With the last piece it also
+/// `GEMM.out` = the operand's rows * `GEMM.right`, unless that result is absent. With the last piece it also
 /// fills `transposed`, if that is present, with all the rows; in the same cast, if it can. A piece has the scale of all
 /// the pieces so far.
-void multiply_in_fp8(const Pass& pass, const Operand& operand, Product product, const Tensor& transposed) {
+void multiply_in_fp8(const Pass& pass, const LinearInput& operand, Gemm gemm, const Tensor& transposed) {
   if (operand.rows.empty()) return;
   const Tensor values = operand.values();
   const bool is_whole = values.rows == operand.all.rows;
-  if (operand.measured == Operand::Measured::not_yet)
-    pass.kernels.run(op::Measure{{}, values, &operand.scale->largest});
+  if (operand.measured == LinearInput::AmaxState::not_yet)
+    pass.kernels.run(op::Amax{{}, values, &operand.scale->largest});
   const int64_t mark = pass.scratch.mark();
-  const Tensor codes = product.out ? pass.scratch.take(DType::e4m3, values.rows, values.cols) : Tensor{};
+  const Tensor codes = gemm.out ? pass.scratch.take(DType::e4m3, values.rows, values.cols) : Tensor{};
   if (codes || (transposed && is_whole))
     pass.kernels.run(op::CastFp8{values, operand.scale, codes, is_whole ? transposed : Tensor{}});
-  product.left = {codes, false, &operand.scale->unit};
-  if (codes) pass.kernels.multiply(product);
+  gemm.left = {codes, false, &operand.scale->unit};
+  if (codes) pass.kernels.multiply(gemm);
   pass.scratch.rewind(mark);
   if (transposed && !is_whole && operand.rows.end == operand.all.rows)
     pass.kernels.run(op::CastFp8{operand.all, operand.scale, {}, transposed});
@@ -45,15 +45,16 @@ Tensor take_transposed(Lease& from, int64_t rows, int64_t cols) {
   return from.take(DType::e4m3, cols, round_up(rows, op::fp8_alignment));
 }
 
-/// The weights' gradients are one product over all rows, which goes to the sink with the last piece.
-void backward_in_fp8(const Linear& linear, const Pass& pass, const Operand& x, const Operand& d_y, const Tensor& d_x) {
-  const bool settles = !d_y.rows.empty() && d_y.rows.end == d_y.all.rows && linear.trains_weights(pass.sink);
-  const Factor gradient{settles ? take_transposed(pass.scratch, d_y.all.rows, d_y.all.cols) : Tensor{}, false,
-                        &d_y.scale->unit};
+/// The weights' gradients are one GEMM over all rows, which goes to the sink with the last piece.
+void backward_in_fp8(const Linear& linear, const Pass& pass, const LinearInput& x, const LinearInput& d_y,
+                     const Tensor& d_x) {
+  const bool flushes = !d_y.rows.empty() && d_y.rows.end == d_y.all.rows && linear.trains_weights(pass.sink);
+  const GemmOperand gradient{flushes ? take_transposed(pass.scratch, d_y.all.rows, d_y.all.cols) : Tensor{}, false,
+                             &d_y.scale->unit};
   multiply_in_fp8(pass, d_y, {.out = d_x, .right = pass.step.fp8->of(linear).backward}, gradient.matrix);
-  if (!settles) return;
+  if (!flushes) return;
 
-  Factor input{x.kept.codes, false, &x.scale->unit};
+  GemmOperand input{x.kept.codes, false, &x.scale->unit};
   if (!input.matrix) {
     input.matrix = take_transposed(pass.scratch, x.all.rows, x.all.cols);
     pass.kernels.run(op::CastFp8{x.all, x.scale, {}, input.matrix});
@@ -61,8 +62,8 @@ void backward_in_fp8(const Linear& linear, const Pass& pass, const Operand& x, c
   const auto [wide, narrow] =
       linear.way == Linear::Way::widens ? std::pair(gradient, input) : std::pair(input, gradient);
   for (const auto& [weight, span] : linear.segments) {
-    pass.sink.add(weight, Product{.left = {wide.matrix.row_range(span), false, wide.unit},
-                                  .right = {narrow.matrix, true, narrow.unit}});
+    pass.sink.add(weight, Gemm{.left = {wide.matrix.row_range(span), false, wide.unit},
+                               .right = {narrow.matrix, true, narrow.unit}});
   }
 }
 
@@ -108,14 +109,14 @@ KeptInput Linear::take_kept(const Pass& pass, Lease& from, int64_t rows, bool in
   return {.codes = take_transposed(from, rows, way == Way::widens ? pass.weight(segments[0].weight).cols : width())};
 }
 
-void Linear::forward(const Pass& pass, const Operand& input, const Tensor& serials, const Tensor& y,
+void Linear::forward(const Pass& pass, const LinearInput& input, const Tensor& serials, const Tensor& y,
                      bool accumulate) const {
   const Tensor x = input.values();
   const lora::Input adapted{*this, pass, x, serials};
   const Tensor bottleneck = input.kept.bottleneck.row_range(input.rows);
   lora::fill_bottleneck(adapted, bottleneck);
   if (input.scale != nullptr) {
-    const Factor& weights = pass.step.fp8->of(*this).forward;
+    const GemmOperand& weights = pass.step.fp8->of(*this).forward;
     multiply_in_fp8(pass, input, {.out = y, .right = weights, .accumulate = accumulate, .fast_accumulation = true},
                     input.kept.codes);
   } else if (y && way == Way::widens && lora::joins_gemm(*this, pass, x.rows)) {
@@ -126,7 +127,7 @@ void Linear::forward(const Pass& pass, const Operand& input, const Tensor& seria
   if (y) lora::add_to_output(adapted, bottleneck, y);
 }
 
-void Linear::backward(const Pass& pass, const Operand& input, const Tensor& serials, const Operand& d_output,
+void Linear::backward(const Pass& pass, const LinearInput& input, const Tensor& serials, const LinearInput& d_output,
                       const Tensor& d_x) const {
   using Outer = GradientSink::Outer;
   const bool widens = way == Way::widens;

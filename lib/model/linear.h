@@ -11,20 +11,20 @@ struct KeptInput {
 };
 
 /// Rows of a matrix that a projection multiplies. Where it goes piece by piece, the pieces come in order.
-struct Operand {
+struct LinearInput {
   /// Who raises the scale's maximum: the kernels that wrote the rows, or the projection in a pass of its own.
-  enum class Measured { already, not_yet };
+  enum class AmaxState { already, not_yet };
 
-  Operand(const Tensor& whole) : all(whole), rows{0, whole.rows} {}
-  Operand(const Tensor& whole, Range piece, op::Fp8Scale* own_scale, Measured state = Measured::already)
+  LinearInput(const Tensor& whole) : all(whole), rows{0, whole.rows} {}
+  LinearInput(const Tensor& whole, Range piece, op::Fp8Scale* own_scale, AmaxState state = AmaxState::already)
       : all(whole), rows(piece), scale(own_scale), measured(state) {}
 
   Tensor values() const { return all.row_range(rows); }
 
   Tensor all;
   Range rows;
-  op::Fp8Scale* scale = nullptr;  ///< makes the product an fp8 one; lives until the sink has settled
-  Measured measured = Measured::already;
+  op::Fp8Scale* scale = nullptr;  ///< makes the GEMM an fp8 one; lives until the sink has been flushed
+  AmaxState measured = AmaxState::already;
   KeptInput kept;            ///< of all the rows
   bool has_padding = false;  ///< the projection may use `Linear::padding` columns after the last
 };
@@ -81,11 +81,11 @@ struct Linear {
   }
 
   /// `serials` numbers the rows, for the adapters' dropout. With `y` absent it only fills `input.kept`.
-  void forward(const Pass& pass, const Operand& input, const Tensor& serials, const Tensor& y,
+  void forward(const Pass& pass, const LinearInput& input, const Tensor& serials, const Tensor& y,
                bool accumulate = false) const;
   /// Computes `d_x` unless it is absent, and hands the weights' gradients to the sink. In fp8, `input` has
   /// been measured.
-  void backward(const Pass& pass, const Operand& input, const Tensor& serials, const Operand& d_output,
+  void backward(const Pass& pass, const LinearInput& input, const Tensor& serials, const LinearInput& d_output,
                 const Tensor& d_x) const;
 };
 

@@ -12,7 +12,7 @@ bool widens(const Linear& linear) { return linear.way == Linear::Way::widens; }
 
 /// Adapters whose A multiplies as one: they read the same input with no dropout, and are neighbours in memory.
 struct Group {
-  Factor a;  ///< [input, ranks]
+  GemmOperand a;  ///< [input, ranks]
   Range span, ranks;
   float scale;
   op::Dropout dropout;
@@ -101,16 +101,16 @@ void add_to_input_gradient(const Input& input, const Tensor& d_thin, const Tenso
   const Pass& pass = input.pass;
   for (const Group& group : groups_of(input)) {
     const Tensor d_input = d_x.col_range(group.span);
-    Product product{d_input, {d_thin.col_range(group.ranks)}, {group.a.matrix, !group.a.transposed}, true};
+    Gemm gemm{d_input, {d_thin.col_range(group.ranks)}, {group.a.matrix, !group.a.transposed}, true};
     if (group.dropout.rate == 0) {
-      pass.kernels.multiply(product);
+      pass.kernels.multiply(gemm);
       continue;
     }
     const int64_t mark = pass.scratch.mark();
-    product.out = pass.scratch.take(d_input.type, d_input.rows, d_input.cols);
-    product.accumulate = false;
-    pass.kernels.multiply(product);
-    pass.kernels.run(op::Combine{.out = d_input, .x = product.out, .residual = d_input, .dropout = group.dropout});
+    gemm.out = pass.scratch.take(d_input.type, d_input.rows, d_input.cols);
+    gemm.accumulate = false;
+    pass.kernels.multiply(gemm);
+    pass.kernels.run(op::Combine{.out = d_input, .x = gemm.out, .residual = d_input, .dropout = group.dropout});
     pass.scratch.rewind(mark);
   }
 }
@@ -120,7 +120,7 @@ bool joins_gemm(const Linear& linear, const Pass& pass, int64_t rows) {
   return linear.padding(pass) > 0 && rows > linear.ranks();
 }
 
-void widen_with_adapters(const Linear& linear, const Pass& pass, const Operand& narrow, const Tensor& thin,
+void widen_with_adapters(const Linear& linear, const Pass& pass, const LinearInput& narrow, const Tensor& thin,
                          const Tensor& wide, bool accumulate) {
   const Kernels& kernels = pass.kernels;
   const Tensor x = narrow.values();

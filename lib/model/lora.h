@@ -23,7 +23,7 @@ void add_to_input_gradient(const Input& input, const Tensor& d_thin, const Tenso
 /// Whether `widen_with_adapters` can and should take the place of the GEMM to the wide side, and of the adapters' sum.
 bool joins_gemm(const Linear& linear, const Pass& pass, int64_t rows);
 /// wide (+)= [narrow, thin] [W, the adapters' wide matrices]'
-void widen_with_adapters(const Linear& linear, const Pass& pass, const Operand& narrow, const Tensor& thin,
+void widen_with_adapters(const Linear& linear, const Pass& pass, const LinearInput& narrow, const Tensor& thin,
                          const Tensor& wide, bool accumulate);
 
 }  // namespace trainer::lora

@@ -9,21 +9,21 @@ using Outer = GradientSink::Outer;
 
 bool follows(const Tensor& earlier, const Tensor& next) { return earlier.address(earlier.rows) == next.data; }
 
-bool append_rows(Factor& factor, const Factor& next) {
+bool append_rows(GemmOperand& factor, const GemmOperand& next) {
   if (factor.transposed) return append_columns(factor.matrix, next.matrix);
   if (!follows(factor.matrix, next.matrix)) return false;
   factor.matrix.rows += next.matrix.rows;
   return true;
 }
 
-/// Extends `product` by `next` if they are neighbouring row blocks of one larger product.
-bool merge(Product& product, const Product& next) {
-  if (!product.out || !follows(product.out, next.out) || product.out.cols != next.out.cols ||
-      product.right.matrix.data != next.right.matrix.data || product.accumulate != next.accumulate ||
-      product.scale != next.scale || !append_rows(product.left, next.left)) {
+/// Extends `GEMM` by `next` if they are neighbouring row blocks of one larger GEMM.
+bool merge(Gemm& gemm, const Gemm& next) {
+  if (!gemm.out || !follows(gemm.out, next.out) || gemm.out.cols != next.out.cols ||
+      gemm.right.matrix.data != next.right.matrix.data || gemm.accumulate != next.accumulate ||
+      gemm.scale != next.scale || !append_rows(gemm.left, next.left)) {
     return false;
   }
-  product.out.rows += next.out.rows;
+  gemm.out.rows += next.out.rows;
   return true;
 }
 
@@ -68,28 +68,28 @@ void GradientSink::add(int param, const Contribution& contribution) {
   pending_.push_back({param, contribution, records_, first_row_});
 }
 
-void GradientSink::settle(const Kernels& kernels, ParamViews& views) {
+void GradientSink::flush(const Kernels& kernels, ParamViews& views) {
   accumulate(std::exchange(pending_, {}), kernels, views);
 }
 
 void accumulate(std::vector<GradientSink::Entry> entries, const Kernels& kernels, ParamViews& views) {
-  std::vector<Product> products;
+  std::vector<Gemm> gemms;
   std::vector<op::SumColumns> sums;
   for (auto& [param, contribution, records, first_row] : entries) {
     const Tensor gradient = views.gradients[param];
     const bool accumulate = views.written[param];
     if (const auto* outer = std::get_if<Outer>(&contribution)) {
       if (outer->left.rows == 0) continue;
-      const Product product{gradient.reshaped(outer->left.cols, outer->right.cols),
-                            transposed(outer->left),
-                            {outer->right},
-                            accumulate,
-                            outer->scale};
-      if (products.empty() || !merge(products.back(), product)) products.push_back(product);
-    } else if (auto* product = std::get_if<Product>(&contribution)) {
-      product->out = gradient;
-      product->accumulate = accumulate;
-      if (products.empty() || !merge(products.back(), *product)) products.push_back(*product);
+      const Gemm gemm{gradient.reshaped(outer->left.cols, outer->right.cols),
+                      transposed(outer->left),
+                      {outer->right},
+                      accumulate,
+                      outer->scale};
+      if (gemms.empty() || !merge(gemms.back(), gemm)) gemms.push_back(gemm);
+    } else if (auto* gemm = std::get_if<Gemm>(&contribution)) {
+      gemm->out = gradient;
+      gemm->accumulate = accumulate;
+      if (gemms.empty() || !merge(gemms.back(), *gemm)) gemms.push_back(*gemm);
     } else if (auto* sum = std::get_if<op::SumColumns>(&contribution)) {
       if (sum->d_out.rows == 0) continue;
       sum->out = gradient;
@@ -104,7 +104,7 @@ void accumulate(std::vector<GradientSink::Entry> entries, const Kernels& kernels
     views.written[param] = true;
   }
   for (const op::SumColumns& sum : sums) kernels.run(sum);
-  for (const Product& product : products) kernels.multiply(product);
+  for (const Gemm& gemm : gemms) kernels.multiply(gemm);
 }
 
 }  // namespace trainer

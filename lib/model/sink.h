@@ -25,8 +25,8 @@ class GradientSink {
     Tensor left, right;
     float scale = 1;
   };
-  /// The sink fills in the kernels' destinations. A product is one of fp8 factors.
-  using Contribution = std::variant<Outer, op::SumColumns, op::Scatter, Product>;
+  /// The sink fills in the kernels' destinations. A GEMM is one of fp8 operands.
+  using Contribution = std::variant<Outer, op::SumColumns, op::Scatter, Gemm>;
 
   struct Entry {
     int param;
@@ -42,7 +42,7 @@ class GradientSink {
   bool wants(int param) const { return param >= 0 && parameters_[param].trained; }
   /// Whether it tells the rows of one record from those of another, so that no kernel may sum them for it.
   virtual bool keeps_records_apart() const { return false; }
-  /// Whether the parameter's operands must outlive `settle`.
+  /// Whether the parameter's operands must outlive `flush`.
   virtual bool holds(int /*param*/) const { return false; }
 
   /// Says which of a batch's rows the operands that follow have.
@@ -51,7 +51,7 @@ class GradientSink {
     first_row_ = first_row;
   }
   void add(int param, const Contribution& contribution);
-  virtual void settle(const Kernels& kernels, ParamViews& views);
+  virtual void flush(const Kernels& kernels, ParamViews& views);
 
  protected:
   std::vector<Entry> pending_;

@@ -34,15 +34,15 @@ int groups_sharing_network(const Axes& mesh, int ranks_per_host) {
 }
 
 Speeds cpu_speeds(const Hardware& hardware) {
-  const double products = 210e9 * hardware.threads;
+  const double gemms = 210e9 * hardware.threads;
   const double memory = std::min(20e9 * hardware.threads, 100e9 / hardware.ranks_per_host);
-  return {.products = products,
-          .attention = 0.75 * products,
+  return {.gemms = gemms,
+          .attention = 0.75 * gemms,
           .half_speed_edge = 16,
           .memory = memory,
           .link = known_or(hardware.links.within_host, 3e9),
           .network = known_or(hardware.links.between_hosts, std::min(network_speed / hardware.ranks_per_host, 1e9)),
-          .shelf = memory,
+          .offload_buffer = memory,
           .latency = 2e-6};
 }
 
@@ -52,15 +52,15 @@ Speeds gpu_speeds(const Hardware& hardware, DType type, const Axes& mesh) {
   const double peak = type == DType::fp32 ? gpu.full_flops : gpu.half_flops;
   const double link = known_or(links.within_host, sustained::peer_link * gpu.peer_link);
   const double network = known_or(links.between_hosts, std::min(network_speed, link));
-  return {.products = sustained::gemm * peak,
+  return {.gemms = sustained::gemm * peak,
           .attention = peak,
           .memory = sustained::memory * gpu.memory_bandwidth,
           .link = link,
           .network = network / groups_sharing_network(mesh, hardware.ranks_per_host),
-          .shelf = known_or(links.to_host, sustained::host_link * gpu.host_link),
+          .offload_buffer = known_or(links.to_host, sustained::host_link * gpu.host_link),
           .latency = 3e-6,
           .fp8_gain = 1.9,
-          .product_latency = 5e-6,
+          .gemm_latency = 5e-6,
           .accumulation_passes = 0.5,
           .host_latency = 14e-6,
           .half_speed_head = 32,
@@ -71,7 +71,7 @@ Speeds gpu_speeds(const Hardware& hardware, DType type, const Axes& mesh) {
 
 Speeds speeds_of(const Hardware& hardware, DType type, const Layout& layout) {
   Speeds speeds = hardware.kind == DeviceKind::cpu ? cpu_speeds(hardware) : gpu_speeds(hardware, type, layout.mesh);
-  if (layout.placement.offload_folder) speeds.shelf = disk_speed / hardware.ranks_per_host;
+  if (layout.placement.offload_folder) speeds.offload_buffer = disk_speed / hardware.ranks_per_host;
   return speeds;
 }
 

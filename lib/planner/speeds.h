@@ -1,8 +1,8 @@
 #pragma once
 
 #include "device/dry_device.h"
-#include "plan/blueprint.h"
 #include "planner/hardware.h"
+#include "schedule/rank_plan.h"
 
 namespace trainer {
 

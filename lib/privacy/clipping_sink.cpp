@@ -12,7 +12,7 @@ using Outer = GradientSink::Outer;
 
 size_t index_of(Spread spread) { return static_cast<size_t>(spread); }
 
-/// Extends `all` by `next`, if they are neighbouring row blocks of one larger product for each record.
+/// Extends `all` by `next`, if they are neighbouring row blocks of one larger GEMM for each record.
 bool merge(op::MultiplyRecords& all, const op::MultiplyRecords& next) {
   op::MultiplyRecords both = all;
   if (all.right.data != next.right.data || all.right.cols != next.right.cols || all.scale != next.scale ||
@@ -72,18 +72,18 @@ Tensor ClippingSink::formed(int param) const {
   return formed_[index_of(setup_.plan.parameters[param].spread)].col_range(setup_.plan.formed.at(param));
 }
 
-void ClippingSink::settle(const Kernels& kernels, ParamViews& /*views*/) {
+void ClippingSink::flush(const Kernels& kernels, ParamViews& /*views*/) {
   const auto due = std::ranges::stable_partition(pending_, [&](const Entry& entry) {
     return holds(entry.param) || std::holds_alternative<op::Scatter>(entry.what);
   });
   std::vector<op::SumColumns> sums;
-  std::vector<std::pair<op::MultiplyRecords, const Boundaries*>> products;
+  std::vector<std::pair<op::MultiplyRecords, const Boundaries*>> gemms;
   for (const auto& [param, what, records, first_row] : due) {
     if (const auto* outer = std::get_if<Outer>(&what)) {
       if (outer->left.rows == 0) continue;
-      const op::MultiplyRecords product{outer->left, outer->right, {{}, first_row}, formed(param),
-                                        {},          outer->scale, written_[param]};
-      if (products.empty() || !merge(products.back().first, product)) products.emplace_back(product, records);
+      const op::MultiplyRecords gemm{outer->left, outer->right, {{}, first_row}, formed(param),
+                                     {},          outer->scale, written_[param]};
+      if (gemms.empty() || !merge(gemms.back().first, gemm)) gemms.emplace_back(gemm, records);
     } else {
       op::SumColumns sum = std::get<op::SumColumns>(what);
       if (sum.d_out.rows == 0) continue;
@@ -95,7 +95,7 @@ void ClippingSink::settle(const Kernels& kernels, ParamViews& /*views*/) {
     written_[param] = true;
   }
   for (const op::SumColumns& sum : sums) kernels.run(sum);
-  for (const auto& [product, records] : products) multiply_records(kernels, product, *records);
+  for (const auto& [gemm, records] : gemms) multiply_records(kernels, gemm, *records);
   pending_.erase(due.begin(), due.end());
 }
 
@@ -154,7 +154,7 @@ void ClippingSink::find_tied_rows(int layer, Lease& scratch) {
 
 bool ClippingSink::measure(int layer) {
   ParamViews none;
-  settle(setup_.kernels, none);
+  flush(setup_.kernels, none);
   held_[layer] = std::exchange(pending_, {});
   Lease scratch = setup_.arena.open();
   for (const Operands& operands : operands_of(layer)) sum_pairs(operands, scratch);

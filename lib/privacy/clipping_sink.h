@@ -39,7 +39,7 @@ class ClippingSink : public GradientSink {
   bool keeps_records_apart() const override { return true; }
   bool holds(int param) const override { return wants(param) && !setup_.plan.formed.contains(param); }
   /// Forms the records' gradients of all that it does not hold.
-  void settle(const Kernels& kernels, ParamViews& views) override;
+  void flush(const Kernels& kernels, ParamViews& views) override;
   /// Ends the layer's backward pass. Returns whether the operands must live until `apply`.
   bool measure(int layer);
 

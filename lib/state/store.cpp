@@ -10,7 +10,7 @@ namespace trainer {
 void Store::bring(const State& state, const Tensor& to, const Array& array) {
   device_.inbound().follow(device_.compute());
   device_.inbound().wait(state.stored);
-  shelf_->get(device_.inbound(), to, array.home);
+  offload_buffer_->get(device_.inbound(), to, array.home);
 }
 
 void Store::fetch(int unit) {
@@ -23,7 +23,7 @@ void Store::fetch(int unit) {
     weights.whole = state.weight_lease.take(weights.home.type, 1, weights.home.cols * mesh_.shard->size());
     if (weights.home.cols == 0) continue;
     Tensor shard = weights.here;
-    if (weights.is_shelved && !(kind == Part::trained && state.update_lease)) {
+    if (weights.is_offloaded && !(kind == Part::trained && state.update_lease)) {
       shard = weights.whole.col_range(shard_range(setup_.units[unit].parts[kind]));
       bring(state, shard, weights);
       device_.transfer().follow(device_.inbound());
@@ -109,11 +109,11 @@ void Store::reduce(int index, bool last) {
   }
   if (!unit.gradient_outlasts_program && !state.step_lease) gradient.here = borrow_for_step(state, 1);
   device_.transfer().follow(device_.compute());
-  if (gradient.is_shelved) gradient.here = gradient.whole.col_range(own);
+  if (gradient.is_offloaded) gradient.here = gradient.whole.col_range(own);
   Tensor earlier = std::exchange(state.shard_has_gradient, !last) ? gradient.here : Tensor{};
   // A round of a private step borrows alike whether or not it is the first.
   const Tensor room =
-      gradient.is_shelved && (earlier || setup_.placement.has_rounds) ? borrow(DType::fp32, own.size()) : Tensor{};
+      gradient.is_offloaded && (earlier || setup_.placement.has_rounds) ? borrow(DType::fp32, own.size()) : Tensor{};
   if (earlier && room) {
     earlier = room;
     bring(state, earlier, gradient);
@@ -154,9 +154,9 @@ void Store::finish_gradient(int unit) {
 
 void Store::rest_gradient(State& state) {
   state.gradient_ready = device_.transfer().record();
-  if (!state.gradient.is_shelved) return;
+  if (!state.gradient.is_offloaded) return;
   device_.outbound().wait(state.gradient_ready);
-  shelf_->put(device_.outbound(), state.gradient.home, state.gradient.here);
+  offload_buffer_->put(device_.outbound(), state.gradient.home, state.gradient.here);
   state.gradient_ready = state.stored = device_.outbound().record();
 }
 
@@ -175,7 +175,7 @@ void Store::load(int unit) {
   State& state = states_[unit];
   state.update_lease = arena_.open(Use::buffers);
   const auto load_array = [&](Array& array) {
-    if (!array.is_shelved) return;
+    if (!array.is_offloaded) return;
     array.here = state.update_lease.take(array.home.type, 1, array.home.cols);
     bring(state, array.here, array);
   };
@@ -198,7 +198,7 @@ void Store::publish(int unit, Part::Kind kind) {
   if (state.update_lease) {
     device_.outbound().follow(device_.compute());
     for (const Array* array : state.updated()) {
-      if (array->is_shelved) shelf_->put(device_.outbound(), array->home, array->here);
+      if (array->is_offloaded) offload_buffer_->put(device_.outbound(), array->home, array->here);
     }
     state.stored = device_.outbound().record();
   }
@@ -214,7 +214,7 @@ void Store::unload(int unit) {
   if (!state.update_lease) return;
   device_.compute().wait(state.stored);
   // A gather may be reading the updated shard.
-  if (state.weights[Part::trained].is_shelved) device_.compute().wait(state.weights_ready);
+  if (state.weights[Part::trained].is_offloaded) device_.compute().wait(state.weights_ready);
   state.update_lease.close();
 }
 

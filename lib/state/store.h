@@ -3,7 +3,7 @@
 #include <future>
 
 #include "comm/mesh.h"
-#include "device/shelf.h"
+#include "device/offload_buffer.h"
 #include "state/units.h"
 
 namespace trainer {
@@ -17,7 +17,7 @@ struct Slice {
   op::Master master;
   Tensor gradient;  ///< during a step
   std::array<Tensor, 2> moments;
-  Shelf* shelf = nullptr;  ///< which may hold any of the tensors
+  OffloadBuffer* offload_buffer = nullptr;  ///< which may hold any of the tensors
 
   /// The slice of `within`, a range of `elements`.
   Slice narrowed(Range within) const;
@@ -28,7 +28,7 @@ struct StoreSizes {
   int64_t weights = 0;
   int64_t gradients = 0;
   int64_t optimizer = 0;  ///< moments, and what masters add to the weights
-  int64_t shelved = 0;
+  int64_t offloaded = 0;
 };
 
 /// Keeps one pipeline stage's units, for every placement, and lends them to the layers through `views()`.
@@ -72,7 +72,7 @@ class Store {
   void load(int unit);
   /// The trained slices on the device, to be changed on the compute stream. Blocks while a checkpoint is reading them.
   std::vector<Slice> begin_change(int unit);
-  /// Starts sending changed weights to the ranks that keep them whole, and loaded state back to its shelf.
+  /// Starts sending changed weights to the ranks that keep them whole, and loaded state back to its offload buffer.
   void publish(int unit, Part::Kind kind);
   /// Makes the compute stream wait for the latter, and frees its buffers.
   void unload(int unit);
@@ -91,7 +91,7 @@ class Store {
     Tensor here;   ///< that shard on the device: `home`, unless it is offloaded
     Tensor whole;  ///< all shards, while they are on the device
 
-    bool is_shelved = false;
+    bool is_offloaded = false;
   };
 
   struct State {
@@ -102,7 +102,7 @@ class Store {
     Lease weight_lease, gradient_lease, step_lease, update_lease;
     std::vector<Lease> reduction_leases;
     Event weights_ready, gradient_ready, loaded;
-    Event stored;  ///< the latest write to the shelf
+    Event stored;  ///< the latest write to the offload buffer
     std::shared_future<void> read;
     bool acquired = false;
     bool gradient_is_open = false;
@@ -113,7 +113,7 @@ class Store {
     std::array<Array*, 4> updated() { return {&weights[Part::trained], &master_rest, &moments[0], &moments[1]}; }
   };
 
-  void carve(std::byte* memory, std::byte* shelf);
+  void carve(std::byte* memory, std::byte* offload_buffer);
   std::vector<Slice> list_slices(int unit, Part::Kind kind, Tensor Array::* where) const;
   std::vector<Slice> own_share(int unit, const std::vector<Slice>& slices) const;
   Range shard_range(const Part& part) const;
@@ -131,7 +131,7 @@ class Store {
   Kernels compute_, transfer_;
   Arena& arena_;
   Buffer memory_;
-  std::unique_ptr<Shelf> shelf_;
+  std::unique_ptr<OffloadBuffer> offload_buffer_;
   StoreSizes sizes_;
   ParamViews views_;
   std::vector<int> present_;

@@ -8,8 +8,9 @@ namespace trainer {
 
 Slice Slice::narrowed(Range within) const {
   const auto cut = [&](const Tensor& tensor) { return tensor.col_range(within.shifted(-elements.begin)); };
-  return {param, within, {cut(master.weight), cut(master.rest)}, cut(gradient), {cut(moments[0]), cut(moments[1])},
-          shelf};
+  return {
+      param,         within, {cut(master.weight), cut(master.rest)}, cut(gradient), {cut(moments[0]), cut(moments[1])},
+      offload_buffer};
 }
 
 Store::Store(const Setup& setup, Device& device, const Mesh& mesh, const Kernels& kernels, Arena& arena)
@@ -27,12 +28,12 @@ Store::Store(const Setup& setup, Device& device, const Mesh& mesh, const Kernels
   const size_t count = setup.parameters.size();
   views_ = {std::vector<Tensor>(count), std::vector<Tensor>(count), std::vector<bool>(count)};
   carve(dry_address(0), dry_address(0));
-  shelf_ = std::make_unique<Shelf>(device, sizes_.shelved, setup.placement.offload_folder);
+  offload_buffer_ = std::make_unique<OffloadBuffer>(device, sizes_.offloaded, setup.placement.offload_folder);
   memory_ = device.allocate(sizes_.weights + sizes_.gradients + sizes_.optimizer, Tier::device);
-  carve(memory_.get(), shelf_->base());
+  carve(memory_.get(), offload_buffer_->base());
   for (const int unit : present_) {
     for (const Array& moment : states_[unit].moments) {
-      if (!moment.is_shelved) compute_.zero(moment.home);
+      if (!moment.is_offloaded) compute_.zero(moment.home);
     }
   }
 }
@@ -42,14 +43,14 @@ Range Store::shard_range(const Part& part) const {
   return Range{0, size}.shifted(size * mesh_.shard->rank());
 }
 
-void Store::carve(std::byte* memory, std::byte* shelf) {
-  enum class Rest { whole, sharded, shelved };
+void Store::carve(std::byte* memory, std::byte* offload_buffer) {
+  enum class Rest { whole, sharded, offloaded };
   sizes_ = {};
   const auto hold = [&](int64_t& account, DType type, Range shard, Rest rest) -> Array {
-    if (rest == Rest::shelved) {
-      const Tensor home = Tensor::dense(shelf + sizes_.shelved, type, 1, shard.size());
-      sizes_.shelved += round_up(home.bytes(), Shelf::block);
-      return {.home = home, .is_shelved = true};
+    if (rest == Rest::offloaded) {
+      const Tensor home = Tensor::dense(offload_buffer + sizes_.offloaded, type, 1, shard.size());
+      sizes_.offloaded += round_up(home.bytes(), OffloadBuffer::block);
+      return {.home = home, .is_offloaded = true};
     }
     std::byte* next = memory + sizes_.weights + sizes_.gradients + sizes_.optimizer;
     const Tensor taken = Tensor::dense(next, type, 1, shard.size() * (rest == Rest::whole ? mesh_.shard->size() : 1));
@@ -60,7 +61,7 @@ void Store::carve(std::byte* memory, std::byte* shelf) {
     const Unit& unit = setup_.units[index];
     State& state = states_[index];
     const auto rest = [&](bool sharded, Offload level = Offload::all) {
-      return unit.offload >= level ? Rest::shelved : sharded ? Rest::sharded : Rest::whole;
+      return unit.offload >= level ? Rest::offloaded : sharded ? Rest::sharded : Rest::whole;
     };
     for (const Part::Kind kind : Part::kinds) {
       state.weights[kind] = hold(sizes_.weights, kind == Part::quantised ? DType::uint8 : setup_.type,
@@ -83,7 +84,8 @@ void Store::carve(std::byte* memory, std::byte* shelf) {
 std::vector<Slice> Store::list_slices(int unit, Part::Kind kind, Tensor Array::* where) const {
   const State& state = states_[unit];
   const Part& part = setup_.units[unit].parts[kind];
-  Slice shard{.elements = shard_range(part), .master = {state.weights[kind].*where}, .shelf = shelf_.get()};
+  Slice shard{
+      .elements = shard_range(part), .master = {state.weights[kind].*where}, .offload_buffer = offload_buffer_.get()};
   if (kind == Part::trained) {
     shard.master.rest = state.master_rest.*where;
     shard.gradient = state.gradient.*where;

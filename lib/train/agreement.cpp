@@ -7,9 +7,9 @@
 #include <thread>
 
 #include "base/log.h"
-#include "checkpoint/weight_files.h"
 #include "config/describe.h"
-#include "data/digest.h"
+#include "token_cache/digest.h"
+#include "weights/weight_files.h"
 
 namespace trainer {
 namespace {

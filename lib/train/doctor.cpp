@@ -15,9 +15,9 @@
 #include "comm/self_check.h"
 #include "comm/watchdog.h"
 #include "device/cores.h"
-#include "kernels/self_check.h"
-#include "kernels/trials.h"
 #include "planner/links.h"
+#include "self_test/attention_checks.h"
+#include "self_test/kernel_checks.h"
 #include "train/agreement.h"
 
 namespace trainer {

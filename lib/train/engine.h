@@ -18,13 +18,13 @@ class Engine {
  public:
   /// Allocates all the memory that it will ever use. The weights are not initialised. A private run needs a
   /// `secret`, the same on every rank.
-  Engine(Blueprint blueprint, Device& device, Mesh mesh, const Kernels& kernels,
+  Engine(RankPlan rank_plan, Device& device, Mesh mesh, const Kernels& kernels,
          const std::optional<SecretKey>& secret = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine() { device_.drain(); }
 
-  const Blueprint& blueprint() const { return blueprint_; }
+  const RankPlan& rank_plan() const { return rank_plan_; }
   const Footprint& footprint() const { return footprint_; }
   Device& device() const { return device_; }
   const Kernels& kernels() const { return kernels_; }
@@ -64,7 +64,7 @@ class Engine {
   void queue(Work work, std::span<const Sequence> sequences, Range part, const Decoding* decoding = nullptr);
   void end_step(const StepResult& counted);
 
-  Blueprint blueprint_;
+  RankPlan rank_plan_;
   Device& device_;
   Mesh mesh_;
   Kernels kernels_;

@@ -7,17 +7,17 @@
 namespace trainer {
 namespace {
 
-/// Where a layer's input lies on the shelf. Micro-batches that are never in flight together share a place.
-int64_t input_place(const Blueprint& blueprint, int layer, int micro_batch) {
-  const Layout& layout = blueprint.layout;
-  const Recipe& recipe = blueprint.recipe;
-  const int places = std::min(blueprint.micro_batches, layout.wave * layout.mesh.pipeline);
+/// Where a layer's input lies on the offload buffer. Micro-batches that are never in flight together share a place.
+int64_t input_place(const RankPlan& rank_plan, int layer, int micro_batch) {
+  const Layout& layout = rank_plan.layout;
+  const Recipe& recipe = rank_plan.recipe;
+  const int places = std::min(rank_plan.micro_batches, layout.wave * layout.mesh.pipeline);
   const int64_t plane =
-      blueprint.micro_batch_tokens / layout.mesh.tensor * recipe.architecture.hidden * size_of(recipe.type);
+      rank_plan.micro_batch_tokens / layout.mesh.tensor * recipe.architecture.hidden * size_of(recipe.type);
   int64_t offset = 0;
-  for (auto index = static_cast<int>(blueprint.layers.begin); index <= layer && index < blueprint.layers.end; ++index) {
-    if (!recipe.tuning.trains || !blueprint.outline.offloads_input[index]) continue;
-    const int64_t bytes = round_up(plane * blueprint.decoder.layers[index - 1]->output_planes, Shelf::block);
+  for (auto index = static_cast<int>(rank_plan.layers.begin); index <= layer && index < rank_plan.layers.end; ++index) {
+    if (!recipe.tuning.trains || !rank_plan.stage_map.offloads_input[index]) continue;
+    const int64_t bytes = round_up(plane * rank_plan.decoder.layers[index - 1]->output_planes, OffloadBuffer::block);
     offset += bytes * (index < layer ? places : micro_batch % places);
   }
   return offset;
@@ -30,12 +30,12 @@ Optimizer optimizer_of(const Recipe& recipe, Device& device, const Kernels& kern
           kernels};
 }
 
-Store::Setup store_setup(const Blueprint& blueprint, op::StepState& state) {
-  const Recipe& recipe = blueprint.recipe;
-  return {.parameters = blueprint.decoder.parameters,
-          .units = blueprint.units,
-          .layers = blueprint.layers,
-          .placement = blueprint.layout.placement,
+Store::Setup store_setup(const RankPlan& rank_plan, op::StepState& state) {
+  const Recipe& recipe = rank_plan.recipe;
+  return {.parameters = rank_plan.decoder.parameters,
+          .units = rank_plan.units,
+          .layers = rank_plan.layers,
+          .placement = rank_plan.layout.placement,
           .type = recipe.type,
           .moments = moments_of(recipe.optimizer),
           .state_type = recipe.optimizer.state,
@@ -44,23 +44,23 @@ Store::Setup store_setup(const Blueprint& blueprint, op::StepState& state) {
 
 }  // namespace
 
-Executor::Executor(const Blueprint& blueprint, Device& device, const Mesh& mesh, const Kernels& kernels,
+Executor::Executor(const RankPlan& rank_plan, Device& device, const Mesh& mesh, const Kernels& kernels,
                    const SecretKey& secret)
-    : blueprint_(blueprint),
+    : rank_plan_(rank_plan),
       device_(device),
       mesh_(mesh),
       kernels_(kernels),
       arena_(device),
-      optimizer_(optimizer_of(blueprint.recipe, device, kernels)),
-      store_(store_setup(blueprint, *optimizer_.state()), device, mesh, kernels, arena_),
-      inputs_(device, input_place(blueprint, static_cast<int>(blueprint.layers.end), 0),
-              blueprint.layout.placement.offload_folder),
-      step_{.type = blueprint.recipe.type, .state = optimizer_.state(), .logit_bytes = blueprint.layout.logit_bytes} {
-  const Recipe& recipe = blueprint.recipe;
+      optimizer_(optimizer_of(rank_plan.recipe, device, kernels)),
+      store_(store_setup(rank_plan, *optimizer_.state()), device, mesh, kernels, arena_),
+      inputs_(device, input_place(rank_plan, static_cast<int>(rank_plan.layers.end), 0),
+              rank_plan.layout.placement.offload_folder),
+      step_{.type = rank_plan.recipe.type, .state = optimizer_.state(), .logit_bytes = rank_plan.layout.logit_bytes} {
+  const Recipe& recipe = rank_plan.recipe;
   if (const auto& privacy = recipe.privacy) {
     ensure(privacy->noise_multiplier || device.is_dry(), "a private run knows its noise");
     const double deviation = privacy->noise_multiplier.value_or(0) * privacy->clip_norm;
-    clipping_.emplace(blueprint.decoder, blueprint.units, blueprint.layers, blueprint.layout.clipping, recipe.type);
+    clipping_.emplace(rank_plan.decoder, rank_plan.units, rank_plan.layers, rank_plan.layout.clipping, recipe.type);
     noise_.emplace(secret, deviation / static_cast<double>(recipe.batch_size), device, kernels);
   }
   const int64_t width = 2 * std::ssize(recipe.architecture.rotary_frequencies);
@@ -74,15 +74,15 @@ Executor::Executor(const Blueprint& blueprint, Device& device, const Mesh& mesh,
 
 void Executor::run(const Work& work) {
   work_ = work;
-  const bool trains = Rhythm::trains(work.goal);
+  const bool trains = ScheduleOptions::trains(work.goal);
   step_.target_weight = 1 / static_cast<float>(std::max<int64_t>(work.targets, 1));
   step_.dropout.reset();
-  if (trains) step_.dropout = Random(blueprint_.recipe.seed, Purpose::dropout).fork(work.step);
+  if (trains) step_.dropout = Random(rank_plan_.recipe.seed, Purpose::dropout).fork(work.step);
   if (trains && clipping_) prepare_private_round();
   step_.fp8 =
-      trains && blueprint_.recipe.fp8 ? &fp8_.emplace(arena_, kernels_, blueprint_.layout.fp8_weights) : nullptr;
-  if (work.goal != Rhythm::Goal::drain) optimizer_.begin_step();
-  for (const Instruction& instruction : blueprint_.program(work.goal))
+      trains && rank_plan_.recipe.fp8 ? &fp8_.emplace(arena_, kernels_, rank_plan_.layout.fp8_weights) : nullptr;
+  if (work.goal != ScheduleOptions::Goal::drain) optimizer_.begin_step();
+  for (const Instruction& instruction : rank_plan_.program(work.goal))
     device_.compute().perform([&] { return to_text({instruction}); }, [&] { execute(instruction); });
   frames_.clear();
   fp8_.reset();
@@ -91,11 +91,11 @@ void Executor::run(const Work& work) {
 
 /// Nothing that one record's gradient depends on may depend on the others.
 void Executor::prepare_private_round() {
-  const Recipe& recipe = blueprint_.recipe;
+  const Recipe& recipe = rank_plan_.recipe;
   step_.target_weight = 1;
   step_.dropout = noise_->dropout(work_.step);
-  const PairSums::Sizes sizes{recipe.sequence_length, blueprint_.layout.clipping_tile,
-                              blueprint_.layout.clipping_tiles};
+  const PairSums::Sizes sizes{recipe.sequence_length, rank_plan_.layout.clipping_tile,
+                              rank_plan_.layout.clipping_tiles};
   clipper_.emplace(ClippingSink::Setup{*clipping_, kernels_, arena_, sizes, mesh_.tensor->rank()}, work_.batches,
                    recipe.privacy->clip_norm, recipe.batch_size, device_, mesh_);
 }
@@ -157,15 +157,15 @@ void Executor::execute(const Instruction& instruction) {
 }
 
 bool Executor::has_backward(int layer) const {
-  return Rhythm::trains(work_.goal) && layer >= blueprint_.outline.first_trained;
+  return ScheduleOptions::trains(work_.goal) && layer >= rank_plan_.stage_map.first_trained;
 }
 
 /// Makes room for the input of `layer`, or for its gradient.
 Tensor Executor::make(Carried& carried, int layer, int micro_batch) {
   const int64_t rows = work_.batches[micro_batch].tokens / mesh_.tensor->size();
-  const int planes = blueprint_.decoder.layers[layer - 1]->output_planes;
+  const int planes = rank_plan_.decoder.layers[layer - 1]->output_planes;
   carried.lease = arena_.open();
-  return carried.tensor = carried.lease.take(step_.type, planes * rows, blueprint_.recipe.architecture.hidden);
+  return carried.tensor = carried.lease.take(step_.type, planes * rows, rank_plan_.recipe.architecture.hidden);
 }
 
 Tensor Executor::await(Carried& carried) {
@@ -179,8 +179,8 @@ Pass Executor::begin_pass(int layer, int micro_batch, GradientSink* sink) {
   own.saved.rewind();
   own.scratch.close();
   own.scratch = arena_.open();
-  if (sink == nullptr) sink = &own.sink.emplace(blueprint_.decoder.parameters);
-  const Keep keep = blueprint_.recompute(layer) == Recompute::light ? Keep::products : Keep::all;
+  if (sink == nullptr) sink = &own.sink.emplace(rank_plan_.decoder.parameters);
+  const Keep keep = rank_plan_.recompute(layer) == Recompute::light ? Keep::gemms : Keep::all;
   return {step_,
           work_.batches[micro_batch],
           kernels_,
@@ -194,32 +194,33 @@ Pass Executor::begin_pass(int layer, int micro_batch, GradientSink* sink) {
 }
 
 void Executor::forward(int layer, int micro_batch) {
-  for (const int unit : blueprint_.outline.units_of[layer]) store_.acquire(unit);
-  if (fp8_) fp8_->prepare(*blueprint_.decoder.layers[layer], store_.views(), {.forward = true});
+  for (const int unit : rank_plan_.stage_map.units_of[layer]) store_.acquire(unit);
+  if (fp8_) fp8_->prepare(*rank_plan_.decoder.layers[layer], store_.views(), {.forward = true});
   Frame& own = frame(layer, micro_batch);
-  const Tensor y =
-      layer < blueprint_.outline.head() ? make(frame(layer + 1, micro_batch).input, layer + 1, micro_batch) : Tensor{};
-  blueprint_.decoder.layers[layer]->forward(begin_pass(layer, micro_batch), await(own.input), y);
+  const Tensor y = layer < rank_plan_.stage_map.head()
+                       ? make(frame(layer + 1, micro_batch).input, layer + 1, micro_batch)
+                       : Tensor{};
+  rank_plan_.decoder.layers[layer]->forward(begin_pass(layer, micro_batch), await(own.input), y);
   own.scratch.close();
-  if (!has_backward(layer) || blueprint_.recompute(layer) == Recompute::full) own.saved.close();
+  if (!has_backward(layer) || rank_plan_.recompute(layer) == Recompute::full) own.saved.close();
   if (!has_backward(layer)) own.input = {};
 }
 
 void Executor::open_gradients(int layer) {
-  for (const int unit : blueprint_.outline.units_of[layer]) {
-    if (blueprint_.outline.units[unit].trains) store_.open_gradient(unit);
+  for (const int unit : rank_plan_.stage_map.units_of[layer]) {
+    if (rank_plan_.stage_map.units[unit].trains) store_.open_gradient(unit);
   }
 }
 
 void Executor::backward(int layer, int micro_batch) {
-  for (const int unit : blueprint_.outline.units_of[layer]) {
+  for (const int unit : rank_plan_.stage_map.units_of[layer]) {
     if (layer > 0) store_.acquire(unit);
   }
-  if (layer == blueprint_.outline.head() && !clipper_) open_gradients(layer);
-  const Layer& code = *blueprint_.decoder.layers[layer];
+  if (layer == rank_plan_.stage_map.head() && !clipper_) open_gradients(layer);
+  const Layer& code = *rank_plan_.decoder.layers[layer];
   Frame& own = frame(layer, micro_batch);
   const Tensor x = await(own.input);
-  const bool recomputes = blueprint_.recompute(layer) == Recompute::full;
+  const bool recomputes = rank_plan_.recompute(layer) == Recompute::full;
   if (fp8_) fp8_->prepare(code, store_.views(), {.forward = recomputes, .backward = true});
   if (recomputes) code.forward(begin_pass(layer, micro_batch), x, {});
   const Tensor d_x = has_backward(layer - 1) ? make(own.input_gradient, layer, micro_batch) : Tensor{};
@@ -236,9 +237,9 @@ void Executor::weight_gradient(int layer, int micro_batch) {
   open_gradients(layer);
   if (clipper_) {
     clipper_->sink(micro_batch)
-        .apply(layer, blueprint_.decoder.layers[layer]->parameters, clipper_->factors(micro_batch), store_.views());
+        .apply(layer, rank_plan_.decoder.layers[layer]->parameters, clipper_->factors(micro_batch), store_.views());
   } else {
-    frame(layer, micro_batch).sink->settle(kernels_, store_.views());
+    frame(layer, micro_batch).sink->flush(kernels_, store_.views());
   }
   drop_operands(layer, micro_batch);
 }
@@ -252,25 +253,25 @@ void Executor::drop_operands(int layer, int micro_batch) {
 }
 
 void Executor::update(int unit) {
-  const auto of = blueprint_.outline.units[unit].updates_late ? work_.late : Work::Late{work_.step, work_.lr};
+  const auto of = rank_plan_.stage_map.units[unit].updates_late ? work_.late : Work::Late{work_.step, work_.lr};
   if (!of) return;
   if (noise_) {
     for (const Slice& slice : store_.begin_change(unit)) noise_->add(slice, of->step);
   }
-  const Random rounding = Random(blueprint_.recipe.seed, Purpose::rounding).fork(of->step);
-  optimizer_.update(store_, blueprint_.decoder.parameters, unit, of->lr, rounding);
+  const Random rounding = Random(rank_plan_.recipe.seed, Purpose::rounding).fork(of->step);
+  optimizer_.update(store_, rank_plan_.decoder.parameters, unit, of->lr, rounding);
 }
 
-Tensor Executor::shelved_input(int layer, int micro_batch) {
-  Tensor shelved = frame(layer, micro_batch).input.tensor;
-  shelved.data = inputs_.base() + input_place(blueprint_, layer, micro_batch);
-  return shelved;
+Tensor Executor::offloaded_input(int layer, int micro_batch) {
+  Tensor offloaded = frame(layer, micro_batch).input.tensor;
+  offloaded.data = inputs_.base() + input_place(rank_plan_, layer, micro_batch);
+  return offloaded;
 }
 
 void Executor::stow_input(int layer, int micro_batch) {
   Carried& input = frame(layer, micro_batch).input;
   device_.outbound().follow(device_.compute());
-  inputs_.put(device_.outbound(), shelved_input(layer, micro_batch), input.tensor);
+  inputs_.put(device_.outbound(), offloaded_input(layer, micro_batch), input.tensor);
   input.arrival = device_.outbound().record();
 }
 
@@ -278,7 +279,7 @@ void Executor::restore_input(int layer, int micro_batch) {
   Carried& input = frame(layer, micro_batch).input;
   make(input, layer, micro_batch);
   device_.inbound().follow(device_.compute());
-  inputs_.get(device_.inbound(), input.tensor, shelved_input(layer, micro_batch));
+  inputs_.get(device_.inbound(), input.tensor, offloaded_input(layer, micro_batch));
   input.arrival = device_.inbound().record();
 }
 

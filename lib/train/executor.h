@@ -3,16 +3,16 @@
 #include <deque>
 #include <map>
 
-#include "plan/blueprint.h"
 #include "privacy/clipper.h"
 #include "privacy/noise.h"
+#include "schedule/rank_plan.h"
 #include "state/optimizer.h"
 
 namespace trainer {
 
 /// What differs from one run of a program to the next.
 struct Work {
-  Rhythm::Goal goal = Rhythm::Goal::train;
+  ScheduleOptions::Goal goal = ScheduleOptions::Goal::train;
   std::span<const Batch> batches;
   int64_t step = 0;
   int64_t targets = 1;  ///< over all ranks
@@ -30,14 +30,14 @@ struct Work {
 class Executor {
  public:
   /// The arguments outlive it.
-  Executor(const Blueprint& blueprint, Device& device, const Mesh& mesh, const Kernels& kernels,
+  Executor(const RankPlan& rank_plan, Device& device, const Mesh& mesh, const Kernels& kernels,
            const SecretKey& secret = {});
 
   Arena& arena() { return arena_; }
   Store& store() { return store_; }
   Optimizer& optimizer() { return optimizer_; }
 
-  int64_t shelved_bytes() const { return store_.sizes().shelved + inputs_.bytes(); }
+  int64_t offloaded_bytes() const { return store_.sizes().offloaded + inputs_.bytes(); }
 
   void run(const Work& work);
 
@@ -64,7 +64,7 @@ class Executor {
   void update(int unit);
   void stow_input(int layer, int micro_batch);
   void restore_input(int layer, int micro_batch);
-  Tensor shelved_input(int layer, int micro_batch);
+  Tensor offloaded_input(int layer, int micro_batch);
   void send(Carried& carried, int direction);
   void receive(Carried& carried, int layer, int micro_batch, int direction);
 
@@ -77,14 +77,14 @@ class Executor {
   Tensor await(Carried& carried);
   bool has_backward(int layer) const;
 
-  const Blueprint& blueprint_;
+  const RankPlan& rank_plan_;
   Device& device_;
   const Mesh& mesh_;
   Kernels kernels_;
   Arena arena_;
   Optimizer optimizer_;
   Store store_;
-  Shelf inputs_;
+  OffloadBuffer inputs_;
   Buffer rotary_memory_;
   StepContext step_;
   Work work_;

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "kernels/self_check.h"
+#include "self_test/kernel_checks.h"
 
 namespace trainer {
 namespace {

@@ -2,8 +2,8 @@
 
 #include "comm/ranks.h"
 #include "device/replayer.h"
-#include "kernels/trials.h"
-#include "plan/blueprint.h"
+#include "schedule/rank_plan.h"
+#include "self_test/attention_checks.h"
 
 namespace trainer {
 

@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "checkpoint/staging.h"
-#include "plan/schedule.h"
 #include "planner/speeds.h"
+#include "schedule/schedule.h"
 
 namespace trainer {
 namespace {
@@ -12,19 +12,19 @@ namespace {
 /// Every buffer grows with the tokens, the targets and the records, so this batch needs the most of each.
 class LargestBatch {
  public:
-  explicit LargestBatch(const Blueprint& blueprint) {
+  explicit LargestBatch(const RankPlan& rank_plan) {
     const auto words = [](int64_t count) { return Tensor::dense(dry_address(0), DType::int32, 1, count); };
-    const int64_t length = blueprint.recipe.sequence_length;
-    const int64_t records = blueprint.layout.micro_batch_size;
-    const int ranks = blueprint.token_share.ranks;
+    const int64_t length = rank_plan.recipe.sequence_length;
+    const int64_t records = rank_plan.layout.micro_batch_size;
+    const int ranks = rank_plan.token_share.ranks;
     for (int64_t i = 0; i <= records; ++i) {
       starts_.push_back(static_cast<int32_t>(i * length));
       own_starts_.push_back(starts_.back() / ranks);
     }
-    const Tensor all = words(blueprint.micro_batch_tokens);
+    const Tensor all = words(rank_plan.micro_batch_tokens);
     const Boundaries sequences{words(records + 1), starts_.data(), length};
     const op::Grouping groups{all, all, all};
-    batch = {all.cols, all, all, all, sequences, sequences, groups, groups, all, all, all, all, blueprint.token_share};
+    batch = {all.cols, all, all, all, sequences, sequences, groups, groups, all, all, all, all, rank_plan.token_share};
     batch.own_serials = words(all.cols / ranks);
     batch.records = batch.scored_records = sequences;
     batch.own_records = {sequences.on_device, own_starts_.data(), length};
@@ -37,22 +37,22 @@ class LargestBatch {
 };
 
 /// The host memory in which an export rearranges its largest tensor.
-int64_t export_bytes(const Blueprint& blueprint) {
+int64_t export_bytes(const RankPlan& rank_plan) {
   int64_t largest = 0;
-  for (const ParamSpec& spec : blueprint.decoder.parameters) {
-    const bool exported = spec.tuned || !blueprint.recipe.tuning.lora;
+  for (const ParamSpec& spec : rank_plan.decoder.parameters) {
+    const bool exported = spec.tuned || !rank_plan.recipe.tuning.lora;
     if (exported && (spec.source.transposed || !spec.part.empty()))
       largest = std::max(largest, spec.size() * (spec.part.empty() ? 1 : 3));
   }
-  return largest * size_of(blueprint.recipe.type);
+  return largest * size_of(rank_plan.recipe.type);
 }
 
-int64_t runtime_bytes(const Blueprint& blueprint, const Footprint& footprint, const Hardware& hardware) {
+int64_t runtime_bytes(const RankPlan& rank_plan, const Footprint& footprint, const Hardware& hardware) {
   constexpr int64_t mebibyte = 1 << 20;
   const int64_t temporaries = footprint.effort.temporary_bytes;
   if (hardware.kind == DeviceKind::cuda) {
     // The context with cuBLAS, and NCCL's buffers for each group. LibTorch's cache may keep two sizes of temporaries.
-    const Axes& mesh = blueprint.layout.mesh;
+    const Axes& mesh = rank_plan.layout.mesh;
     const int groups =
         std::ranges::count_if(std::array{mesh.pipeline, mesh.replica, mesh.shard, mesh.tensor, mesh.ranks()},
                               [](int size) { return size > 1; });
@@ -60,33 +60,33 @@ int64_t runtime_bytes(const Blueprint& blueprint, const Footprint& footprint, co
     const int64_t each_group = std::max(512 * mebibyte, hardware.links.group_memory);
     return 1280 * mebibyte + (groups + ends) * each_group + capture_bytes + 2 * temporaries;
   }
-  const bool widens = blueprint.recipe.type != DType::fp32;
+  const bool widens = rank_plan.recipe.type != DType::fp32;
   const int64_t each_thread = temporaries + (widens ? 26 : 12) * mebibyte;
-  const int64_t windows = footprint.shelved > 0 ? 4 * Shelf::window_bytes + 4 * Staging::bytes : 0;
+  const int64_t windows = footprint.offloaded > 0 ? 4 * OffloadBuffer::window_bytes + 4 * Staging::bytes : 0;
   const int64_t mpi = hardware.ranks > 1 ? 24 * mebibyte : 0;
-  return 68 * mebibyte + mpi + hardware.threads * each_thread + windows + export_bytes(blueprint);
+  return 68 * mebibyte + mpi + hardware.threads * each_thread + windows + export_bytes(rank_plan);
 }
 
-Forecast forecast_rank(const Blueprint& blueprint, const Hardware& hardware) {
-  const bool to_disk = blueprint.layout.placement.offload_folder.has_value();
-  const Mesh mesh = open_dry_mesh(blueprint.rank, blueprint.layout.mesh, hardware.ranks_per_host);
+Forecast forecast_rank(const RankPlan& rank_plan, const Hardware& hardware) {
+  const bool to_disk = rank_plan.layout.placement.offload_folder.has_value();
+  const Mesh mesh = open_dry_mesh(rank_plan.rank, rank_plan.layout.mesh, hardware.ranks_per_host);
   const Footprint footprint =
-      rehearse(blueprint, hardware.kind, mesh, speeds_of(hardware, blueprint.recipe.type, blueprint.layout));
+      dry_run(rank_plan, hardware.kind, mesh, speeds_of(hardware, rank_plan.recipe.type, rank_plan.layout));
   const ArenaPlan& fullest = *std::ranges::max_element(footprint.plans, {}, &ArenaPlan::bytes);
   const int64_t activations = fullest.bytes_at_peak(Use::activations);
   const int64_t gradients = fullest.bytes_at_peak(Use::gradients);
   // On the CPU, offloading to host memory saves nothing.
-  const int64_t still_here = hardware.kind == DeviceKind::cpu && !to_disk ? footprint.shelved : 0;
+  const int64_t still_here = hardware.kind == DeviceKind::cpu && !to_disk ? footprint.offloaded : 0;
   return {.weights = footprint.store.weights,
           .gradients = footprint.store.gradients + gradients,
           .optimizer = footprint.store.optimizer,
           .activations = activations,
           .buffers = footprint.arena() - activations - gradients + footprint.other + still_here,
-          .runtime = runtime_bytes(blueprint, footprint, hardware),
-          .host_memory = to_disk ? 0 : footprint.shelved - still_here,
-          .disk = to_disk ? footprint.shelved : 0,
+          .runtime = runtime_bytes(rank_plan, footprint, hardware),
+          .host_memory = to_disk ? 0 : footprint.offloaded - still_here,
+          .disk = to_disk ? footprint.offloaded : 0,
           .sent_bytes = footprint.effort.link_bytes + footprint.effort.network_bytes,
-          .offloaded_bytes = footprint.effort.shelf_bytes,
+          .offloaded_bytes = footprint.effort.offload_bytes,
           .seconds = footprint.seconds};
 }
 
@@ -96,17 +96,17 @@ Forecast forecast_full(const Recipe& recipe, const Layout& layout, const Hardwar
   const int64_t micro_batches = ceil_div(recipe.batch_size, per_micro_batch);
   // Beyond a few hundred micro-batches, even the exact forecast has seen all there is to see.
   const int64_t half = round_up(detail == Detail::exact ? 128 : layout.mesh.pipeline, layout.wave);
-  const auto blueprint_of = [&](int stage, int64_t count) {
+  const auto rank_plan_of = [&](int stage, int64_t count) {
     Recipe shortened = recipe;
     shortened.batch_size = std::min(recipe.batch_size, count * per_micro_batch);
-    return Blueprint(shortened, layout, stage * layout.mesh.data() * layout.mesh.tensor);
+    return RankPlan(shortened, layout, stage * layout.mesh.data() * layout.mesh.tensor);
   };
 
   Forecast largest;
   Forecast slowest;
   int slowest_stage = 0;
   for (int stage = 0; stage < layout.mesh.pipeline; ++stage) {
-    const Forecast own = forecast_rank(blueprint_of(stage, 2 * half), hardware);
+    const Forecast own = forecast_rank(rank_plan_of(stage, 2 * half), hardware);
     const int64_t host_memory = std::max(largest.host_memory, own.host_memory);
     const int64_t disk = std::max(largest.disk, own.disk);
     if (own.peak() > largest.peak()) largest = own;
@@ -115,17 +115,18 @@ Forecast forecast_full(const Recipe& recipe, const Layout& layout, const Hardwar
   }
   // Each further micro-batch costs what one of the second half did.
   const Forecast shorter =
-      micro_batches > 2 * half ? forecast_rank(blueprint_of(slowest_stage, half), hardware) : slowest;
+      micro_batches > 2 * half ? forecast_rank(rank_plan_of(slowest_stage, half), hardware) : slowest;
   const auto extended = [&]<class T>(T Forecast::* amount) {
     return slowest.*amount +
            (slowest.*amount - shorter.*amount) / static_cast<T>(half) * static_cast<T>(micro_batches - 2 * half);
   };
   if (layout.mesh.pipeline > 1) {
-    const Blueprint blueprint = blueprint_of(0, 1);
-    Rhythm rhythm = blueprint.rhythm(recipe.tuning.trains ? Rhythm::Goal::train : Rhythm::Goal::evaluate);
-    rhythm.micro_batches =
+    const RankPlan rank_plan = rank_plan_of(0, 1);
+    ScheduleOptions schedule_options = rank_plan.schedule_options(
+        recipe.tuning.trains ? ScheduleOptions::Goal::train : ScheduleOptions::Goal::evaluate);
+    schedule_options.micro_batches =
         static_cast<int>(recipe.privacy ? std::min<int64_t>(layout.wave, micro_batches) : micro_batches);
-    largest.idle_share = idle_share(blueprint.outline, rhythm);
+    largest.idle_share = idle_share(rank_plan.stage_map, schedule_options);
   }
   largest.seconds = extended(&Forecast::seconds) / (1 - largest.idle_share);
   largest.sent_bytes = extended(&Forecast::sent_bytes);
@@ -135,42 +136,44 @@ Forecast forecast_full(const Recipe& recipe, const Layout& layout, const Hardwar
 
 }  // namespace
 
-int64_t batch_bytes(const Blueprint& blueprint) {
-  return blueprint.micro_batches * batch_words(blueprint.micro_batch_tokens) * size_of(DType::int32);
+int64_t batch_bytes(const RankPlan& rank_plan) {
+  return rank_plan.micro_batches * batch_words(rank_plan.micro_batch_tokens) * size_of(DType::int32);
 }
 
-Footprint rehearse(const Blueprint& blueprint, DeviceKind kind, const Mesh& dry_mesh, const Speeds& speeds) {
+Footprint dry_run(const RankPlan& rank_plan, DeviceKind kind, const Mesh& dry_mesh, const Speeds& speeds) {
   DryDevice device(kind, speeds);
-  Executor executor(blueprint, device, dry_mesh, Kernels(device));
-  const LargestBatch largest(blueprint);
-  const std::vector<Batch> batches(blueprint.micro_batches, largest.batch);
-  Footprint footprint{.store = executor.store().sizes(), .shelved = executor.shelved_bytes()};
-  const auto run = [&](Rhythm::Goal goal, std::optional<Work::Late> late, int64_t times_a_step) {
+  Executor executor(rank_plan, device, dry_mesh, Kernels(device));
+  const LargestBatch largest(rank_plan);
+  const std::vector<Batch> batches(rank_plan.micro_batches, largest.batch);
+  Footprint footprint{.store = executor.store().sizes(), .offloaded = executor.offloaded_bytes()};
+  const auto run = [&](ScheduleOptions::Goal goal, std::optional<Work::Late> late, int64_t times_a_step) {
     const Effort before = device.effort();
     const double start = device.seconds();
-    executor.arena().begin_rehearsal();
-    executor.run(
-        {.goal = goal, .batches = std::span(batches).first(blueprint.rhythm(goal).micro_batches), .late = late});
-    ArenaPlan plan = executor.arena().end_rehearsal();
-    if (late || goal != Rhythm::Goal::accumulate) footprint.plans.at(static_cast<size_t>(goal)) = std::move(plan);
+    executor.arena().begin_dry_run();
+    executor.run({.goal = goal,
+                  .batches = std::span(batches).first(rank_plan.schedule_options(goal).micro_batches),
+                  .late = late});
+    ArenaPlan plan = executor.arena().end_dry_run();
+    if (late || goal != ScheduleOptions::Goal::accumulate)
+      footprint.plans.at(static_cast<size_t>(goal)) = std::move(plan);
     footprint.seconds += static_cast<double>(times_a_step) * (device.seconds() - start);
-    for (const auto bytes : {&Effort::link_bytes, &Effort::network_bytes, &Effort::shelf_bytes})
+    for (const auto bytes : {&Effort::link_bytes, &Effort::network_bytes, &Effort::offload_bytes})
       footprint.effort.*bytes += times_a_step * (device.effort().*bytes - before.*bytes);
   };
-  const bool trains = blueprint.recipe.tuning.trains;
-  run(Rhythm::Goal::train, Work::Late{}, trains ? 1 : 0);
-  if (blueprint.recipe.privacy) {
+  const bool trains = rank_plan.recipe.tuning.trains;
+  run(ScheduleOptions::Goal::train, Work::Late{}, trains ? 1 : 0);
+  if (rank_plan.recipe.privacy) {
     // Only a step's first round makes the late updates, and finds the host far ahead.
-    run(Rhythm::Goal::accumulate, Work::Late{}, 0);
-    run(Rhythm::Goal::accumulate, {}, blueprint.rounds(blueprint.recipe.batch_size) - 1);
+    run(ScheduleOptions::Goal::accumulate, Work::Late{}, 0);
+    run(ScheduleOptions::Goal::accumulate, {}, rank_plan.rounds(rank_plan.recipe.batch_size) - 1);
   }
-  run(Rhythm::Goal::evaluate, {}, trains ? 0 : 1);
-  run(Rhythm::Goal::drain, Work::Late{}, 0);
+  run(ScheduleOptions::Goal::evaluate, {}, trains ? 0 : 1);
+  run(ScheduleOptions::Goal::drain, Work::Late{}, 0);
   footprint.effort.temporary_bytes = device.effort().temporary_bytes;
   const StoreSizes& store = footprint.store;
   const int64_t copies_of_batches = kind == DeviceKind::cpu ? 3 : 1;
   footprint.other = device.peak_memory() - store.weights - store.gradients - store.optimizer +
-                    copies_of_batches * batch_bytes(blueprint);
+                    copies_of_batches * batch_bytes(rank_plan);
   return footprint;
 }
 

@@ -8,24 +8,24 @@
 
 namespace trainer {
 
-/// What a rehearsal of a rank's programs on a dry device shows.
+/// What a dry run of a rank's programs on a dry device shows.
 struct Footprint {
-  std::array<ArenaPlan, 4> plans;  ///< by Rhythm::Goal
+  std::array<ArenaPlan, 4> plans;  ///< by ScheduleOptions::Goal
   StoreSizes store;
   int64_t other = 0;  ///< tables and batches
-  int64_t shelved = 0;
+  int64_t offloaded = 0;
   Effort effort;  ///< the traffic and temporaries of one step, which takes
   double seconds = 0;
 
-  const ArenaPlan& plan(Rhythm::Goal goal) const { return plans.at(static_cast<size_t>(goal)); }
+  const ArenaPlan& plan(ScheduleOptions::Goal goal) const { return plans.at(static_cast<size_t>(goal)); }
   int64_t arena() const { return std::ranges::max_element(plans, {}, &ArenaPlan::bytes)->bytes; }
 };
 
 /// Runs the training program first, if there is one; `dry_mesh` may record its communication.
-Footprint rehearse(const Blueprint& blueprint, DeviceKind kind, const Mesh& dry_mesh, const Speeds& speeds = {});
+Footprint dry_run(const RankPlan& rank_plan, DeviceKind kind, const Mesh& dry_mesh, const Speeds& speeds = {});
 
 /// The bytes that a step's batches take.
-int64_t batch_bytes(const Blueprint& blueprint);
+int64_t batch_bytes(const RankPlan& rank_plan);
 
 /// The rank that needs the most of its device, the most host memory and disk that any needs, and the job's speed.
 struct Forecast {

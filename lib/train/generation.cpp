@@ -46,12 +46,12 @@ void start(Session& session, const Subject& subject, int64_t length) {
 }
 
 Continuation continuation_on(Engine& engine) {
-  const Recipe& recipe = engine.blueprint().recipe;
+  const Recipe& recipe = engine.rank_plan().recipe;
   const auto forward = [&engine](const Sequence& sequence, const Decoding& decoding) {
     engine.evaluate({&sequence, 1}, &decoding);
     engine.finish();
   };
-  const AttentionShape shape = attention_shape(recipe, engine.blueprint().layout);
+  const AttentionShape shape = attention_shape(recipe, engine.rank_plan().layout);
   return {engine.device(),
           {recipe.architecture, recipe.type, recipe.sequence_length},
           forward,

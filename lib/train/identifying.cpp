@@ -1,6 +1,6 @@
 #include "train/identifying.h"
 
-#include "checkpoint/checked_file.h"
+#include "weights/checked_file.h"
 
 namespace trainer {
 namespace {

@@ -5,14 +5,14 @@
 #include <algorithm>
 
 #include "base/log.h"
-#include "checkpoint/safetensors.h"
-#include "data/end_tokens.h"
 #include "data/tokenizer_source.h"
+#include "examples/end_tokens.h"
+#include "families/json_config.h"
 #include "model/decoder.h"
-#include "model/json_config.h"
 #include "report/model_card.h"
 #include "train/identifying.h"
 #include "train/privacy_rules.h"
+#include "weights/safetensors.h"
 
 namespace trainer {
 namespace {
@@ -279,9 +279,9 @@ void prepare_inputs(RunConfig config) {
   };
   // What config.json alone can refute is refused before the weights are downloaded.
   check_privacy(config);
-  const ModelInputs outline = open_model(config.model, Fetch::description);
-  decoder_of(outline);
-  ModelInputs model = open_model(outline.config, Fetch::everything);
+  const ModelInputs stage_map = open_model(config.model, Fetch::description);
+  decoder_of(stage_map);
+  ModelInputs model = open_model(stage_map.config, Fetch::everything);
   initial_weights(model, decoder_of(model).parameters, config.train.seed);
   identify(model, Ranks(), Reading::if_recorded);
   const DataSets data = open_data(config, model, Splits::both);

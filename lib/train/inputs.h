@@ -7,8 +7,8 @@
 #include "comm/ranks.h"
 #include "config/run_config.h"
 #include "data/dataset.h"
+#include "families/description.h"
 #include "hub/repository.h"
-#include "model/description.h"
 
 namespace trainer {
 

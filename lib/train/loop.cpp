@@ -12,8 +12,8 @@
 #include "train/budget.h"
 #include "train/divergence.h"
 #include "train/identifying.h"
-#include "train/narrator.h"
 #include "train/profiling.h"
+#include "train/reporter.h"
 #include "train/results.h"
 
 namespace trainer {
@@ -30,22 +30,23 @@ bool falls_on(int64_t step, const std::optional<int64_t>& every) { return every 
 
 class Loop {
  public:
-  Loop(Session& session, const RunFolder& folder, const Course& course, Clock::time_point began)
+  Loop(Session& session, const RunFolder& folder, const ResumePlan& resume_plan, Clock::time_point began)
       : session_(session),
         engine_(*session.engine),
         config_(session.config),
         folder_(folder),
-        course_(course),
-        batches_(course.ledger ? poisson_batches(session, course.ledger->mechanism().rate) : epoch_batches(session)),
-        ledger_(course.ledger),
-        now_(course.checkpoint ? course.checkpoint->info() : CheckpointInfo{}),
+        resume_plan_(resume_plan),
+        batches_(resume_plan.ledger ? poisson_batches(session, resume_plan.ledger->mechanism().rate)
+                                    : epoch_batches(session)),
+        ledger_(resume_plan.ledger),
+        now_(resume_plan.checkpoint ? resume_plan.checkpoint->info() : CheckpointInfo{}),
         began_(began),
-        narrator_(session, folder, course),
-        saver_({folder.checkpoints(), config_.checkpoint.kept_while_running(), engine_.blueprint().decoder.parameters,
+        reporter_(session, folder, resume_plan),
+        saver_({folder.checkpoints(), config_.checkpoint.kept_while_running(), engine_.rank_plan().decoder.parameters,
                 moments_of(config_.optimizer), [this] { before_commit(); }, lower_rate_advice(config_)},
                engine_.store(), engine_.device(), engine_.kernels(), session.ranks) {
-    now_.config = course.record.config;
-    const std::map<std::string, std::string> earlier = std::exchange(now_.notes, course.record.notes);
+    now_.config = resume_plan.record.config;
+    const std::map<std::string, std::string> earlier = std::exchange(now_.notes, resume_plan.record.notes);
     for (const char* note : {start_loss_note, start_sample_note, loss_limit_note}) {
       if (earlier.contains(note)) now_.notes[note] = earlier.at(note);
     }
@@ -53,7 +54,7 @@ class Loop {
     session.ranks.together([&] {
       if (!session.ranks.leads()) return;
       if (ledger_) {
-        const int64_t last = ledger_->steps + course.last_step - now_.step;
+        const int64_t last = ledger_->steps + resume_plan.last_step - now_.step;
         epsilon_.emplace(ledger_->mechanism(), last, ledger_->delta);
       }
       const auto history = read_history(folder.checkpoints());
@@ -64,11 +65,11 @@ class Loop {
   /// Step k + 1 is queued before step k's result is read, so the device never waits for the host.
   CheckpointInfo run() {
     begin();
-    for (int64_t step = now_.step + 1; step <= course_.last_step && !stops_; ++step) {
+    for (int64_t step = now_.step + 1; step <= resume_plan_.last_step && !stops_; ++step) {
       queue(step);
       finish_steps(1);
       saver_.poll();
-      if (step == course_.last_step || falls_on(step, config_.train.eval_every)) {
+      if (step == resume_plan_.last_step || falls_on(step, config_.train.eval_every)) {
         evaluate_and_save(step);
       } else {
         save_if_due(step, Occasion::plain);
@@ -96,10 +97,10 @@ class Loop {
   /// Evaluates the starting weights, or those of a run that ended between its last checkpoint and its result.
   void begin() {
     if (now_.step == 0) evaluate_start();
-    if (now_.step == course_.last_step) {
+    if (now_.step == resume_plan_.last_step) {
       const bool was_told = now_.validation_loss.has_value();
       const Verdict verdict = was_told ? judge(now_.validation_loss) : evaluate();
-      if (!was_told) narrator_.evaluation(now_.step, verdict.loss);
+      if (!was_told) reporter_.evaluation(now_.step, verdict.loss);
       if (!verdict.fault.empty()) give_up(verdict.fault);
     }
     last_save_ = Clock::now();
@@ -107,7 +108,7 @@ class Loop {
 
   void evaluate_start() {
     const std::optional<double> loss = validation_loss();
-    if (config_.train.eval_every) narrator_.evaluation(0, loss);
+    if (config_.train.eval_every) reporter_.evaluation(0, loss);
     const double start = loss ? *loss : sample_loss(session_, batches_);
     // A sound model may think little of made-up tokens.
     const bool is_made_up = !loss && ledger_;
@@ -117,9 +118,9 @@ class Loop {
 
   void end() {
     finish_steps(0);
-    if (now_.step == course_.last_step) check_base();
+    if (now_.step == resume_plan_.last_step) check_base();
     saver_.finish();
-    narrator_.end();
+    reporter_.end();
     if (now_.skipped_steps > 0) {
       log::info("{} of {} steps overflowed fp16 and were skipped.", now_.skipped_steps, now_.step);
     }
@@ -129,7 +130,7 @@ class Loop {
   /// The result takes its frozen tensors from the base's files.
   void check_base() {
     if (std::ranges::all_of(session_.parameters(), &ParamSpec::trained)) return;
-    const bool overwritten = session_.ranks.leads() && was_overwritten(session_.model, course_.identity);
+    const bool overwritten = session_.ranks.leads() && was_overwritten(session_.model, resume_plan_.identity);
     if (session_.ranks.largest({overwritten ? 1 : 0}).front() == 0) return;
     if (saved_step_ != now_.step) save();
     give_up(
@@ -138,12 +139,12 @@ class Loop {
                     session_.model.location, now_.step));
   }
 
-  double rate(int64_t step) const { return learning_rate(config_.optimizer, step - 1, course_.steps); }
+  double rate(int64_t step) const { return learning_rate(config_.optimizer, step - 1, resume_plan_.steps); }
 
   void queue(int64_t step) {
     const auto train_step = [&] { engine_.train(batches_(step - 1), step - 1, rate(step)); };
     const bool is_profiled =
-        session_.profiler && step == std::min(course_.steps_done() + profiled_step, course_.last_step);
+        session_.profiler && step == std::min(resume_plan_.steps_done() + profiled_step, resume_plan_.last_step);
     if (!is_profiled) return train_step();
     finish_steps(0);
     profile_step(*session_.profiler, session_.ranks, folder_.path(), step, train_step);
@@ -160,9 +161,9 @@ class Loop {
     if (ledger_) {
       ++ledger_->steps;
       if (epsilon_) ledger_->epsilon = epsilon_->after(ledger_->steps);
-      return narrator_.private_step(now_.step, rate(now_.step), ledger_->epsilon);
+      return reporter_.private_step(now_.step, rate(now_.step), ledger_->epsilon);
     }
-    narrator_.step(now_.step, rate(now_.step), result);
+    reporter_.step(now_.step, rate(now_.step), result);
     result.state.skipped != 0 ? note_skipped(result) : watch(result.loss());
   }
 
@@ -206,7 +207,7 @@ class Loop {
   /// Every rank comes here at the same step, so a checkpoint that is on its way can still be finished.
   [[noreturn]] void give_up(const std::string& reason) {
     saver_.finish();
-    narrator_.end();
+    reporter_.end();
     throw Error("{}", reason);
   }
 
@@ -226,7 +227,7 @@ class Loop {
 
   /// The last update is behind no step's loss, so without validation data a few sequences judge it.
   Verdict judge(std::optional<double> validation) {
-    const bool is_last = now_.step == course_.last_step;
+    const bool is_last = now_.step == resume_plan_.last_step;
     if (!validation && !is_last) return {};
     const double loss = validation ? *validation : sample_loss(session_, batches_);
     if (!validation && !ledger_) now_.notes[last_sample_note] = std::format("{}", loss);
@@ -253,16 +254,17 @@ class Loop {
       save_if_due(step, Occasion::release);
       pay();
     }
-    narrator_.evaluation(now_.step, verdict.loss);
+    reporter_.evaluation(now_.step, verdict.loss);
     if (!ledger_ && verdict.is_finite) save_if_due(step, verdict.is_best ? Occasion::best_loss : Occasion::plain);
     if (!verdict.fault.empty()) give_up(verdict.fault);
   }
 
   bool wants_checkpoint(int64_t step, Occasion occasion) const {
     const CheckpointConfig& checkpoint = config_.checkpoint;
-    if (occasion == Occasion::release && step < course_.last_step) return true;
+    if (occasion == Occasion::release && step < resume_plan_.last_step) return true;
     if (!checkpoint.every_steps && !checkpoint.every_seconds) return false;
-    return step == course_.last_step || occasion == Occasion::best_loss || falls_on(step, checkpoint.every_steps) ||
+    return step == resume_plan_.last_step || occasion == Occasion::best_loss ||
+           falls_on(step, checkpoint.every_steps) ||
            (!saver_.is_busy() && seconds_since(last_save_) >= checkpoint.every_seconds.value_or(INFINITY));
   }
 
@@ -308,32 +310,33 @@ class Loop {
   /// and the checkpoint loses steps, so the payment comes last.
   void before_commit() const {
     folder_.check_lock();
-    narrator_.sync();
-    if (course_.ledger) folder_.write_ledger(now_.notes.at(ledger_note));
+    reporter_.sync();
+    if (resume_plan_.ledger) folder_.write_ledger(now_.notes.at(ledger_note));
   }
 
   Session& session_;
   Engine& engine_;
   const RunConfig& config_;
   const RunFolder& folder_;
-  const Course& course_;
+  const ResumePlan& resume_plan_;
   Batches batches_;
   std::optional<Ledger> ledger_;           ///< of a private run, up to the last finished step
   std::optional<RunningEpsilon> epsilon_;  ///< on its leader
   CheckpointInfo now_;                     ///< after the last finished step
   double best_loss_ = INFINITY;
   int64_t high_steps_ = 0;  ///< how many in a row have had a loss above the limit
-  int64_t saved_step_ = course_.steps_done();
+  int64_t saved_step_ = resume_plan_.steps_done();
   bool stops_ = false;
   Clock::time_point began_, last_save_;
-  Narrator narrator_;
+  Reporter reporter_;
   Saver saver_;
 };
 
 }  // namespace
 
-CheckpointInfo run_steps(Session& session, const RunFolder& folder, const Course& course, Clock::time_point began) {
-  return Loop(session, folder, course, began).run();
+CheckpointInfo run_steps(Session& session, const RunFolder& folder, const ResumePlan& resume_plan,
+                         Clock::time_point began) {
+  return Loop(session, folder, resume_plan, began).run();
 }
 
 }  // namespace trainer

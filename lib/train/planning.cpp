@@ -16,9 +16,9 @@ std::string describe_plan(RunConfig config, const PlanRequest& request) {
   const Architecture& architecture = model.description.architecture;
   const Recipe recipe = settle_recipe(config, architecture, hardware, true);
   const Plan plan = best_plan(config, recipe, hardware);
-  if (request.form == PlanRequest::Form::program) return to_text(Blueprint(recipe, plan.layout, 0).training);
+  if (request.form == PlanRequest::Form::program) return to_text(RankPlan(recipe, plan.layout, 0).training);
   if (request.form == PlanRequest::Form::profile)
-    return summary_text(plan, recipe, hardware) + "\n\n" + rehearsed_profile(recipe, plan.layout, hardware);
+    return summary_text(plan, recipe, hardware) + "\n\n" + dry_run_profile(recipe, plan.layout, hardware);
 
   const std::vector<Plan> alternatives = alternative_plans(config, recipe, hardware);
   if (request.form == PlanRequest::Form::json) return plan_json(plan, alternatives, recipe, hardware) + '\n';

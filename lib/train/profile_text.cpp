@@ -13,10 +13,10 @@ constexpr std::array kind_names{"products", "attention", "fused kernels", "copie
 
 const char* kind_of(const Span& span) { return kind_names.at(static_cast<size_t>(span.kind)); }
 const char* lane_of(const Span& span) { return lane_names.at(static_cast<size_t>(span.lane)); }
-double flops_of(const Span& span) { return span.effort.product_flops + span.effort.attention_flops; }
+double flops_of(const Span& span) { return span.effort.gemm_flops + span.effort.attention_flops; }
 int64_t bytes_of(const Span& span) {
   const Effort& effort = span.effort;
-  return effort.memory_bytes + effort.link_bytes + effort.network_bytes + effort.shelf_bytes;
+  return effort.memory_bytes + effort.link_bytes + effort.network_bytes + effort.offload_bytes;
 }
 
 struct Row {

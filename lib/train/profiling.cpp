@@ -31,13 +31,13 @@ void write_trace(const Profile& profile, const Ranks& ranks, const fs::path& pat
 /// Micro-batches of full sequences, which have no memory on the device.
 class FullBatches {
  public:
-  explicit FullBatches(const Blueprint& blueprint) : blueprint_(blueprint), ids_(blueprint.recipe.sequence_length) {
+  explicit FullBatches(const RankPlan& rank_plan) : rank_plan_(rank_plan), ids_(rank_plan.recipe.sequence_length) {
     std::iota(ids_.begin(), ids_.end(), 0);
   }
 
   /// The first rank's part of so many sequences, divided as the engine does it.
   std::vector<Batch> of(int64_t sequences, int micro_batches) {
-    const int64_t own = ceil_div(sequences, blueprint_.layout.mesh.data());
+    const int64_t own = ceil_div(sequences, rank_plan_.layout.mesh.data());
     std::vector<Batch> batches;
     batches.reserve(micro_batches);
     for (int i = 0; i < micro_batches; ++i) batches.push_back(with(even_part(own, micro_batches, i).size()));
@@ -48,14 +48,14 @@ class FullBatches {
   const Batch& with(int64_t count) {
     auto& [words, batch] = by_count_[count];
     if (words.empty()) {
-      words.resize(batch_words(blueprint_.micro_batch_tokens));
-      batch = pack_batch(std::vector<Sequence>(count, {ids_, ids_, {0}}), 0, 0, blueprint_.token_share,
+      words.resize(batch_words(rank_plan_.micro_batch_tokens));
+      batch = pack_batch(std::vector<Sequence>(count, {ids_, ids_, {0}}), 0, 0, rank_plan_.token_share,
                          {words.data(), reinterpret_cast<int32_t*>(dry_address(0))});
     }
     return batch;
   }
 
-  const Blueprint& blueprint_;
+  const RankPlan& rank_plan_;
   std::vector<int32_t> ids_;
   std::map<int64_t, std::pair<std::vector<int32_t>, Batch>> by_count_;
 };
@@ -84,21 +84,21 @@ void profile_step(Profiler& profiler, const Ranks& ranks, const fs::path& folder
   log::info("{}The trace is in {}.", profile_report(profile, ranks, step), path.string());
 }
 
-std::string rehearsed_profile(const Recipe& recipe, const Layout& layout, const Hardware& hardware) {
-  const Blueprint blueprint(recipe, layout, 0);
+std::string dry_run_profile(const Recipe& recipe, const Layout& layout, const Hardware& hardware) {
+  const RankPlan rank_plan(recipe, layout, 0);
   DryDevice device(hardware.kind, speeds_of(hardware, recipe.type, layout));
   Profiler profiler(device);
   const Mesh mesh = open_dry_mesh(0, layout.mesh, hardware.ranks_per_host);
-  Executor executor(blueprint, device, mesh, Kernels(device));
+  Executor executor(rank_plan, device, mesh, Kernels(device));
 
-  FullBatches full(blueprint);
-  executor.arena().begin_rehearsal();
+  FullBatches full(rank_plan);
+  executor.arena().begin_dry_run();
   const Profile profile = profiler.measure([&] {
-    const int64_t rounds = recipe.privacy ? blueprint.rounds(recipe.batch_size) : 1;
+    const int64_t rounds = recipe.privacy ? rank_plan.rounds(recipe.batch_size) : 1;
     for (int64_t round = 0; round < rounds; ++round) {
-      const auto goal = round + 1 < rounds ? Rhythm::Goal::accumulate : Rhythm::Goal::train;
+      const auto goal = round + 1 < rounds ? ScheduleOptions::Goal::accumulate : ScheduleOptions::Goal::train;
       const std::vector<Batch> batches =
-          full.of(even_part(recipe.batch_size, rounds, round).size(), blueprint.rhythm(goal).micro_batches);
+          full.of(even_part(recipe.batch_size, rounds, round).size(), rank_plan.schedule_options(goal).micro_batches);
       executor.run({.goal = goal, .batches = batches, .late = round == 0 ? std::optional(Work::Late{}) : std::nullopt});
     }
   });

@@ -3,8 +3,8 @@
 #include "base/files.h"
 #include "comm/ranks.h"
 #include "device/profiler.h"
-#include "plan/blueprint.h"
 #include "planner/hardware.h"
+#include "schedule/rank_plan.h"
 
 namespace trainer {
 
@@ -23,6 +23,6 @@ void profile_step(Profiler& profiler, const Ranks& ranks, const fs::path& folder
                   const std::function<void()>& queue);
 
 /// The same tables for a dry run of the first rank's step with full sequences: counted work, and estimated times.
-std::string rehearsed_profile(const Recipe& recipe, const Layout& layout, const Hardware& hardware);
+std::string dry_run_profile(const Recipe& recipe, const Layout& layout, const Hardware& hardware);
 
 }  // namespace trainer

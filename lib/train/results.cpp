@@ -9,8 +9,8 @@
 #include "checkpoint/nf4_source.h"
 #include "config/describe.h"
 #include "config/load.h"
-#include "data/example.h"
-#include "model/json_config.h"
+#include "examples/example.h"
+#include "families/json_config.h"
 #include "report/model_card.h"
 #include "train/identifying.h"
 

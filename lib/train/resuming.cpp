@@ -1,7 +1,7 @@
 #include "train/resuming.h"
 
 #include "base/log.h"
-#include "data/token_cache.h"
+#include "token_cache/token_cache.h"
 #include "train/batches.h"
 #include "train/budget.h"
 #include "train/identifying.h"
@@ -72,36 +72,37 @@ void prepare_as_recorded(Session& session, const RunRecord& record, const RunFol
   }
 }
 
-void announce_resume(const Course& course, const OptimizerConfig& optimizer) {
-  const CheckpointInfo& info = course.checkpoint->info();
-  log::info("Resuming from {}.", course.checkpoint->folder().string());
+void announce_resume(const ResumePlan& resume_plan, const OptimizerConfig& optimizer) {
+  const CheckpointInfo& info = resume_plan.checkpoint->info();
+  log::info("Resuming from {}.", resume_plan.checkpoint->folder().string());
   const int64_t planned = std::stoll(info.notes.at("steps"));
-  if (planned == course.steps || info.step == course.steps) return;
+  if (planned == resume_plan.steps || info.step == resume_plan.steps) return;
   const double before = learning_rate(optimizer, std::min(info.step, planned - 1), planned);
-  const double now = learning_rate(optimizer, info.step, course.steps);
+  const double now = learning_rate(optimizer, info.step, resume_plan.steps);
   log::info(
-      "The run now has {} steps instead of {}, so the learning rate {}.", course.steps, planned,
+      "The run now has {} steps instead of {}, so the learning rate {}.", resume_plan.steps, planned,
       before == now ? std::format("stays at {:.3g}", now) : std::format("changes from {:.3g} to {:.3g}", before, now));
 }
 
-void find_checkpoint(Course& course, const Session& session, const RunFolder& folder, const EarlierRun& earlier) {
-  course.checkpoint = folder.resume_point();
-  if (!course.checkpoint && earlier.result_step) {
+void find_checkpoint(ResumePlan& resume_plan, const Session& session, const RunFolder& folder,
+                     const EarlierRun& earlier) {
+  resume_plan.checkpoint = folder.resume_point();
+  if (!resume_plan.checkpoint && earlier.result_step) {
     throw SettingError("output",
                        "is {}, which finished at step {} and has no whole checkpoint to go on from; train {} into "
                        "another output, or add --restart",
                        folder.path().string(), *earlier.result_step,
                        (folder.path() / result_name(session.config)).string());
   }
-  if (!course.checkpoint) return log::warning("No checkpoint is whole, so the run starts over.");
-  const CheckpointInfo& info = course.checkpoint->info();
-  refuse_if_any(record_differences({info.config, info.notes}, course.record, session), folder);
-  if (info.step > course.steps) {
+  if (!resume_plan.checkpoint) return log::warning("No checkpoint is whole, so the run starts over.");
+  const CheckpointInfo& info = resume_plan.checkpoint->info();
+  refuse_if_any(record_differences({info.config, info.notes}, resume_plan.record, session), folder);
+  if (info.step > resume_plan.steps) {
     throw SettingError(session.config.train.steps ? "train.steps" : "train.epochs",
-                       "ends the run at step {}, but {} has reached step {}; raise it, or add --restart", course.steps,
-                       folder.path().string(), info.step);
+                       "ends the run at step {}, but {} has reached step {}; raise it, or add --restart",
+                       resume_plan.steps, folder.path().string(), info.step);
   }
-  announce_resume(course, session.config.optimizer);
+  announce_resume(resume_plan, session.config.optimizer);
 }
 
 /// A private run's record has only their number, so the token cache remembers the rest.
@@ -124,40 +125,41 @@ void refuse_other_records(const Session& session, const RunFolder& folder) {
 }
 
 /// Whether the earlier run has a result, and no budget is left to go on from it.
-bool has_spent_all(const Course& course, const Session& session, const EarlierRun& earlier) {
-  if (!course.ledger || !earlier.result_step || affordable_steps(session, *course.ledger, 1) > 0) return false;
-  if (course.steps <= std::stoll(earlier.record.note("steps"))) return true;
-  refuse_to_overspend(session, *course.ledger, "it cannot take more");
+bool has_spent_all(const ResumePlan& resume_plan, const Session& session, const EarlierRun& earlier) {
+  if (!resume_plan.ledger || !earlier.result_step || affordable_steps(session, *resume_plan.ledger, 1) > 0)
+    return false;
+  if (resume_plan.steps <= std::stoll(earlier.record.note("steps"))) return true;
+  refuse_to_overspend(session, *resume_plan.ledger, "it cannot take more");
 }
 
-void take_up(Course& course, const Session& session, const RunFolder& folder, const EarlierRun& earlier) {
-  if (earlier.result_step >= course.steps || has_spent_all(course, session, earlier)) {
-    course.finished_at = earlier.result_step;
+void take_up(ResumePlan& resume_plan, const Session& session, const RunFolder& folder, const EarlierRun& earlier) {
+  if (earlier.result_step >= resume_plan.steps || has_spent_all(resume_plan, session, earlier)) {
+    resume_plan.finished_at = earlier.result_step;
     return;
   }
-  if (course.ledger && folder.lacks_ledger()) {
+  if (resume_plan.ledger && folder.lacks_ledger()) {
     throw InputError("{} is missing, so what the run has spent is unknown; put it back, or add --restart",
                      folder.ledger().string());
   }
-  find_checkpoint(course, session, folder, earlier);
+  find_checkpoint(resume_plan, session, folder, earlier);
 }
 
 /// Ends the course where the budget does, and makes durable what a resume will need to know.
-void keep_to_budget(Course& course, const Session& session, const RunFolder& folder) {
-  const Ledger& ledger = *course.ledger;
-  const int64_t done = course.steps_done();
-  course.last_step = done + affordable_steps(session, ledger, course.steps - done);
-  if (course.last_step == 0)
+void keep_to_budget(ResumePlan& resume_plan, const Session& session, const RunFolder& folder) {
+  const Ledger& ledger = *resume_plan.ledger;
+  const int64_t done = resume_plan.steps_done();
+  resume_plan.last_step = done + affordable_steps(session, ledger, resume_plan.steps - done);
+  if (resume_plan.last_step == 0)
     refuse_to_overspend(session, ledger, "it cannot start over now that no checkpoint is left");
   if (ledger.steps > done) {
     log::warning("{} steps that were released before are lost, and still count against the budget.",
                  ledger.steps - done);
   }
-  if (course.last_step < course.steps) {
-    log::warning("privacy.epsilon ends the run at step {} of {}.", course.last_step, course.steps);
+  if (resume_plan.last_step < resume_plan.steps) {
+    log::warning("privacy.epsilon ends the run at step {} of {}.", resume_plan.last_step, resume_plan.steps);
   }
   folder.on_leader([&] {
-    announce_privacy(ledger, course.last_step - done);
+    announce_privacy(ledger, resume_plan.last_step - done);
     write_atomically(fingerprint_file(session.config.data, folder.path()), session.data.train->fingerprint());
     folder.write_ledger(ledger.to_json());
   });
@@ -165,7 +167,7 @@ void keep_to_budget(Course& course, const Session& session, const RunFolder& fol
 
 }  // namespace
 
-Course set_course(Session& session, RunFolder& folder, Rerun rerun) {
+ResumePlan plan_resume(Session& session, RunFolder& folder, Rerun rerun) {
   const RunConfig requested = session.config;
   // A new folder is made only once the config has proved sound.
   std::optional<EarlierRun> earlier = folder.exists() ? folder.claim() : std::nullopt;
@@ -177,7 +179,7 @@ Course set_course(Session& session, RunFolder& folder, Rerun rerun) {
   const int64_t steps = count_steps(session);
   if (session.config.privacy) settle_noise(session, steps);
   const ModelIdentity identity = identity_of(session);
-  Course course{record_of(session, requested, identity, steps), identity, steps, steps};
+  ResumePlan resume_plan{record_of(session, requested, identity, steps), identity, steps, steps};
   remark_on_earlier_stage(session, folder);
 
   earlier = folder.claim();
@@ -188,12 +190,12 @@ Course set_course(Session& session, RunFolder& folder, Rerun rerun) {
     earlier.reset();
     if (found) found = carried_over(*found);
   }
-  if (earlier) refuse_if_any(record_differences(earlier->record, course.record, session), folder);
+  if (earlier) refuse_if_any(record_differences(earlier->record, resume_plan.record, session), folder);
   if (earlier && session.config.privacy) refuse_other_records(session, folder);
-  course.ledger = open_ledger(session, folder, found);
-  if (earlier) take_up(course, session, folder, *earlier);
-  if (course.ledger && !course.finished_at) keep_to_budget(course, session, folder);
-  return course;
+  resume_plan.ledger = open_ledger(session, folder, found);
+  if (earlier) take_up(resume_plan, session, folder, *earlier);
+  if (resume_plan.ledger && !resume_plan.finished_at) keep_to_budget(resume_plan, session, folder);
+  return resume_plan;
 }
 
 void restore(Session& session, const Checkpoint& checkpoint, const ParamSource& initial) {
@@ -205,7 +207,7 @@ void restore(Session& session, const Checkpoint& checkpoint, const ParamSource& 
       const ParamSource source = checkpoint.source(field);
       for (const int unit : engine.store().units()) {
         for (const Slice& slice : engine.store().slices(unit, Part::trained)) {
-          const ParamSpec& spec = engine.blueprint().decoder.parameters[slice.param];
+          const ParamSpec& spec = engine.rank_plan().decoder.parameters[slice.param];
           staging.write(slice, field, [&](Range elements, float* out) { source(spec, elements, out); });
         }
       }

@@ -9,7 +9,7 @@ namespace trainer {
 /// What becomes of an earlier run in the output folder.
 enum class Rerun { resume, restart };
 
-struct Course {
+struct ResumePlan {
   RunRecord record;
   ModelIdentity identity;                ///< of the model that the run starts from
   int64_t steps = 0;                     ///< of the whole run, as configured; the learning rate follows them
@@ -23,7 +23,7 @@ struct Course {
 
 /// Prepares the session, with the choices that an earlier run recorded, and claims the folder. Another experiment
 /// there is a SettingError.
-Course set_course(Session& session, RunFolder& folder, Rerun rerun);
+ResumePlan plan_resume(Session& session, RunFolder& folder, Rerun rerun);
 
 /// Starts the session's engine from the checkpoint. Frozen weights come from `initial`.
 void restore(Session& session, const Checkpoint& checkpoint, const ParamSource& initial);

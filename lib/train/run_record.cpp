@@ -2,11 +2,11 @@
 
 #include <set>
 
-#include "checkpoint/checked_file.h"
 #include "config/describe.h"
 #include "config/load.h"
-#include "data/sources.h"
+#include "readers/sources.h"
 #include "train/identifying.h"
+#include "weights/checked_file.h"
 
 namespace trainer {
 namespace {

@@ -49,7 +49,7 @@ class Search {
     const Layout plain{.mesh = {.pipeline = static_cast<int>(config.parallel.pipeline)}, .unit = config.parallel.unit};
     Recipe one_sequence = recipe;
     one_sequence.batch_size = 1;
-    units_ = std::ssize(Blueprint(one_sequence, plain, 0).units);
+    units_ = std::ssize(RankPlan(one_sequence, plain, 0).units);
     // Offloading takes host memory or disk from others, and links that they may be using, so it is a last resort.
     for (const Offload offload : offloads()) {
       candidate.memory.offload = offload;

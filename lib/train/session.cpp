@@ -46,10 +46,10 @@ void Session::prepare(Splits splits) {
   ranks.together([&] {
     if (!ranks.leads()) return;
     model = open_model(config.model, Fetch::description);
-    RunConfig outline = config;
-    adopt_adapter(outline, model);
-    const Recipe rough = settle_recipe(outline, model.description.architecture, hardware, splits == Splits::both);
-    planned = to_yaml(fitting_plan(outline, rough, hardware).config);
+    RunConfig stage_map = config;
+    adopt_adapter(stage_map, model);
+    const Recipe rough = settle_recipe(stage_map, model.description.architecture, hardware, splits == Splits::both);
+    planned = to_yaml(fitting_plan(stage_map, rough, hardware).config);
   });
   const std::string planned_shape = fingerprint_of(model.description.architecture);
   config.model.revision = ranks.broadcast(model.config.revision);
@@ -86,10 +86,10 @@ void Session::start(const ParamSource& weights) {
   const Backend backend = open_fast_paths(config.cuda, *device, recipe, layout, ranks);
   if (profiles) profiler.emplace(*device);
   Mesh mesh = open_mesh(ranks, layout.mesh, device->kind());
-  engine = std::make_unique<Engine>(Blueprint(recipe, layout, ranks.rank()), *device, std::move(mesh),
+  engine = std::make_unique<Engine>(RankPlan(recipe, layout, ranks.rank()), *device, std::move(mesh),
                                     Kernels(device->compute(), backend),
                                     recipe.privacy ? std::optional(agree_on_secret(ranks)) : std::nullopt);
-  load_weights(engine->store(), engine->blueprint().decoder.parameters, weights, *device, engine->kernels(), ranks);
+  load_weights(engine->store(), engine->rank_plan().decoder.parameters, weights, *device, engine->kernels(), ranks);
 }
 
 Session::Evaluation Session::evaluate(const Dataset& sequences) {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "config/run_config.h"
-#include "plan/blueprint.h"
 #include "planner/hardware.h"
+#include "schedule/rank_plan.h"
 
 /// From a config to a recipe and a layout.
 namespace trainer {

@@ -1,7 +1,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
-#include "launch_plan.h"
+#include "launch/plan.h"
 #include "support/folders.h"
 
 using namespace trainer;

@@ -1,4 +1,4 @@
-#include "checkpoint/weight_files.h"
+#include "weights/weight_files.h"
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
@@ -8,8 +8,8 @@
 #include <thread>
 
 #include "base/error.h"
-#include "checkpoint/safetensors.h"
 #include "support/folders.h"
+#include "weights/safetensors.h"
 
 namespace trainer {
 namespace {

@@ -4,9 +4,9 @@
 // Prints the name and type of each tensor that is left out.
 #include <iostream>
 
-#include "checkpoint/safetensors.h"
-#include "checkpoint/weight_files.h"
 #include "support/probe.h"
+#include "weights/safetensors.h"
+#include "weights/weight_files.h"
 
 namespace trainer {
 namespace {

@@ -9,8 +9,8 @@
 #include <random>
 
 #include "base/log.h"
-#include "data/end_tokens.h"
 #include "data/sampler.h"
+#include "examples/end_tokens.h"
 #include "support/folders.h"
 
 namespace trainer {

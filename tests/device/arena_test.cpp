@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/random.h"
-#include "device/shelf.h"
+#include "device/offload_buffer.h"
 #include "support/folders.h"
 
 namespace trainer {
@@ -71,9 +71,9 @@ TEST_CASE("a run that strays from its dry run is stopped before two leases share
   const auto device = open_cpu(1);
   const auto run_twice = [&](Stray stray) {
     Arena arena(*device);
-    arena.begin_rehearsal();
+    arena.begin_dry_run();
     program(arena, Stray::not_at_all);
-    const ArenaPlan plan = arena.end_rehearsal();
+    const ArenaPlan plan = arena.end_dry_run();
     arena.reserve(plan.bytes);
     for (int run = 0; run < 2; ++run) {
       arena.replay(plan);
@@ -107,23 +107,25 @@ TEST_CASE("held work runs only when an event forces it, and failures reach whoev
 TEST_CASE("a shelf on disk keeps any run of bytes, and leaves no file") {
   const test::ScratchFolder folder;
   const auto device = open_cpu(1);
-  constexpr int64_t size = 2 * Shelf::window_bytes + 77;
-  Shelf shelf(*device, size, (folder / "new").string());
+  constexpr int64_t size = 2 * OffloadBuffer::window_bytes + 77;
+  OffloadBuffer offload_buffer(*device, size, (folder / "new").string());
   const auto row = [](void* data, int64_t count) { return Tensor::dense(data, DType::uint8, 1, count); };
   std::vector<uint8_t> expected(size);
   std::vector<uint8_t> values(size);
   std::iota(values.begin(), values.end(), 1);
-  for (const Range range : {Range{5, Shelf::window_bytes + 9}, Range{4090, 4100}, Range{size - 1, size}}) {
-    shelf.put(device->outbound(), row(shelf.base(), size).col_range(range), row(values.data(), range.size()));
+  for (const Range range : {Range{5, OffloadBuffer::window_bytes + 9}, Range{4090, 4100}, Range{size - 1, size}}) {
+    offload_buffer.put(device->outbound(), row(offload_buffer.base(), size).col_range(range),
+                       row(values.data(), range.size()));
     std::memcpy(&expected[range.begin], values.data(), range.size());
   }
   std::vector<uint8_t> found(size - 3);
   device->inbound().follow(device->outbound());
-  shelf.get(device->inbound(), row(found.data(), size - 3), row(shelf.base(), size).col_range({3, size}));
+  offload_buffer.get(device->inbound(), row(found.data(), size - 3),
+                     row(offload_buffer.base(), size).col_range({3, size}));
   device->inbound().synchronize();
   CHECK(std::memcmp(found.data(), &expected[3], found.size()) == 0);
   CHECK(fs::is_empty(folder / "new"));
-  CHECK_THROWS_WITH(Shelf(*device, int64_t{1} << 54, folder.path().string()), ContainsSubstring("cannot hold"));
+  CHECK_THROWS_WITH(OffloadBuffer(*device, int64_t{1} << 54, folder.path().string()), ContainsSubstring("cannot hold"));
 }
 
 }  // namespace trainer

@@ -20,7 +20,7 @@ function(trainer_fuzzer name)
   target_link_libraries(${name}_fuzzer PRIVATE base nlohmann_json::nlohmann_json)
 endfunction()
 
-trainer_fuzzer(safetensors checkpoint/safetensors.cpp checkpoint/stored_tensor.cpp model/json_config.cpp)
-trainer_fuzzer(torch_archive checkpoint/torch_archive.cpp checkpoint/pickle.cpp checkpoint/zip_directory.cpp
-               checkpoint/stored_tensor.cpp)
-trainer_fuzzer(megatron data/megatron_reader.cpp)
+trainer_fuzzer(safetensors weights/safetensors.cpp weights/stored_tensor.cpp families/json_config.cpp)
+trainer_fuzzer(torch_archive weights/torch_archive.cpp weights/pickle.cpp weights/zip_directory.cpp
+               weights/stored_tensor.cpp)
+trainer_fuzzer(megatron readers/megatron_reader.cpp)

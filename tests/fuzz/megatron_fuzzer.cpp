@@ -3,7 +3,7 @@
 #include <string>
 
 #include "base/error.h"
-#include "data/rows.h"
+#include "readers/rows.h"
 
 /// The bytes serve as both the index and the tokens. The reader may refuse them, but never hands over more tokens than
 /// there are bytes, nor leaves a document open.

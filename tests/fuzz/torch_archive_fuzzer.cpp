@@ -1,5 +1,5 @@
-#include "checkpoint/torch_archive.h"
 #include "fuzz/weights.h"
+#include "weights/torch_archive.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   trainer::test::fuzz_weights(data, size, trainer::list_torch_archive);

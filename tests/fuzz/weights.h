@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/error.h"
-#include "checkpoint/stored_tensor.h"
+#include "weights/stored_tensor.h"
 
 namespace trainer::test {
 

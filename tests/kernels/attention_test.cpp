@@ -6,8 +6,8 @@
 
 #include "kernels/attention_calls.h"
 #include "kernels/cpu/backend.h"
-#include "kernels/self_check.h"
-#include "kernels/trials.h"
+#include "self_test/attention_checks.h"
+#include "self_test/kernel_checks.h"
 #include "support/devices.h"
 
 namespace trainer {

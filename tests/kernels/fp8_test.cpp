@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "kernels/cpu/backend.h"
 #include "kernels/host_block.h"
-#include "kernels/self_check.h"
+#include "self_test/kernel_checks.h"
 #include "support/devices.h"
 
 namespace trainer {
@@ -30,7 +30,7 @@ void cast(Device& device, Backend backend, Square& square) {
   const auto matrix = [](void* data, DType type) { return Tensor::dense(data, type, edge, edge); };
   square.scale = {};
   kernels.stream().copy(there, &square, sizeof square);
-  kernels.run(op::Measure{{}, matrix(&there->values, DType::bf16), &there->scale.largest});
+  kernels.run(op::Amax{{}, matrix(&there->values, DType::bf16), &there->scale.largest});
   kernels.run(op::CastFp8{matrix(&there->values, DType::bf16), &there->scale, matrix(&there->straight, DType::e4m3),
                           matrix(&there->transposed, DType::e4m3)});
   kernels.stream().copy(&square, there, sizeof square);
@@ -104,13 +104,13 @@ TEST_CASE("the start-up check passes a sound back end, and names the fault of an
   const auto host = open_cpu(1);
   Backend backend = backend_of(DeviceKind::cpu);
   CHECK(fp8_fault(*host, backend).empty());
-  backend.product = [](const Product& product) {
-    Product overwriting = product;
-    overwriting.accumulate = product.accumulate && product.out.type != DType::fp32;
+  backend.gemm = [](const Gemm& gemm) {
+    Gemm overwriting = gemm;
+    overwriting.accumulate = gemm.accumulate && gemm.out.type != DType::fp32;
     cpu::multiply(overwriting);
   };
   CHECK(fp8_fault(*host, backend).starts_with("the check of fp8 products"));
-  backend.product = [](const Product&) { throw Error("not supported"); };
+  backend.gemm = [](const Gemm&) { throw Error("not supported"); };
   CHECK(fp8_fault(*host, backend) == "not supported");
 }
 

@@ -104,7 +104,7 @@ void launch(const typename Of::Kernel& kernel, const cuda::Grid& grid) {
   BlockMemory memory(grid.threads);
   // Threads that never meet take turns; so do the blocks of any kernel.
   bool cooperates = !Of::is_map && !std::is_same_v<op::CastFp8, Kernel> && !std::is_same_v<op::MultiplyRecords, Kernel>;
-  if constexpr (op::Measures<Kernel>) cooperates = kernel.largest != nullptr;
+  if constexpr (op::TracksAmax<Kernel>) cooperates = kernel.largest != nullptr;
   const auto run = [&](int lane) {
     for (int64_t block = 0; block < grid.blocks; ++block) {
       cuda::drive<Of>(HostBlock{&memory, grid, block, lane}, kernel, grid);

@@ -1,12 +1,12 @@
 #include <catch2/catch_test_macros.hpp>
 
 #include "base/error.h"
-#include "kernels/check_cases.h"
 #include "kernels/cpu/backend.h"
 #include "kernels/cuda/common_type.h"
 #include "kernels/host_block.h"
 #include "kernels/records.h"
-#include "kernels/self_check.h"
+#include "self_test/check_cases.h"
+#include "self_test/kernel_checks.h"
 #include "support/batched_gemm.h"
 #include "support/devices.h"
 
@@ -67,14 +67,14 @@ TEST_CASE("operands of one type and alignment get the typed cursors") {
 TEST_CASE("each optional path passes its self-test, fails it when broken, and can be turned off") {
   Backend sound = backend_of(DeviceKind::cpu);
   sound.untyped_fused = sound.fused;
-  sound.batched_product = test::multiply_batch;
+  sound.batched_gemm = test::multiply_batch;
   Backend broken = sound;
   broken.fused = [](const Op& op, void*) {
     if (!std::holds_alternative<op::Activate>(op)) cpu::drivers().run(op);
   };
-  broken.batched_product = [](const BatchedProduct&) { throw Error("not supported"); };
-  broken.product = [](const Product& product) {
-    if (!product.fast_accumulation) cpu::multiply(product);
+  broken.batched_gemm = [](const BatchedGemm&) { throw Error("not supported"); };
+  broken.gemm = [](const Gemm& gemm) {
+    if (!gemm.fast_accumulation) cpu::multiply(gemm);
   };
   const std::vector<OptionalPath> paths = optional_paths(DType::bf16, true, true);
   REQUIRE(paths.size() == 3);

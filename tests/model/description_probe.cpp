@@ -5,8 +5,8 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "model/adapter_config.h"
-#include "model/description.h"
+#include "families/adapter_config.h"
+#include "families/description.h"
 #include "support/probe.h"
 
 namespace trainer {

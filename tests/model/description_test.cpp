@@ -1,4 +1,4 @@
-#include "model/description.h"
+#include "families/description.h"
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
@@ -6,7 +6,7 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 
 #include "base/error.h"
-#include "model/adapter_config.h"
+#include "families/adapter_config.h"
 #include "support/folders.h"
 
 namespace trainer {

@@ -1,4 +1,4 @@
-// Rehearses the steps of random meshes, and replays their communication as if every call blocked until all its partners
+// Counts the steps of random meshes, and replays their communication as if every call blocked until all its partners
 // had made it too. That is stricter than any real transport, in which streams also run side by side.
 
 #include <catch2/catch_test_macros.hpp>
@@ -31,7 +31,7 @@ struct Dice {
 std::vector<Meeting> meetings_of(const Recipe& recipe, const Layout& layout, int rank) {
   std::vector<Call> calls;
   const Mesh mesh = open_dry_mesh(rank, layout.mesh, 8, &calls);
-  rehearse(Blueprint(recipe, layout, rank), DeviceKind::cpu, mesh);
+  dry_run(RankPlan(recipe, layout, rank), DeviceKind::cpu, mesh);
   const Axes& shape = layout.mesh;
   const int stage = shape.data() * shape.tensor;
   const std::array groups{mesh.tensor.get(),   mesh.shard.get(), mesh.replica.get(),

@@ -29,15 +29,15 @@ struct Rig {
     replayer = front.get();
     counts = &front->counts();
     device->interpose(Lane::compute, std::move(front));
-    engine.emplace(Blueprint(recipe, layout, ranks.rank()), *device, open_mesh(ranks, layout.mesh, device->kind()),
+    engine.emplace(RankPlan(recipe, layout, ranks.rank()), *device, open_mesh(ranks, layout.mesh, device->kind()),
                    Kernels(*device));
-    load_weights(engine->store(), engine->blueprint().decoder.parameters, random_source(recipe.seed), *device,
+    load_weights(engine->store(), engine->rank_plan().decoder.parameters, random_source(recipe.seed), *device,
                  engine->kernels(), ranks);
   }
 
   /// The tokens are new in every step. So are the number of targets, and the first boundary of each sequence.
   void queue(int64_t step) {
-    const Recipe& recipe = engine->blueprint().recipe;
+    const Recipe& recipe = engine->rank_plan().recipe;
     std::vector<Sequence> sequences = test::sequences_for(recipe, recipe.batch_size, step);
     for (Sequence& sequence : sequences) {
       sequence.tokens.resize(recipe.sequence_length, 1);
@@ -267,7 +267,7 @@ TEST_CASE("the dry run of a GPU puts cuDNN's workspace in the arena, in any buil
   recipe.type = DType::bf16;
   recipe.sequence_length = 2048;
   const auto arena = [&](DeviceKind kind) {
-    return rehearse(Blueprint(recipe, {}, 0), kind, open_dry_mesh(0, {})).arena();
+    return dry_run(RankPlan(recipe, {}, 0), kind, open_dry_mesh(0, {})).arena();
   };
   // With grouped queries, 8 bytes for each element of Q, on the tokens and as much padding.
   const int64_t sums = 8 * recipe.architecture.heads * 64 * 2 * 2048;
@@ -280,7 +280,7 @@ TEST_CASE("fp8 that fails its self-test on one rank is an error on all", "[fast-
   Recipe recipe{.type = DType::bf16, .fp8 = true};
   Backend backend = backend_of(DeviceKind::cpu);
   CHECK_NOTHROW(settle_fp8(recipe, *device, backend, test::world()));
-  if (test::world().rank() == test::world().size() - 1) backend.product = [](const Product&) {};
+  if (test::world().rank() == test::world().size() - 1) backend.gemm = [](const Gemm&) {};
   CHECK_THROWS_WITH(settle_fp8(recipe, *device, backend, test::world()),
                     Catch::Matchers::StartsWith("train.precision is fp8, which failed its self-test"));
   recipe.fp8 = false;

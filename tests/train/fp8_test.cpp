@@ -124,9 +124,9 @@ TEST_CASE("in fp8, recomputing, offloading and keeping the cast weights change n
 TEST_CASE("weights are cast once for a wave, or once for a step", "[fp8]") {
   Recipe recipe = fp8_recipe("gptj");
   recipe.batch_size = 4;
-  const Speeds a_byte_a_second{.products = INFINITY, .attention = INFINITY, .link = INFINITY};
+  const Speeds a_byte_a_second{.gemms = INFINITY, .attention = INFINITY, .link = INFINITY};
   const auto bytes = [&](const Layout& layout) {
-    return rehearse(Blueprint(recipe, layout, 0), DeviceKind::cpu, open_dry_mesh(0, {}), a_byte_a_second).seconds;
+    return dry_run(RankPlan(recipe, layout, 0), DeviceKind::cpu, open_dry_mesh(0, {}), a_byte_a_second).seconds;
   };
   // A cast reads two bytes, and writes one for each way round.
   constexpr double weights = 3 * 64 * (4 * 128 + 2 * 128);

@@ -345,8 +345,8 @@ TEST_CASE("with batched GEMMs, a private step's launches do not grow with its re
   static std::atomic<int> launches;
   Backend counting = backend_of(DeviceKind::cpu);
   counting.fused = [](const Op& op, void* /*stream*/) { ++launches, cpu::drivers().run(op); };
-  counting.product = [](const Product& product) { ++launches, cpu::multiply(product); };
-  counting.batched_product = [](const BatchedProduct& batch) { ++launches, test::multiply_batch(batch); };
+  counting.gemm = [](const Gemm& gemm) { ++launches, cpu::multiply(gemm); };
+  counting.batched_gemm = [](const BatchedGemm& batch) { ++launches, test::multiply_batch(batch); };
   for (const Feature& feature : {features[0], features[3], features[8], features[9]}) {
     Recipe recipe = recipe_for(feature);
     recipe.architecture.mlp = 40;  // so that rows are aligned

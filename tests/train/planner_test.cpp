@@ -74,17 +74,17 @@ TEST_CASE("GEMMs are forecast to take what cuBLAS took on an H100", "[planner]")
     const auto matrix = [](DType type, int64_t rows, int64_t cols) {
       return Tensor::dense(dry_address(0), type, rows, cols);
     };
-    const Product product{
+    const Gemm gemm{
         matrix(t.out, t.rows, t.cols), {matrix(t.in, t.rows, t.inner)}, {matrix(t.in, t.inner, t.cols)}, t.accumulates};
-    CHECK_THAT(1e3 * speeds.seconds_of(effort_of(product)), WithinRel(t.milliseconds, 0.12));
+    CHECK_THAT(1e3 * speeds.seconds_of(effort_of(gemm)), WithinRel(t.milliseconds, 0.12));
   }
 }
 
 TEST_CASE("the host holds up a long run of small kernels, but not a short one after a large kernel", "[planner]") {
   const auto seconds = [](int small_kernels) {
     DryDevice device(DeviceKind::cuda, {.host_latency = 1});
-    device.compute().rehearse({.memory_bytes = 5000});
-    for (int i = 0; i < small_kernels; ++i) device.compute().rehearse({});
+    device.compute().dry_run({.memory_bytes = 5000});
+    for (int i = 0; i < small_kernels; ++i) device.compute().dry_run({});
     return device.seconds();
   };
   CHECK(seconds(1000) == 5000);
@@ -108,12 +108,12 @@ TEST_CASE("all ranks get the same rates of their real links", "[planner]") {
 }
 
 TEST_CASE("a GPU that is not listed is planned with its timed rates and no NVLink", "[planner]") {
-  SimulatedGpu device("NVIDIA Unheard-Of", {.products = 1e14, .memory = 6e11}, gibibyte / 2);
+  SimulatedGpu device("NVIDIA Unheard-Of", {.gemms = 1e14, .memory = 6e11}, gibibyte / 2);
   const Hardware hardware = detect_hardware(device, {});
   const Speeds speeds = speeds_of(hardware, DType::bf16, {});
-  CHECK_THAT(speeds.products, WithinRel(1e14, 0.02));
+  CHECK_THAT(speeds.gemms, WithinRel(1e14, 0.02));
   CHECK_THAT(speeds.memory, WithinRel(6e11, 0.02));
-  CHECK_THAT(speeds.shelf, WithinRel(3e11, 0.02));  // A dry copy reads and writes the device's memory.
+  CHECK_THAT(speeds.offload_buffer, WithinRel(3e11, 0.02));  // A dry copy reads and writes the device's memory.
   CHECK(speeds.link < 32e9);
   CHECK(hardware.memory == 40 * gibibyte);
   CHECK_FALSE(hardware.has_fp8);
@@ -141,9 +141,9 @@ TEST_CASE("host memory and disk are those of the stage that needs most of each",
       Layout layout{.mesh = {.pipeline = 2}, .placement = {.offload = Offload::optimizer}, .micro_batch_size = size};
       std::vector<Footprint> stages;
       for (const int rank : {0, 1})
-        stages.push_back(rehearse(Blueprint(recipe, layout, rank), DeviceKind::cuda, open_dry_mesh(rank, layout.mesh)));
-      const int64_t most = std::max(stages[0].shelved, stages[1].shelved);
-      decisive += (stages[0].arena() > stages[1].arena()) != (stages[0].shelved > stages[1].shelved) ? 1 : 0;
+        stages.push_back(dry_run(RankPlan(recipe, layout, rank), DeviceKind::cuda, open_dry_mesh(rank, layout.mesh)));
+      const int64_t most = std::max(stages[0].offloaded, stages[1].offloaded);
+      decisive += (stages[0].arena() > stages[1].arena()) != (stages[0].offloaded > stages[1].offloaded) ? 1 : 0;
       CHECK(forecast(recipe, layout, hardware).host_memory == most);
       layout.placement.offload_folder = "disk";
       CHECK(forecast(recipe, layout, hardware).disk == most);

@@ -94,9 +94,9 @@ TEST_CASE("rounding scaled operands to bf16 keeps a record within the clip norm,
   const Kernels kernels(*device);
   Recipe recipe = test::small_recipe("gptj");
   recipe.tuning = {.freeze = {"*"}, .unfreeze = {"lm_head.weight"}};
-  const Blueprint blueprint(recipe, {}, 0);
-  const ClippingPlan plan(blueprint.decoder, blueprint.units, blueprint.layers, Clipping::defer, DType::bf16);
-  const int param = blueprint.units.back().parts[Part::trained].members.front().param;
+  const RankPlan rank_plan(recipe, {}, 0);
+  const ClippingPlan plan(rank_plan.decoder, rank_plan.units, rank_plan.layers, Clipping::defer, DType::bf16);
+  const int param = rank_plan.units.back().parts[Part::trained].members.front().param;
   const Mesh mesh = open_mesh({}, {}, device->kind());
   Arena arena(*device);
   const ArenaPlan slots{{{4096, {}, 0}, {4096, {}, 4096}, {4096, {}, 8192}, {4096, {}, 12288}}, 16384};

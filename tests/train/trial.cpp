@@ -1,7 +1,7 @@
 #include "train/trial.h"
 
 #include "checkpoint/loading.h"
-#include "model/description.h"
+#include "families/description.h"
 #include "support/devices.h"
 
 namespace trainer::test {
@@ -45,10 +45,10 @@ std::vector<Sequence> sequences_for(const Recipe& recipe, int64_t count, uint64_
 
 Outcome run_trial(const Recipe& recipe, const Layout& layout, const Ranks& ranks, Pacing pacing, Drill drill) {
   const auto device = test::device(1, pacing);
-  Engine engine(Blueprint(recipe, layout, ranks.rank()), *device, open_mesh(ranks, layout.mesh, device->kind()),
+  Engine engine(RankPlan(recipe, layout, ranks.rank()), *device, open_mesh(ranks, layout.mesh, device->kind()),
                 Kernels(device->compute(), drill.backend.value_or(backend_of(device->kind()))),
                 drill.secret ? *drill.secret : agree_on_secret(ranks));
-  const std::vector<ParamSpec>& parameters = engine.blueprint().decoder.parameters;
+  const std::vector<ParamSpec>& parameters = engine.rank_plan().decoder.parameters;
   // Biases and LoRA's B start at zero, which would hide faults.
   const ParamSource nowhere_zero = [&](ParamSpec spec, Range elements, float* out) {
     if (spec.fill != Fill::normal) spec.fill_scale = 0.3F;

@@ -1,4 +1,4 @@
-// Attention as matrix products. A block of keys stays in the second-level cache while the queries that see it pass by,
+// Attention as matrix GEMMs. A block of keys stays in the second-level cache while the queries that see it pass by,
 // a tile at a time. So masked work is skipped, and memory is linear in the length.
 
 #include <omp.h>
@@ -13,11 +13,11 @@ namespace {
 constexpr int64_t most_queries = 192;  ///< of a tile
 constexpr int64_t most_keys = 512;     ///< of a block
 
-/// Whether this thread has a head to itself. If not, all threads share each product.
+/// Whether this thread has a head to itself. If not, all threads share each GEMM.
 bool works_alone() { return omp_in_parallel() != 0 || omp_get_max_threads() == 1; }
 
-void multiply_tiles(const Product& product) {
-  (works_alone() && !product.right.transposed ? drivers().multiply_in_place : multiply)(product);
+void multiply_tiles(const Gemm& gemm) {
+  (works_alone() && !gemm.right.transposed ? drivers().multiply_in_place : multiply)(gemm);
 }
 
 /// A thread's working copies. They are dense and fp32, whatever the type and strides of the operands.
@@ -82,7 +82,7 @@ struct Head {
   }
 };
 
-/// Gives each thread whole tasks where that keeps all threads busy, and otherwise lets them share each product.
+/// Gives each thread whole tasks where that keeps all threads busy, and otherwise lets them share each GEMM.
 template <class Task>
 void spread(int64_t sequences, int64_t heads, Task task) {
   const int64_t tasks = sequences * heads;
@@ -107,7 +107,7 @@ void attend(const Head& head, Workspace& w) {
   head.visit_blocks([&](Range block) {
     const Tensor k = head.of_keys(a.k).row_range(block);
     const Tensor own_v = head.of_keys(a.v).row_range(block);
-    const Factor k_transposed = in_place ? transposed(k) : Factor{w.k_transposed.transpose_of(k)};
+    const GemmOperand k_transposed = in_place ? transposed(k) : GemmOperand{w.k_transposed.transpose_of(k)};
     const Tensor v = in_place ? own_v : w.keys.copy_of(own_v);
     head.visit_tiles(block, [&](Range rows, Range keys, op::CausalMask mask) {
       const Tensor scores = w.scores.staggered(rows.size(), keys.size());

@@ -10,10 +10,10 @@
 /// The CPU's kernels. Each uses the calling thread's OpenMP team, or that thread alone inside a parallel region.
 namespace trainer::cpu {
 
-/// Where a thread packs pieces of a product's factors.
+/// Where a thread packs pieces of a GEMM's operands.
 struct PackingRoom {
   static constexpr int64_t depth = 768;         ///< the most terms of a piece
-  static constexpr int64_t band = 1056;         ///< the most rows of the left factor
+  static constexpr int64_t band = 1056;         ///< the most rows of the left operand
   static constexpr int64_t piece = depth * 64;  ///< elements of the right; the last may have one more panel
 
   std::array<float, 2 * piece> right;
@@ -26,20 +26,20 @@ struct Drivers {
   void (*run)(const Op& op);
   void (*step)(const op::AttentionStep& step);
   // These run on the calling thread. See block_product.h, packed_product.h and dot_product.h.
-  void (*pack)(const Tensor& to, const Factor& from);
-  void (*multiply_in_place)(const Product& product);
-  void (*multiply_packed)(const Product& product, PackingRoom& room);
-  void (*multiply_few_rows)(const Product& product);
-  void (*multiply_by_transpose)(const Product& product, int thread, int threads);
+  void (*pack)(const Tensor& to, const GemmOperand& from);
+  void (*multiply_in_place)(const Gemm& gemm);
+  void (*multiply_packed)(const Gemm& gemm, PackingRoom& room);
+  void (*multiply_few_rows)(const Gemm& gemm);
+  void (*multiply_by_transpose)(const Gemm& gemm, int thread, int threads);
 };
 
 /// Those that this CPU can run, the fastest first.
 std::span<const Drivers> supported_drivers();
 inline const Drivers& drivers() { return supported_drivers().front(); }
 
-void multiply(const Product& product);
-/// On this thread, with our own kernels. The factors are not e4m3.
-void multiply_alone(const Drivers& with, const Product& product);
+void multiply(const Gemm& gemm);
+/// On this thread, with our own kernels. The operands are not e4m3.
+void multiply_alone(const Drivers& with, const Gemm& gemm);
 void attend(const Attention& attention);
 void attend_backward(const AttentionBackward& attention);
 /// A thread's tiles.

@@ -3,12 +3,12 @@
 #include "kernels/cpu/vectors.h"
 #include "kernels/ops.h"
 
-/// Products of which only the right factor is transposed, as inner products of rows, with nothing packed.
+/// GEMMs of which only the right operand is transposed, as inner products of rows, with nothing packed.
 namespace trainer::cpu::TRAINER_ISA {
 
-/// Calls `take(row, col, sum)` for a block of the product, over the terms `inner`.
+/// Calls `take(row, col, sum)` for a block of the GEMM, over the terms `inner`.
 template <int rows, int cols, class Take>
-TRAINER_HD void visit_inner_products(const Product& p, int64_t row, int64_t col, Range inner, Take take) {
+TRAINER_HD void visit_inner_products(const Gemm& p, int64_t row, int64_t col, Range inner, Take take) {
   const auto line = [](const Tensor& x, int64_t of) { return op::line(x, std::min(of, x.rows - 1)); };
   hn::Vec<Floats> sums[rows][cols] = {};
   visit_columns(inner.begin, inner.end, [&](const auto& at) {
@@ -35,9 +35,9 @@ TRAINER_HD void visit_inner_products(const Product& p, int64_t row, int64_t col,
   }
 }
 
-/// For a few rows, as in generation, whose speed is that at which the right factor can be read. Into fp32.
-[[gnu::flatten]] inline void multiply_few_rows(const Product& given) {
-  const Product p = given;
+/// For a few rows, as in generation, whose speed is that at which the right operand can be read. Into fp32.
+[[gnu::flatten]] inline void multiply_few_rows(const Gemm& given) {
+  const Gemm p = given;
   for (int64_t col = 0; col < p.out.cols; ++col) {
     for (int64_t row = 0; row < p.out.rows; ++row) {
       visit_inner_products<1, 1>(p, row, col, {0, p.left.cols()}, [&](int64_t r, int64_t c, float sum) {
@@ -47,11 +47,11 @@ TRAINER_HD void visit_inner_products(const Product& p, int64_t row, int64_t col,
   }
 }
 
-/// One thread's share of out = scale * x * x', in fp32, for half the arithmetic of a general product.
-[[gnu::flatten]] inline void multiply_by_transpose(const Product& given, int thread, int threads) {
+/// One thread's share of out = scale * x * x', in fp32, for half the arithmetic of a general GEMM.
+[[gnu::flatten]] inline void multiply_by_transpose(const Gemm& given, int thread, int threads) {
   constexpr int edge = lanes == 16 ? 5 : 3;
   constexpr int64_t depth = 1024;
-  Product p = given;
+  Gemm p = given;
   p.left.matrix.type = p.right.matrix.type = DType::fp32;  // as they are, but now the compiler knows
   for (int64_t first = 0; first < p.left.cols(); first += depth) {
     const Range inner = piece_of(p.left.cols(), first, depth);

@@ -9,7 +9,7 @@
 
 #include "kernels/cpu/backend.h"
 #include "kernels/cpu/dot_product.h"
-#include "kernels/cpu/packed_product.h"
+#include "kernels/cpu/packed_gemm.h"
 
 namespace trainer::cpu::TRAINER_ISA {
 namespace {
@@ -107,7 +107,7 @@ TRAINER_HD void map_columns(const Kernel& kernel, int64_t row, int64_t scouted_r
     if constexpr (Scouted<Kernel>) op::apply_to(kernel, scouted_row, Scout{at.col});
     return op::apply_to(kernel, row, at, sums);
   };
-  if constexpr (op::Measures<Kernel>) {
+  if constexpr (op::TracksAmax<Kernel>) {
     const float largest = max_columns(cols.begin, cols.end, apply);
     if (kernel.largest != nullptr) op::raise_to(kernel.largest, largest);
   } else {
@@ -150,13 +150,13 @@ void drive(const Kernel& shared) {
 
 void drive(const op::MultiplyRecords& all) {
   for (int64_t record = 0; record < all.records.starts.cols - 1; ++record) {
-    const Product product = product_of(all, record);
-    const int64_t rows = product.left.cols();
-    if (rows > all.most_rows || product.out.rows == 0) continue;
+    const Gemm gemm = gemm_of(all, record);
+    const int64_t rows = gemm.left.cols();
+    if (rows > all.most_rows || gemm.out.rows == 0) continue;
     if (rows > 0) {
-      multiply(product);
+      multiply(gemm);
     } else if (!all.accumulate) {
-      drive(op::Combine{.out = product.out});
+      drive(op::Combine{.out = gemm.out});
     }
   }
 }

@@ -4,7 +4,7 @@
 
 #include "kernels/formulas/formula.h"
 
-/// The steps between the products of the CPU's attention, on a tile of [queries, keys] scores.
+/// The steps between the GEMMs of the CPU's attention, on a tile of [queries, keys] scores.
 namespace trainer::op {
 
 /// Row r sees the columns up to r + diagonal, and at most `window` of them.

@@ -50,7 +50,7 @@ inline CommonType common_type(const op::NormalizeBackward& k) {
 inline CommonType common_type(const op::SumColumns& k) {
   return k.norm.heads == 1 ? common_type({k.d_out, k.norm.x}, {k.out}) : std::nullopt;
 }
-inline CommonType common_type(const op::Measure& k) { return common_type({k.x, k.copy}); }
+inline CommonType common_type(const op::Amax& k) { return common_type({k.x, k.copy}); }
 inline CommonType common_type(const op::AddClipped& k) { return common_type({}, {k.out, k.records}); }
 inline CommonType common_type(const op::MultiplyRecords& k) { return common_type({k.left, k.right}, {k.out}); }
 

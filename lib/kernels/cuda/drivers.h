@@ -75,7 +75,7 @@ TRAINER_HD void drive_map(const Block& block, const typename Of::Kernel& kernel,
   SumsOf<Of> sums;
   float largest = 0;
   const auto apply = [&](int64_t row, const typename Of::Cursor& at) {
-    if constexpr (op::Measures<typename Of::Kernel>) {
+    if constexpr (op::TracksAmax<typename Of::Kernel>) {
       largest = at.fold(largest, op::apply_to(kernel, row, at, sums), Larger{});
     } else {
       op::apply_to(kernel, row, at, sums);
@@ -94,7 +94,7 @@ TRAINER_HD void drive_map(const Block& block, const typename Of::Kernel& kernel,
   } else {
     visit_packs(grid.extent, thread, block.count() * block.threads(), apply);
   }
-  if constexpr (op::Measures<typename Of::Kernel>) {
+  if constexpr (op::TracksAmax<typename Of::Kernel>) {
     if (kernel.largest == nullptr) return;
     largest = reduce_team(block, block.threads(), largest, Larger{});
     if (block.thread() == 0) op::raise_to(kernel.largest, largest);

@@ -53,7 +53,7 @@ struct Instance {
     const int64_t packs = ceil_div(cols, lanes);
     // Every block of a kernel that measures ends in an atomic operation.
     int64_t parts = rows;
-    if constexpr (op::Measures<Kernel>) parts = kernel.largest != nullptr ? ceil_div(rows, 8) : rows;
+    if constexpr (op::TracksAmax<Kernel>) parts = kernel.largest != nullptr ? ceil_div(rows, 8) : rows;
     if constexpr (summing) parts = kernel.sums.parts();
     grid.rows_each = ceil_div(rows, parts);
 
@@ -78,7 +78,7 @@ struct Instance {
     } else if constexpr (walks_down) {
       grid.blocks = ceil_div(parts * packs, map_threads);
     } else if constexpr (is_map) {
-      grid.blocks = std::min<int64_t>(ceil_div(rows * packs, map_threads), op::Measures<Kernel> ? 8192 : 65536);
+      grid.blocks = std::min<int64_t>(ceil_div(rows * packs, map_threads), op::TracksAmax<Kernel> ? 8192 : 65536);
     } else {
       // A block that ends in a reduction should have several packs for each thread.
       const int64_t totals = kernel.by_row ? rows : 1;

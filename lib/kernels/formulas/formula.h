@@ -39,7 +39,7 @@ struct Map {};
 /// Such a map's `apply` returns the magnitudes of what it wrote, and the driver raises `*largest` to the greatest of
 /// them, unless that pointer is null.
 template <class Kernel>
-concept Measures = std::is_base_of_v<Map, Kernel> && requires(Kernel kernel) { kernel.largest; };
+concept TracksAmax = std::is_base_of_v<Map, Kernel> && requires(Kernel kernel) { kernel.largest; };
 
 /// An atomic maximum of numbers that are not negative.
 TRAINER_HD void raise_to(float* largest, float magnitude) {

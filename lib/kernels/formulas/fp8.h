@@ -44,7 +44,7 @@ inline float fp8_value(uint8_t code) {
 }
 
 /// For a tensor whose writer could not measure it. The same pass fills `copy`, if that is present.
-struct Measure : Map {
+struct Amax : Map {
   Tensor x;
   float* largest = nullptr;
   Tensor copy;

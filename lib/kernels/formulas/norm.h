@@ -25,7 +25,7 @@ TRAINER_HD Value weighted(const Cursor& at, Value value, const Tensor& weight) {
 }
 
 /// out = normalized(x) * weight + bias. While the row is at hand it also starts the residual sum,
-/// sum = residual + sum_bias + second_sum_bias, onto which the layer's last product accumulates.
+/// sum = residual + sum_bias + second_sum_bias, onto which the layer's last GEMM accumulates.
 struct Normalize : PerRow {
   NormInput in;
   Tensor weight, bias, out;

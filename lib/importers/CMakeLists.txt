@@ -1,0 +1,1 @@
+trainer_library(importers PUBLIC trainer_config)

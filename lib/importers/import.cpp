@@ -1,0 +1,110 @@
+#include "importers/import.h"
+
+#include <algorithm>
+
+#include "base/credentials.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "importers/translation.h"
+
+namespace trainer {
+namespace {
+
+/// Keys that GPT-NeoX has and DeepSpeed has not.
+constexpr const char* neox_keys =
+    "num_layers hidden_size num_attention_heads seq_length pos_emb pipe_parallel_size model_parallel_size train_iters "
+    "lr_decay_style warmup min_lr weight_decay checkpoint_activations checkpoint_factor eval_interval data_path "
+    "train_data_paths vocab_file tokenizer_type save load log_dir tensorboard_dir use_wandb precision";
+
+bool holds_run_clm_arguments(const Yaml& root) {
+  return std::ranges::any_of(root.items, [](const Yaml& item) {
+    return item.key == "model_name_or_path" || item.key == "output_dir" || item.key == "per_device_train_batch_size";
+  });
+}
+
+Yaml checked_map(Yaml root, const std::string& source) {
+  if (root.kind != Yaml::Kind::map) throw InputError("{} holds no settings; it must be a JSON or YAML map", source);
+  return root;
+}
+
+Yaml read_settings(const std::string& file) {
+  try {
+    return checked_map(read_yaml(file), file);
+  } catch (const InputError& error) {
+    if (!fs::is_regular_file(file) || read_text(file).find("// ") == std::string::npos) throw;
+    throw InputError("{}. JSON has no comments: remove those with //, or start them with #", error.what());
+  }
+}
+
+/// A flag whose value is JSON, or the path of a JSON file.
+void add_nested(Translation& translation, const std::string& flag, const std::string& prefix) {
+  const std::string value = translation.text(flag);
+  if (value.empty()) return;
+  const bool is_inline = value.starts_with('{');
+  const std::string source = is_inline ? flag : value;
+  translation.add_all(is_inline ? checked_map(parse_yaml(value, flag), flag) : read_settings(value), source, prefix);
+  translation.not_needed(flag, "its settings are imported one by one");
+}
+
+/// The other tools count sequences for each GPU, and we count them for each step.
+void translate_batch(Translation& t, std::optional<int64_t> ranks, bool from_run_clm) {
+  const std::string micro =
+      t.first_of("train_micro_batch_size_per_gpu --per_device_train_batch_size --per_gpu_train_batch_size");
+  const std::string accumulation = t.first_of("gradient_accumulation_steps --gradient_accumulation_steps");
+  t.copy("train.micro_batch_size", micro);
+  if (t.find("train_batch_size") != nullptr) {
+    t.copy("train.batch_size", "train_batch_size");
+    return t.not_needed(accumulation + " global_num_gpus", "it follows from the batch sizes and the ranks");
+  }
+  if (micro.empty() && !from_run_clm) {
+    t.not_needed("global_num_gpus", "give trainer launch --ranks");
+    return t.unsupported(accumulation, "there is no batch size to multiply; set train.batch_size");
+  }
+  if (ranks) t.not_needed("global_num_gpus", "overridden by --ranks");
+  const std::string sources = std::format("{} {} {}", micro, accumulation, ranks ? "" : "global_num_gpus");
+  if (!ranks) ranks = t.count("global_num_gpus");
+
+  const ParallelConfig parallel = t.config().parallel;
+  const int64_t per_copy = parallel.tensor * parallel.pipeline;
+  if (ranks && *ranks % per_copy != 0) {
+    throw InputError("--ranks is {}, but must be a multiple of tensor {} x pipeline {} = {}", *ranks, parallel.tensor,
+                     parallel.pipeline, per_copy);
+  }
+  if (!ranks) log::warning("train.batch_size is for one copy of the model; give --ranks N if it ran on more GPUs");
+  const int64_t copies = ranks.value_or(per_copy) / per_copy;
+  const int64_t each = t.count(micro).value_or(8);
+  const int64_t steps = t.count(accumulation).value_or(1);
+  t.set("train.batch_size", std::format("{:.0f}", static_cast<double>(each * steps) * static_cast<double>(copies)),
+        sources,
+        std::format("{} a GPU x {} accumulated x {} data-parallel{}", each, steps, copies,
+                    ranks ? "" : ", since --ranks was not given"));
+}
+
+}  // namespace
+
+std::string import_config(const ImportRequest& request) {
+  Translation translation;
+  for (const std::string& file : request.files) {
+    const Yaml root = read_settings(file);
+    translation.add_all(root, file, holds_run_clm_arguments(root) ? "--" : "");
+  }
+  add_run_clm_flags(translation, request.flags);
+  add_nested(translation, "--deepspeed", "");
+  for (const std::string flag : {"--fsdp_config", "--lr_scheduler_kwargs"}) add_nested(translation, flag, flag + ".");
+
+  const bool from_run_clm = translation.has_any("--*");
+  const bool from_neox = translation.has_any(neox_keys);
+  if (from_run_clm && from_neox) {
+    throw InputError("these are settings of both GPT-NeoX and run_clm.py, which never run together; import one");
+  }
+  translation.require("output", "a folder for the results");
+  translation.require("data.train", "files, globs or hf://datasets/OWNER/NAME/GLOB");
+  if (from_run_clm) translate_run_clm(translation, request.ranks);
+  if (from_neox) translate_neox(translation);
+  translate_deepspeed(translation, from_run_clm ? HostTool::run_clm : from_neox ? HostTool::neox : HostTool::none);
+  translate_batch(translation, request.ranks, from_run_clm);
+  if (translation.config().model.shape.family.empty()) translation.require("model.path", "a hub id or a folder");
+  return without_credentials(translation.finish());
+}
+
+}  // namespace trainer

@@ -1,0 +1,96 @@
+#include "model/attention.h"
+
+namespace trainer {
+namespace {
+
+/// The workspace is scratch that the next kernel may use again.
+AttentionBackward with_workspace(const Pass& pass, AttentionBackward work) {
+  const int64_t mark = pass.scratch.mark();
+  work.forward.workspace = pass.scratch.take(DType::uint8, 1, pass.kernels.workspace_bytes(work));
+  pass.scratch.rewind(mark);
+  return work;
+}
+
+}  // namespace
+
+Range SelfAttention::span(int which) const {
+  if (which == 0) return {0, heads * head_size};
+  return Range{0, kv_heads * head_size}.shifted((heads + (which - 1) * kv_heads) * head_size);
+}
+
+SelfAttention::Saved SelfAttention::carve(const Pass& pass, const Tensor& qkv) const {
+  const Tensor log_sums = pass.saved.take(DType::fp32, heads, qkv.rows);
+  if (!q_norm) return {log_sums, qkv.col_range({0, span(1).end})};
+  return {log_sums, pass.saved.take(qkv.type, qkv.rows, span(1).end),
+          q_norm.take_statistics(pass.saved, qkv.rows, span(0).size()),
+          k_norm.take_statistics(pass.saved, qkv.rows, span(1).size())};
+}
+
+Attention SelfAttention::describe(const Pass& pass, const Saved& saved, const Tensor& qkv, const Tensor& out) const {
+  return {.q = saved.qk.col_range(span(0)),
+          .k = saved.qk.col_range(span(1)),
+          .v = qkv.col_range(span(2)),
+          .out = out,
+          .log_sums = saved.log_sums,
+          .queries = pass.batch.sequences,
+          .keys = pass.batch.keys,
+          .head_size = head_size,
+          .window = window};
+}
+
+void SelfAttention::rotate(const Pass& pass, const Tensor& qk, float direction, const Tensor& k_bias) const {
+  if (!rotates) return;
+  pass.kernels.run(op::Rotate{{},
+                              qk,
+                              pass.step.rotary_table,
+                              pass.batch.positions,
+                              static_cast<int>(heads + kv_heads),
+                              static_cast<int>(head_size),
+                              direction,
+                              k_bias});
+}
+
+void SelfAttention::forward(const Pass& pass, const Saved& saved, const Tensor& qkv, const Tensor& out) const {
+  // Where K's bias is neither normed nor rotated, it adds the same to all of a query's scores, and is left out.
+  // Training lets it drift: Pythia's is 50 times the keys' spread, which 16 bits cannot hold beside it.
+  const Tensor rotated_bias = k_norm ? Tensor{} : pass.weight(biases[1]);
+  for (int which = 0; which < 3; ++which) {
+    if (biases[which] < 0 || (which == 1 && rotated_bias)) continue;
+    const Tensor part = qkv.col_range(span(which));
+    pass.kernels.run(op::Combine{.out = part, .x = part, .bias = pass.weight(biases[which])});
+  }
+  if (q_norm) {
+    pass.kernels.run(q_norm.forward(pass, qkv.col_range(span(0)), saved.q_statistics, saved.qk.col_range(span(0))));
+    pass.kernels.run(k_norm.forward(pass, qkv.col_range(span(1)), saved.k_statistics, saved.qk.col_range(span(1))));
+  }
+  rotate(pass, saved.qk, 1, rotated_bias);
+
+  Attention attention = describe(pass, saved, qkv, out);
+  if (const Decoding* decoding = pass.batch.decoding; decoding != nullptr && !decoding->watch) {
+    const auto remember = [&](const Tensor& cache, const Tensor& fresh) {
+      pass.kernels.run(op::Scatter{.table = cache, .x = fresh, .groups = pass.batch.by_position});
+      return cache.row_range({0, pass.batch.keys.longest});
+    };
+    attention.k = remember(decoding->keys[block], attention.k);
+    attention.v = remember(decoding->values[block], attention.v);
+  }
+  pass.kernels.attend(with_workspace(pass, {attention}).forward);
+}
+
+void SelfAttention::backward(const Pass& pass, const Saved& saved, const Tensor& qkv, const Tensor& out,
+                             const Tensor& d_out, const Tensor& d_qkv) const {
+  const Tensor d_qk = q_norm ? pass.temporary(span(1).end) : d_qkv.col_range({0, span(1).end});
+  pass.kernels.attend_backward(with_workspace(pass, {describe(pass, saved, qkv, out), d_out, d_qk.col_range(span(0)),
+                                                     d_qk.col_range(span(1)), d_qkv.col_range(span(2))}));
+  rotate(pass, d_qk, -1);
+  if (q_norm) {
+    const auto through = [&](const Normalizer& norm, const Tensor& statistics, Range cols) {
+      norm.backward(pass, qkv.col_range(cols), statistics, d_qk.col_range(cols), {}, d_qkv.col_range(cols));
+    };
+    through(q_norm, saved.q_statistics, span(0));
+    through(k_norm, saved.k_statistics, span(1));
+  }
+  pass.add_bias_gradients(d_qkv, {{biases[0], span(0)}, {biases[1], span(1)}, {biases[2], span(2)}});
+}
+
+}  // namespace trainer

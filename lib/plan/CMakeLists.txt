@@ -1,1 +1,0 @@
-trainer_library(plan PUBLIC trainer_state PRIVATE trainer_config)

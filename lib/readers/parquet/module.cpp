@@ -1,0 +1,165 @@
+#include "readers/parquet/module.h"
+
+#include <arrow/array.h>
+#include <arrow/io/file.h>
+#include <arrow/memory_pool.h>
+#include <arrow/record_batch.h>
+#include <arrow/scalar.h>
+#include <parquet/arrow/reader.h>
+#include <parquet/arrow/schema.h>
+#include <parquet/file_reader.h>
+
+#include <charconv>
+
+#include "readers/characters.h"
+
+namespace trainer {
+namespace {
+
+void check(const arrow::Status& status) {
+  if (!status.ok()) throw std::runtime_error(status.message());
+}
+
+template <class T>
+T checked(arrow::Result<T> result) {
+  check(result.status());
+  return std::move(result).ValueUnsafe();
+}
+
+void append_json(std::string& json, const arrow::Array& array, int64_t i);
+
+template <class Array>
+void append_string(std::string& json, const arrow::Array& array, int64_t i) {
+  append_json_string(json, static_cast<const Array&>(array).GetView(i));
+}
+
+template <class Array>
+void append_integer(std::string& json, const arrow::Array& array, int64_t i) {
+  std::array<char, 24> digits{};
+  json.append(digits.data(),
+              std::to_chars(digits.begin(), digits.end(), static_cast<const Array&>(array).Value(i)).ptr);
+}
+
+template <class Array>
+void append_list(std::string& json, const arrow::Array& array, int64_t i) {
+  const auto& list = static_cast<const Array&>(array);
+  json += '[';
+  for (int64_t k = 0; k < list.value_length(i); ++k) {
+    if (k > 0) json += ',';
+    append_json(json, *list.values(), list.value_offset(i) + k);
+  }
+  json += ']';
+}
+
+void append_struct(std::string& json, const arrow::StructArray& array, int64_t i) {
+  json += '{';
+  for (int k = 0; k < array.num_fields(); ++k) {
+    if (k > 0) json += ',';
+    append_json_string(json, array.type()->field(k)->name());
+    json += ':';
+    append_json(json, *array.field(k), i);
+  }
+  json += '}';
+}
+
+void append_json(std::string& json, const arrow::Array& array, int64_t i) {
+  using arrow::Type;
+  if (array.IsNull(i)) {
+    json += "null";
+    return;
+  }
+  // clang-format off
+  switch (array.type_id()) {
+    case Type::STRING: case Type::BINARY: return append_string<arrow::BinaryArray>(json, array, i);
+    case Type::LARGE_STRING: case Type::LARGE_BINARY: return append_string<arrow::LargeBinaryArray>(json, array, i);
+    case Type::INT8: return append_integer<arrow::Int8Array>(json, array, i);
+    case Type::INT16: return append_integer<arrow::Int16Array>(json, array, i);
+    case Type::INT32: return append_integer<arrow::Int32Array>(json, array, i);
+    case Type::INT64: return append_integer<arrow::Int64Array>(json, array, i);
+    case Type::UINT8: return append_integer<arrow::UInt8Array>(json, array, i);
+    case Type::UINT16: return append_integer<arrow::UInt16Array>(json, array, i);
+    case Type::UINT32: return append_integer<arrow::UInt32Array>(json, array, i);
+    case Type::UINT64: return append_integer<arrow::UInt64Array>(json, array, i);
+    case Type::LIST: case Type::MAP: return append_list<arrow::ListArray>(json, array, i);
+    case Type::LARGE_LIST: return append_list<arrow::LargeListArray>(json, array, i);
+    case Type::FIXED_SIZE_LIST: return append_list<arrow::FixedSizeListArray>(json, array, i);
+    case Type::STRUCT: return append_struct(json, static_cast<const arrow::StructArray&>(array), i);
+    case Type::DICTIONARY: {
+      const auto& encoded = static_cast<const arrow::DictionaryArray&>(array);
+      return append_json(json, *encoded.dictionary(), encoded.GetValueIndex(i));
+    }
+    default: return append_json_string(json, checked(array.GetScalar(i))->ToString());
+  }
+  // clang-format on
+}
+
+void collect_leaves(const parquet::arrow::SchemaField& field, std::vector<int>& leaves) {
+  if (field.is_leaf()) leaves.push_back(field.column_index);
+  for (const auto& child : field.children) collect_leaves(child, leaves);
+}
+
+/// Decodes only the wanted columns, a few rows at a time, however large the row groups are.
+class ArrowReader final : public RowReader {
+ public:
+  ArrowReader(const fs::path& path, const WantedFields& wanted) {
+    // Arrow's default allocator keeps freed memory for each thread that has taken a turn at reading.
+    arrow::MemoryPool* pool = arrow::system_memory_pool();
+    parquet::ReaderProperties reading(pool);
+    reading.enable_buffered_stream();
+    reading.set_buffer_size(1 << 20);
+    reading.set_page_checksum_verification(true);
+    parquet::ArrowReaderProperties decoding(/*use_threads=*/false);
+    decoding.set_pre_buffer(false);
+    decoding.set_batch_size(128);
+    parquet::arrow::FileReaderBuilder builder;
+    check(builder.Open(checked(arrow::io::ReadableFile::Open(path.string(), pool)), reading));
+    file_ = checked(builder.memory_pool(pool)->properties(decoding)->Build());
+
+    for (const auto& column : file_->manifest().schema_fields) {
+      const std::string& name = column.field->name();
+      if (std::ranges::any_of(wanted.names, [&](const auto& w) { return same_name(w, name); })) {
+        collect_leaves(column, leaves_);
+      } else {
+        append_json_string(unwanted_, name);
+        unwanted_ += ":null,";
+      }
+    }
+  }
+
+  std::optional<Row> next() override {
+    while (!batch_ || at_ == batch_->num_rows()) {
+      batch_ = group_ ? checked(group_->Next()) : nullptr;
+      at_ = 0;
+      if (batch_) continue;
+      if (groups_started_ == file_->num_row_groups()) return std::nullopt;
+      group_ = checked(file_->GetRecordBatchReader({groups_started_++}, leaves_));
+    }
+    Row row{.content = "{" + unwanted_, .number = ++rows_};
+    for (int k = 0; k < batch_->num_columns(); ++k) {
+      append_json_string(row.content, batch_->column_name(k));
+      row.content += ':';
+      append_json(row.content, *batch_->column(k), at_);
+      row.content += ',';
+    }
+    row.content.back() = '}';
+    ++at_;
+    return row;
+  }
+
+ private:
+  std::unique_ptr<parquet::arrow::FileReader> file_;
+  std::vector<int> leaves_;
+  std::string unwanted_;  ///< the other columns' names, kept for the message about a missing one
+  std::unique_ptr<arrow::RecordBatchReader> group_;
+  std::shared_ptr<arrow::RecordBatch> batch_;
+  int groups_started_ = 0;
+  int64_t at_ = 0;
+  int64_t rows_ = 0;
+};
+
+}  // namespace
+}  // namespace trainer
+
+trainer::RowReader* trainer_open_parquet(const trainer::fs::path& path, const trainer::WantedFields& wanted) {
+  return new trainer::ArrowReader(path, wanted);
+}

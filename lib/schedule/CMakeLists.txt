@@ -1,0 +1,1 @@
+trainer_library(schedule PUBLIC trainer_state PRIVATE trainer_config)

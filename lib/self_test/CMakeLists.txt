@@ -1,0 +1,1 @@
+trainer_library(self_test PUBLIC trainer_kernels)

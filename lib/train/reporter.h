@@ -1,0 +1,60 @@
+#pragma once
+
+#include <memory>
+
+#include "train/prompt_sampler.h"
+#include "train/resuming.h"
+
+namespace trainer {
+
+/// Tells what a run does: in the log, and in the output folder's metrics and reports. Every rank has one and makes the
+/// same calls; only the leader's speaks.
+///
+/// If the config has a privacy section, all that is told of training is each step's number, learning rate and epsilon,
+/// at times that depend on the step's number alone.
+class Reporter {
+ public:
+  /// For a started session. What the folder says of steps after the resume plan's checkpoint is dropped.
+  Reporter(Session& session, const RunFolder& folder, const ResumePlan& resume_plan);
+  ~Reporter();
+
+  /// A step has finished. Its time runs from the call before, whichever that was.
+  void step(int64_t step, double lr, const StepResult& result);
+  /// The same in a private run, where `epsilon` is what has been spent up to and with this step.
+  void private_step(int64_t step, double lr, double epsilon);
+
+  /// After `step` steps: tells the validation loss, if there is one, and the model's completions of report.prompts.
+  /// The engine has no unfinished step.
+  void evaluation(int64_t step, std::optional<double> loss);
+
+  /// Makes the metrics so far durable. On the leader only, from any thread.
+  void sync() const;
+
+  /// No more steps follow, whether the run is whole, was stopped or has failed.
+  void end();
+
+ private:
+  struct Outlets;
+
+  Session& session_;
+  const RunFolder& folder_;
+  PromptSampler prompt_sampler_;
+  std::unique_ptr<Outlets> outlets_;  ///< on the leader
+};
+
+/// The first lines of a started session: its model, its `steps` and its plan.
+void announce_start(Session& session, int64_t steps);
+
+/// The last lines of a finished run: its peak memory unless it is private, where its result is, and how to use it.
+/// Collective.
+void announce_result(const Session& session, const fs::path& result);
+
+/// Notes of a CheckpointInfo: the validation loss before the first step, or else `sample_loss` then and at the end.
+constexpr const char* start_loss_note = "start_loss";
+constexpr const char* start_sample_note = "start_sample_loss";
+constexpr const char* last_sample_note = "last_sample_loss";
+
+/// Says so if the starting weights or an earlier step had a lower loss than the result. Collective.
+void announce_best(const Session& session, const RunFolder& folder, const CheckpointInfo& reached);
+
+}  // namespace trainer
