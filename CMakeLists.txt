@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(trainer VERSION 0.1.0 LANGUAGES C CXX)
+project(trainer VERSION 0.3.0 LANGUAGES C CXX)
 
 option(TRAINER_CUDA "Build the CUDA back end" OFF)
 option(TRAINER_PARQUET "Read Parquet data sets, with Arrow" ON)
