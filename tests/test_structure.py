@@ -17,13 +17,18 @@ LAYERS = [
     ["device"],
     ["kernels", "comm"],
     ["model", "self_test"],
-    ["state", "generate"],
+    ["state"],
     ["checkpoint", "privacy", "schedule"],
+    ["engine", "inputs"],
     ["planner"],
+    ["run"],
+    ["output"],
+    ["generate", "diagnose"],
     ["train"],
 ]
 ROW = {folder: row for row, folders in enumerate(LAYERS) for folder in folders}
 CUDA_FOLDERS = {"device", "kernels", "comm"}
+WHOLE_CONFIG_FOLDERS = {"config", "importers", "inputs", "apps", *(name for name in ROW if ROW[name] >= ROW["planner"])}
 
 INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">]+)[">]', re.MULTILINE)
 CONDITION = re.compile(r"^[ \t]*#[ \t]*(?:if|elif)(?:\\\n|.)*", re.MULTILINE)
@@ -84,9 +89,7 @@ def cuda_faults(path, sources):
 
 
 def config_faults(path, sources):
-    if folder_of(path) in ("config", "importers", "train", "apps") or "lib/config/run_config.h" not in reached(
-        path, sources
-    ):
+    if folder_of(path) in WHOLE_CONFIG_FOLDERS or "lib/config/run_config.h" not in reached(path, sources):
         return []
     return [f"{path} sees the whole config; pass it the section that it needs"]
 

@@ -11,12 +11,12 @@
 #include "commands.h"
 #include "config/variants.h"
 #include "config_command.h"
+#include "diagnose/benchmark.h"
 #include "failure.h"
 #include "launch/launch.h"
 #include "launch/process.h"
+#include "run/run.h"
 #include "session_command.h"
-#include "train/measuring.h"
-#include "train/session.h"
 
 namespace trainer {
 namespace {

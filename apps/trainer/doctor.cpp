@@ -1,4 +1,4 @@
-#include "train/doctor.h"
+#include "diagnose/doctor.h"
 
 #include <iostream>
 #include <nlohmann/json.hpp>

@@ -3,8 +3,8 @@
 
 #include "commands.h"
 #include "families/json_config.h"
+#include "output/trained.h"
 #include "session_command.h"
-#include "train/trained.h"
 
 namespace trainer {
 namespace {

@@ -1,6 +1,6 @@
 #include "choice_option.h"
 #include "commands.h"
-#include "train/trained.h"
+#include "output/trained.h"
 
 namespace trainer {
 

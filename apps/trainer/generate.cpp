@@ -4,7 +4,7 @@
 #include "choice_option.h"
 #include "commands.h"
 #include "families/json_config.h"
-#include "train/generation.h"
+#include "generate/generation.h"
 
 namespace trainer {
 namespace {

@@ -4,7 +4,7 @@
 #include "commands.h"
 #include "config/spelling.h"
 #include "config_command.h"
-#include "train/planning.h"
+#include "diagnose/planning.h"
 
 namespace trainer {
 namespace {

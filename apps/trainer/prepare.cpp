@@ -1,6 +1,6 @@
 #include "commands.h"
 #include "config_command.h"
-#include "train/inputs.h"
+#include "inputs/inputs.h"
 
 namespace trainer {
 

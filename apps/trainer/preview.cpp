@@ -8,7 +8,7 @@
 #include "config_command.h"
 #include "data/sampler.h"
 #include "data/transcript.h"
-#include "train/inputs.h"
+#include "inputs/inputs.h"
 
 namespace trainer {
 namespace {

@@ -2,9 +2,9 @@
 #include "commands.h"
 #include "config/describe.h"
 #include "config/load.h"
+#include "output/run_files.h"
 #include "report/journal.h"
 #include "report/page.h"
-#include "train/run_files.h"
 
 namespace trainer {
 namespace {

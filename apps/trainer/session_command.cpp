@@ -2,7 +2,7 @@
 
 #include "config_command.h"
 #include "failure.h"
-#include "train/session.h"
+#include "run/run.h"
 
 namespace trainer {
 

@@ -1,1 +1,1 @@
-trainer_library(generate PUBLIC trainer_model)
+trainer_library(generate PUBLIC trainer_output)

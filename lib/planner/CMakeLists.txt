@@ -1,1 +1,1 @@
-trainer_library(planner PUBLIC trainer_schedule PRIVATE trainer_config)
+trainer_library(planner PUBLIC trainer_engine trainer_inputs PRIVATE nlohmann_json::nlohmann_json)

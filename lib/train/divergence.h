@@ -1,6 +1,6 @@
 #pragma once
 
-#include "train/batches.h"
+#include "run/batches.h"
 
 /// How a run that has gone wrong is recognised, and what its user is advised.
 namespace trainer {

@@ -7,14 +7,14 @@
 #include "base/signals.h"
 #include "checkpoint/history.h"
 #include "checkpoint/saver.h"
+#include "diagnose/profiling.h"
+#include "inputs/identifying.h"
+#include "output/budget.h"
+#include "output/results.h"
 #include "privacy/accountant.h"
-#include "train/batches.h"
-#include "train/budget.h"
+#include "run/batches.h"
 #include "train/divergence.h"
-#include "train/identifying.h"
-#include "train/profiling.h"
 #include "train/reporter.h"
-#include "train/results.h"
 
 namespace trainer {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-#include "train/resuming.h"
+#include "output/resuming.h"
 
 namespace trainer {
 

@@ -9,11 +9,11 @@
 #include "base/terminal.h"
 #include "checkpoint/history.h"
 #include "config/describe.h"
+#include "output/results.h"
+#include "planner/plan_text.h"
 #include "report/journal.h"
 #include "report/page.h"
 #include "report/progress.h"
-#include "train/plan_text.h"
-#include "train/results.h"
 
 namespace trainer {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "train/prompt_sampler.h"
-#include "train/resuming.h"
+#include "generate/prompt_sampler.h"
+#include "output/resuming.h"
 
 namespace trainer {
 

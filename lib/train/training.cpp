@@ -2,11 +2,11 @@
 
 #include "base/log.h"
 #include "base/signals.h"
-#include "train/agreement.h"
-#include "train/disk_space.h"
+#include "inputs/agreement.h"
+#include "output/disk_space.h"
+#include "output/results.h"
 #include "train/loop.h"
 #include "train/reporter.h"
-#include "train/results.h"
 
 namespace trainer {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "train/resuming.h"
+#include "output/resuming.h"
 
 namespace trainer {
 

@@ -1,6 +1,6 @@
 // Replay and the self-tests of fast paths. On the CPU a capture keeps the works with their operands, as a graph does.
 
-#include "train/fast_paths.h"
+#include "engine/fast_paths.h"
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>

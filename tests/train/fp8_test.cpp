@@ -2,8 +2,8 @@
 
 #include <catch2/catch_test_macros.hpp>
 
+#include "planner/forecast.h"
 #include "support/devices.h"
-#include "train/forecast.h"
 #include "train/trial.h"
 
 namespace trainer {

@@ -3,9 +3,9 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 
 #include "kernels/effort.h"
+#include "planner/recipe.h"
+#include "planner/search.h"
 #include "planner/speeds.h"
-#include "train/search.h"
-#include "train/settling.h"
 #include "train/trial.h"
 
 namespace trainer {

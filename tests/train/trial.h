@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "train/engine.h"
+#include "engine/engine.h"
 
 namespace trainer::test {
 

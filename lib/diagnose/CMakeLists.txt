@@ -1,0 +1,1 @@
+trainer_library(diagnose PUBLIC trainer_run)

@@ -1,0 +1,107 @@
+#include "engine/engine.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "base/error.h"
+
+namespace trainer {
+
+Engine::Engine(RankPlan rank_plan, Device& device, Mesh mesh, const Kernels& kernels,
+               const std::optional<SecretKey>& secret)
+    : rank_plan_(std::move(rank_plan)),
+      device_(device),
+      mesh_(std::move(mesh)),
+      kernels_(kernels),
+      footprint_(dry_run(rank_plan_, device.kind(), open_dry_mesh(rank_plan_.rank, mesh_.shape))),
+      executor_(rank_plan_, device, mesh_, kernels, secret.value_or(SecretKey{})),
+      device_words_(device.allocate(batch_bytes(rank_plan_), Tier::device)) {
+  ensure(secret || !rank_plan_.recipe.privacy, "a private run has a key");
+  executor_.arena().reserve(footprint_.arena());
+  for (Slot& slot : slots_) slot.state = device.allocate(sizeof(op::StepState), Tier::pinned_host);
+  for (Words& words : words_) words.memory = device.allocate(batch_bytes(rank_plan_), Tier::pinned_host);
+}
+
+void Engine::train(std::span<const Sequence> sequences, int64_t step, double lr) {
+  const StepResult counted = count(sequences);
+  const int64_t rounds = rank_plan_.recipe.privacy ? rank_plan_.rounds(std::ssize(sequences)) : 1;
+  for (int64_t round = 0; round < rounds; ++round) {
+    const auto goal = round + 1 < rounds ? ScheduleOptions::Goal::accumulate : ScheduleOptions::Goal::train;
+    queue({.goal = goal, .step = step, .targets = counted.targets, .lr = lr, .late = std::exchange(late_, {})},
+          sequences, even_part(std::ssize(sequences), rounds, round));
+  }
+  if (!rank_plan_.draining.empty()) late_ = {step, lr};
+  end_step(counted);
+}
+
+void Engine::evaluate(std::span<const Sequence> sequences, const Decoding* decoding) {
+  const StepResult counted = count(sequences);
+  if (late_) drain();
+  queue({.goal = ScheduleOptions::Goal::evaluate, .targets = counted.targets}, sequences, {0, std::ssize(sequences)},
+        decoding);
+  end_step(counted);
+}
+
+void Engine::drain() {
+  if (late_) {
+    executor_.arena().replay(footprint_.plan(ScheduleOptions::Goal::drain));
+    executor_.run({.goal = ScheduleOptions::Goal::drain, .late = std::exchange(late_, {})});
+  }
+  for (Stream* stream : {&device_.compute(), &device_.transfer(), &device_.outbound()}) stream->synchronize();
+}
+
+StepResult Engine::count(std::span<const Sequence> sequences) const {
+  ensure(unfinished() < std::ssize(slots_), "at most two steps are unfinished");
+  StepResult counted;
+  for (const Sequence& sequence : sequences) {
+    ensure(std::ssize(sequence.tokens) <= rank_plan_.recipe.sequence_length, "a sequence fits the sequence length");
+    counted.tokens += std::ssize(sequence.tokens);
+    counted.targets += std::ranges::count_if(sequence.targets, [](int32_t target) { return target >= 0; });
+  }
+  return counted;
+}
+
+void Engine::queue(Work work, std::span<const Sequence> sequences, Range part, const Decoding* decoding) {
+  const int micro_batches = rank_plan_.schedule_options(work.goal).micro_batches;
+  ensure(part.size() <= mesh_.shape.data() * rank_plan_.layout.micro_batch_size * micro_batches,
+         "a program has room for its sequences");
+  std::swap(words_[0], words_[1]);
+  Words& words = words_[1];
+  words.read.synchronize();
+
+  const Range mine = even_part(part.size(), mesh_.shape.data(), mesh_.data_rank()).shifted(part.begin);
+  const int64_t length = rank_plan_.recipe.sequence_length;
+  const int64_t each = batch_words(rank_plan_.micro_batch_tokens);
+  std::vector<Batch> batches;
+  for (int64_t i = 0; i < micro_batches; ++i) {
+    const Range own = even_part(mine.size(), micro_batches, i).shifted(mine.begin);
+    const BatchMemory memory{reinterpret_cast<int32_t*>(words.memory.get()) + i * each,
+                             reinterpret_cast<int32_t*>(device_words_.get()) + i * each};
+    batches.push_back(pack_batch(sequences.subspan(own.begin, own.size()), own.begin * length, length,
+                                 rank_plan_.token_share, memory, decoding));
+  }
+  work.batches = batches;
+
+  device_.compute().copy(device_words_.get(), words.memory.get(), micro_batches * each * size_of(DType::int32));
+  executor_.arena().replay(footprint_.plan(work.goal));
+  executor_.run(work);
+  words.read = device_.compute().record();
+}
+
+void Engine::end_step(const StepResult& counted) {
+  Slot& slot = slots_[queued_++ % slots_.size()];
+  slot.result = counted;
+  device_.compute().copy(slot.state.get(), optimizer().state(), sizeof(op::StepState));
+  slot.done = device_.compute().record();
+}
+
+StepResult Engine::finish() {
+  ensure(unfinished() > 0, "a step was queued");
+  Slot& slot = slots_[finished_++ % slots_.size()];
+  slot.done.synchronize();
+  std::memcpy(&slot.result.state, slot.state.get(), sizeof(op::StepState));
+  return slot.result;
+}
+
+}  // namespace trainer

@@ -1,0 +1,81 @@
+#pragma once
+
+#include "engine/dry_run.h"
+
+namespace trainer {
+
+struct StepResult {
+  int64_t tokens = 0;  ///< inputs, over all ranks
+  int64_t targets = 0;
+  op::StepState state;
+
+  double loss() const { return targets > 0 ? state.loss_sum / static_cast<double>(targets) : 0; }
+};
+
+/// Runs steps on one rank. Every rank makes the same calls with the same sequences, and takes its own share of them.
+/// A step is only queued, so the host can prepare the next meanwhile; at most two may be waiting for `finish`.
+class Engine {
+ public:
+  /// Allocates all the memory that it will ever use. The weights are not initialised. A private run needs a
+  /// `secret`, the same on every rank.
+  Engine(RankPlan rank_plan, Device& device, Mesh mesh, const Kernels& kernels,
+         const std::optional<SecretKey>& secret = {});
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine() { device_.drain(); }
+
+  const RankPlan& rank_plan() const { return rank_plan_; }
+  const Footprint& footprint() const { return footprint_; }
+  Device& device() const { return device_; }
+  const Kernels& kernels() const { return kernels_; }
+  Store& store() { return executor_.store(); }
+  Optimizer& optimizer() { return executor_.optimizer(); }
+
+  /// Up to the recipe's batch size of sequences; with privacy any number, each a record, and the result then has no
+  /// loss and no norm. `step` counts from 0.
+  void train(std::span<const Sequence> sequences, int64_t step, double lr);
+  /// `decoding` lives until the step has finished.
+  void evaluate(std::span<const Sequence> sequences, const Decoding* decoding = nullptr);
+
+  /// Makes the updates that offloading has put off until the next step, and waits for all streams. Call it before
+  /// reading the store.
+  void drain();
+
+  int64_t unfinished() const { return queued_ - finished_; }
+  /// Waits for the oldest unfinished step.
+  StepResult finish();
+
+ private:
+  /// Pinned memory for a step's scalars on their way out.
+  struct Slot {
+    Buffer state;
+    StepResult result;
+    Event done;
+  };
+
+  /// Pinned memory for a program's batches on their way in.
+  struct Words {
+    Buffer memory;
+    Event read;
+  };
+
+  StepResult count(std::span<const Sequence> sequences) const;
+  /// Queues one program, on `part` of the step's sequences.
+  void queue(Work work, std::span<const Sequence> sequences, Range part, const Decoding* decoding = nullptr);
+  void end_step(const StepResult& counted);
+
+  RankPlan rank_plan_;
+  Device& device_;
+  Mesh mesh_;
+  Kernels kernels_;
+  Footprint footprint_;
+  Executor executor_;
+  Buffer device_words_;
+  std::array<Slot, 2> slots_;
+  std::array<Words, 2> words_;  ///< the older first
+  std::optional<Work::Late> late_;
+  int64_t queued_ = 0;
+  int64_t finished_ = 0;
+};
+
+}  // namespace trainer

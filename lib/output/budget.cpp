@@ -1,0 +1,123 @@
+#include "output/budget.h"
+
+#include "base/log.h"
+#include "checkpoint/history.h"
+#include "privacy/accountant.h"
+
+namespace trainer {
+namespace {
+
+/// As the session's settings have it, with nothing spent.
+Ledger blank_ledger(const Session& session) {
+  const PrivacyConfig& privacy = *session.config.privacy;
+  const TextSplit split = session.config.data.split_text;
+  const char* text = split == TextSplit::lines ? "one line of its text" : "one paragraph of its text";
+  return {.unit = split == TextSplit::none ? "one row of the training data"
+                                           : std::format("one row of the training data, or {}", text),
+          .records = session.data.train->size(),
+          .batch_size = session.recipe.batch_size,
+          .noise_multiplier = privacy.noise_multiplier.value_or(0),
+          .clip_norm = privacy.clip_norm,
+          .delta = privacy.delta};
+}
+
+std::optional<Ledger> fullest_ledger(const RunFolder& folder, bool is_private) {
+  std::optional<Ledger> fullest;
+  try {
+    if (fs::exists(folder.ledger())) fullest = Ledger::from_json(read_text(folder.ledger()), folder.ledger());
+  } catch (const InputError&) {
+    // To a run without privacy, a file that is no ledger is the user's own.
+    if (is_private) throw;
+  }
+  for (const auto& [path, info] : read_history(folder.checkpoints())) {
+    if (!info.notes.contains(ledger_note)) continue;
+    const Ledger copy = Ledger::from_json(info.notes.at(ledger_note), path);
+    if (!fullest || copy.steps > fullest->steps) fullest = copy;
+  }
+  return fullest;
+}
+
+/// Hosts may round differently, so the leader's answer stands.
+template <class Answer>
+double leaders_number(const Ranks& ranks, const Answer& answer) {
+  std::string text;
+  ranks.together([&] {
+    if (ranks.leads()) text = std::format("{}", answer());
+  });
+  return std::stod(ranks.broadcast(text));
+}
+
+}  // namespace
+
+void settle_noise(Session& session, int64_t steps) {
+  PrivacyConfig& privacy = *session.config.privacy;
+  if (!privacy.noise_multiplier) {
+    const double rate = blank_ledger(session).mechanism().rate;
+    privacy.noise_multiplier =
+        leaders_number(session.ranks, [&] { return least_noise(rate, steps, *privacy.epsilon, privacy.delta); });
+  }
+  session.recipe.privacy->noise_multiplier = privacy.noise_multiplier;
+  if (affordable_steps(session, blank_ledger(session), 1) > 0) return;
+  throw SettingError("privacy.noise_multiplier",
+                     "is {}, at which one step costs more than privacy.epsilon, {}; raise it, or set it to auto",
+                     *privacy.noise_multiplier, *privacy.epsilon);
+}
+
+std::optional<Ledger> find_ledger(const Session& session, const RunFolder& folder) {
+  const std::string text = folder.ask_leader([&] {
+    const std::optional<Ledger> ledger = fullest_ledger(folder, session.config.privacy.has_value());
+    return ledger ? ledger->to_json() : "";
+  });
+  return text.empty() ? std::nullopt : std::optional(Ledger::from_json(text, folder.ledger()));
+}
+
+Ledger carried_over(const Ledger& ledger) {
+  Ledger next{.earlier_runs = ledger.earlier_runs};
+  if (ledger.steps > 0) next.earlier_runs.push_back({ledger.epsilon, ledger.delta});
+  if (next.earlier_runs.empty()) return next;
+  log::warning("Earlier private runs here cost epsilon {}. On the same data, the new run's cost adds to that.",
+               format_epsilon(next.total().epsilon));
+  return next;
+}
+
+std::optional<Ledger> open_ledger(const Session& session, const RunFolder& folder, const std::optional<Ledger>& found) {
+  const auto terms = [](const Ledger& of) {
+    return std::tie(of.records, of.batch_size, of.noise_multiplier, of.clip_norm, of.delta);
+  };
+  std::optional<Ledger> blank;
+  if (session.config.privacy) blank = blank_ledger(session);
+  if (found && found->steps > 0) {
+    if (blank && terms(*found) == terms(*blank)) return found;
+    throw SettingError("output",
+                       "is {}, whose {} counts private steps with other settings or data; choose another output, or "
+                       "add --restart",
+                       folder.path().string(), folder.ledger().filename().string());
+  }
+  if (found && blank) blank->earlier_runs = found->earlier_runs;
+  // A guarantee must not lie beside weights that have none.
+  if (found && !blank) folder.on_leader([&] { fs::remove(folder.ledger()); });
+  return blank;
+}
+
+int64_t affordable_steps(const Session& session, const Ledger& ledger, int64_t wanted) {
+  const std::optional<double>& budget = session.config.privacy->epsilon;
+  if (!budget) return wanted;
+  const double most = leaders_number(
+      session.ranks, [&] { return most_steps(ledger.mechanism(), ledger.steps + wanted, *budget, ledger.delta); });
+  return std::max<int64_t>(static_cast<int64_t>(most) - ledger.steps, 0);
+}
+
+void announce_privacy(const Ledger& ledger, int64_t steps) {
+  constexpr double huge = 50;
+  const double epsilon = epsilon_after(ledger.mechanism(), ledger.steps + steps, ledger.delta);
+  log::info(
+      "Privacy: epsilon {} at delta {} by the end, with noise multiplier {} and sampling rate {:.6g}. A record is {}.",
+      format_epsilon(epsilon), ledger.delta, ledger.noise_multiplier, ledger.mechanism().rate, ledger.unit);
+  log::info("train.clip_norm, data.shuffle and data.packing do not apply to private training.");
+  if (epsilon > huge) {
+    log::warning("An epsilon of {} guarantees next to nothing; set privacy.epsilon to 10 or less for protection.",
+                 format_epsilon(epsilon));
+  }
+}
+
+}  // namespace trainer

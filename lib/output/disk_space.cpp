@@ -1,0 +1,96 @@
+#include "output/disk_space.h"
+
+#include <sys/stat.h>
+
+#include "base/log.h"
+#include "checkpoint/history.h"
+
+namespace trainer {
+namespace {
+
+/// The most checkpoints that the disk holds at once, in the run and while the result is written.
+struct Crowd {
+  int64_t training = 0;
+  int64_t exporting = 0;
+  bool planned = true;  ///< otherwise the run saves only if a signal stops it
+};
+
+Crowd crowd_of(const RunConfig& config, bool validates, Range steps, int64_t present) {
+  const CheckpointConfig& checkpoint = config.checkpoint;
+  const int64_t best = validates && (config.train.eval_every || present > 0) ? 1 : 0;
+  const bool saves_to_evaluate = config.privacy && config.train.eval_every;
+  const bool never = !checkpoint.every_steps && !checkpoint.every_seconds && !saves_to_evaluate;
+  const auto multiples = [&](int64_t every) { return (steps.end - 1) / every - steps.begin / every; };
+  int64_t saves = steps.size();
+  if (never) saves = 1;  // if it is told to stop
+  if (checkpoint.every_steps) {
+    const bool evaluates = saves_to_evaluate || (validates && config.train.eval_every);
+    saves = 1 + multiples(*checkpoint.every_steps) + (evaluates ? multiples(*config.train.eval_every) : 0);
+  }
+  saves = std::min(saves, steps.size());
+  // Nothing is pruned until one more is whole.
+  const int64_t most = std::max(present, checkpoint.kept_while_running() + best) + 1;
+  return {std::min(present + saves, most), std::min(present + (never ? 0 : saves), checkpoint.keep.value_or(1) + best),
+          !never || config.train.time_limit};
+}
+
+/// What this host's ranks have yet to claim, for offloading, of the file system of `output`.
+int64_t offloaded_beside(const Session& session, const fs::path& output) {
+  if (session.forecast.disk == 0 || session.engine) return 0;
+  fs::path folder = fs::absolute(expand_home(*session.config.memory.offload_path));
+  struct stat offload{};
+  struct stat own{};
+  while (::stat(folder.c_str(), &offload) != 0) folder = folder.parent_path();
+  ::stat(output.c_str(), &own);
+  return offload.st_dev == own.st_dev ? session.forecast.disk * session.on_host.size() : 0;
+}
+
+}  // namespace
+
+void check_disk_space(const Session& session, const RunFolder& folder, Range steps) {
+  session.ranks.together([&] {
+    if (!session.ranks.leads()) return;
+    const RunConfig& config = session.config;
+    const DType state = config.optimizer.state == StateType::bf16 ? DType::bf16 : DType::fp32;
+    int64_t each = 0;
+    int64_t result = 0;
+    for (const ParamSpec& spec : session.parameters()) {
+      if (spec.trained) each += spec.size() * size_of(state) * (1 + moments_of(config.optimizer));
+      if (spec.trained || !config.lora)
+        result += spec.size() * size_of(config.lora ? DType::fp32 : session.recipe.type);
+    }
+    const int64_t present = std::ssize(read_history(folder.checkpoints()));
+    const Crowd crowd = crowd_of(config, session.data.validation.has_value(), steps, present);
+    const int64_t offloaded = offloaded_beside(session, folder.path());
+    const int64_t to_finish = offloaded + std::max<int64_t>((crowd.exporting - present) * each + result, 0);
+    const int64_t to_save = offloaded + (crowd.training - present) * each;
+    const fs::space_info disk = fs::space(fs::exists(folder.checkpoints()) ? folder.checkpoints() : folder.path());
+    // Some FUSE file systems report no size at all.
+    const auto free = static_cast<int64_t>(disk.available);
+    if (disk.capacity == 0 || std::max(to_finish, to_save) <= free) return;
+    const std::string path = folder.path();
+    if (crowd.planned) {
+      throw SettingError(
+          "output",
+          "is {}, on a disk with {} free, but the run needs {} more: up to {} checkpoints of {} at once, "
+          "and {} for the result, beside what it offloads there; free some space, lower checkpoint.keep, "
+          "set checkpoint.every: never, or choose another folder",
+          path, format_bytes(free), format_bytes(std::max(to_finish, to_save)), format_count(crowd.training),
+          format_bytes(each), format_bytes(result));
+    }
+    if (to_finish > free) {
+      throw SettingError(
+          "output",
+          "is {}, on a disk with {} free, but the run needs {} for the result and what it offloads there; "
+          "free some space, or choose another folder",
+          path, format_bytes(free), format_bytes(to_finish));
+    }
+    if (config.memory.offload_path && !session.engine) return;  // The second call warns.
+    log::warning(
+        "{} is on a disk with {} free, which holds the result but not a checkpoint of {}. If the run is told "
+        "to stop, its steps are lost",
+        path, format_bytes(free), format_bytes(each));
+  });
+}
+
+}  // namespace trainer

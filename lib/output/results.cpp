@@ -1,0 +1,205 @@
+#include "output/results.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/folders.h"
+#include "checkpoint/exporting.h"
+#include "checkpoint/loading.h"
+#include "checkpoint/nf4_source.h"
+#include "config/describe.h"
+#include "config/load.h"
+#include "examples/example.h"
+#include "families/json_config.h"
+#include "inputs/identifying.h"
+#include "report/model_card.h"
+
+namespace trainer {
+namespace {
+
+/// Whether the base is stored as it was in training.
+bool is_as_trained(const ExportedModel& exported) {
+  return !exported.config.lora || exported.config.lora->base == exported.identity.storage;
+}
+
+/// Called once the tensors are written, since they are read as they are needed.
+void refuse_overwritten(const ExportedModel& exported) {
+  const bool reads_files = exported.origin == nullptr || !std::ranges::all_of(exported.parameters, &ParamSpec::tuned);
+  if (!reads_files || !was_overwritten(exported.model, exported.identity)) return;
+  throw Error(
+      "the weights of {} were overwritten during the export, so nothing is exported; put them back, and run "
+      "the same command again",
+      exported.model.config.path);
+}
+
+/// The end tokens for one of the base's configs, if they are not those that it names.
+std::optional<std::vector<int64_t>> new_end_tokens(const ModelInputs& model, const std::string& config) {
+  const std::vector<int64_t> named = JsonConfig(config).integers("eos_token_id").value_or(std::vector<int64_t>{});
+  const std::vector<int64_t> ends = revised_end_tokens(model, named);
+  return ends.empty() || ends == named ? std::nullopt : std::optional(ends);
+}
+
+std::string with_end_tokens(const ModelInputs& model, const std::string& config) {
+  const auto ends = new_end_tokens(model, config);
+  if (!ends) return config;
+  JsonConfig revised(config);
+  revised.set("eos_token_id", ends->size() == 1 ? JsonConfig::Value(ends->front()) : *ends);
+  return revised.dump();
+}
+
+/// What PEFT would stop at are the base's end tokens.
+std::optional<std::vector<int64_t>> adapter_end_tokens(const ModelInputs& model) {
+  return new_end_tokens(model, model.generation_config.value_or(model.description.config_json));
+}
+
+/// A run on conversations leaves the chat template that it taught. The tokenizer's own stays if it is of the run's
+/// preset, since it may know more, such as tools.
+void save_tokenizer(const ExportedModel& exported, const fs::path& to) {
+  const std::optional<Tokenizer>& tokenizer = exported.model.tokenizer;
+  if (tokenizer) tokenizer->save(to);
+  if (!tokenizer || exported.origin == nullptr) return;
+  const DataConfig data = parse_config(exported.origin->config, "the config that the run recorded").data;
+  if (!is_chat(data)) return;
+  const fs::path file = to / "chat_template.jinja";
+  JsonConfig settings(read_text(to / "tokenizer_config.json"), "tokenizer_config.json");
+  const std::string own = fs::exists(file)                    ? read_text(file)
+                          : settings.is_text("chat_template") ? *settings.text("chat_template")
+                                                              : "";
+  const bool is_preset = !data.roles.system && !data.roles.user && !data.roles.assistant && !data.roles.tool;
+  const std::string closing = example_reader(data).closing;
+  if (is_preset && own.find(closing.substr(0, closing.find('\n'))) != std::string::npos) return;
+  const std::optional<int32_t> bos = tokenizer->bos();
+  write_atomically(file, chat_template(data, bos ? tokenizer->decode({&*bos, 1}) : ""));
+  if (!settings.has("chat_template")) return;
+  settings.erase("chat_template");
+  write_atomically(to / "tokenizer_config.json", settings.dump());
+}
+
+AdapterContents contents_of(const ExportedModel& exported) {
+  const ModelInputs& model = exported.model;
+  const bool resized = !model.is_random() && model.description.architecture.vocabulary != model.stored.vocabulary;
+  return adapter_contents(*exported.config.lora, model.stored, exported.parameters, exported.weights,
+                          [&](const ParamSpec& spec) {
+                            return (resized && spec.per_token) || (model.adapter && model.adapter->holds(spec.tensor));
+                          });
+}
+
+/// The ids in a list of data.train's kind.
+std::vector<std::string> hub_data_sets(const std::vector<std::string>& entries) {
+  constexpr std::string_view prefix = "hf://datasets/";
+  std::set<std::string> ids;
+  for (const std::string& entry : entries) {
+    if (!entry.starts_with(prefix)) continue;
+    const std::string rest = entry.substr(prefix.size());
+    ids.insert(rest.substr(0, rest.find_first_of("/@", rest.find('/') + 1)));
+  }
+  return {ids.begin(), ids.end()};
+}
+
+std::string card_for(const ExportedModel& exported, bool is_adapter) {
+  const ModelInputs& model = exported.model;
+  const std::optional<std::string> earlier = training_section_of(exported.earlier_card);
+  // Only the type of the numbers changes, unless an adapter is merged.
+  if (earlier && is_adapter == exported.config.lora.has_value()) return exported.earlier_card;
+  ModelCard card{is_adapter, model.tokenizer.has_value(), model.description.architecture.family};
+  for (const ParamSpec& spec : exported.parameters) card.parameters += spec.adapter ? 0 : spec.size();
+  card.training = earlier.value_or("");
+  card.has_nf4_base = is_adapter && exported.identity.storage == BaseStorage::nf4;
+  if (is_adapter) card.end_tokens = adapter_end_tokens(model).value_or(std::vector<int64_t>{});
+  bool is_pretrained = !model.is_random();
+  if (const CheckpointInfo* origin = exported.origin) {
+    const RunConfig run = parse_config(origin->config, "the config that the run recorded");
+    const std::string privacy =
+        origin->notes.contains(privacy_statement_note) ? origin->notes.at(privacy_statement_note) : "";
+    card.training = training_section({origin->step, origin->validation_loss, flatten(run), privacy});
+    if (!run.privacy) card.data_sets = hub_data_sets(run.data.train);
+    is_pretrained = model.repository && run.model.init == Init::pretrained;
+  }
+  if (!is_as_trained(exported)) card.training = without_validation_loss(card.training);
+  if (is_pretrained) card.revision = model.repository->commit();
+  if (!card.revision.empty()) card.base_model = model.repository->name();
+  return model_card(card);
+}
+
+}  // namespace
+
+void write_model(const fs::path& folder, const ExportedModel& exported, DType type) {
+  constexpr int64_t file_bytes = 5'000'000'000;
+  const auto& [model, identity, config, parameters, weights, origin, earlier_card] = exported;
+  ModelDescription description = model.description;
+  Architecture& architecture = description.architecture;
+  // An adapter on a tied head must not reach the embedding.
+  if (std::ranges::any_of(parameters, [](const ParamSpec& spec) { return spec.adapter && spec.per_token; })) {
+    architecture.tied = false;
+  }
+  const std::vector<ParamSpec> plain =
+      config.lora ? build_decoder(architecture, {}).parameters : std::vector(parameters.begin(), parameters.end());
+  const ParamSource as_stored = nf4_source(weights);
+  const ParamSource source = config.lora ? merged_source(*config.lora, architecture, parameters, as_stored) : weights;
+  write_folder(folder, {"config.json"}, [&](const fs::path& to) {
+    write_tensors(to, shard_safetensors(declare_tensors(plain, type), file_bytes), plain, type, source);
+    refuse_overwritten(exported);
+    write_atomically(to / "config.json",
+                     with_end_tokens(model, exported_config(description, type, config.model.dropout)));
+    write_atomically(to / "README.md", card_for(exported, false));
+    if (model.generation_config)
+      write_atomically(to / "generation_config.json", with_end_tokens(model, *model.generation_config));
+    save_tokenizer(exported, to);
+  });
+}
+
+void write_adapter(const fs::path& folder, const ExportedModel& exported, DType type) {
+  const ModelInputs& model = exported.model;
+  AdapterContents contents = contents_of(exported);
+  AdapterConfig& adapter = contents.config;
+  if (!model.is_random()) adapter.revision = model.repository->commit();
+  adapter.base_model =
+      model.is_random() ? fs::weakly_canonical(fs::absolute(folder) / own_base_folder).string() : model.location;
+  // PEFT refuses or warns of keys that it does not know in its config, and ignores these.
+  ModelIdentity base = exported.identity;
+  base.adapter.clear();
+  if (model.is_random()) base.architecture = fingerprint_of(model.description.architecture);
+  SafetensorsShards files =
+      shard_safetensors(declare_tensors(contents.parameters, type), INT64_MAX, {{ModelIdentity::key, base.to_json()}});
+  files.shards.front().file_name = "adapter_model.safetensors";
+  write_folder(folder, {"adapter_config.json"}, [&](const fs::path& to) {
+    write_tensors(to, files, contents.parameters, type, contents.source);
+    refuse_overwritten(exported);
+    if (const auto ends = adapter_end_tokens(model)) {
+      JsonConfig generation(model.generation_config.value_or("{}"));
+      generation.set("eos_token_id", *ends);
+      write_atomically(to / "generation_config.json", generation.dump());
+    }
+    write_atomically(to / "adapter_config.json", exported_adapter_config(adapter, model.stored));
+    write_atomically(to / "README.md", card_for(exported, true));
+    save_tokenizer(exported, to);
+    if (!model.is_random()) return;
+    const RunConfig unadapted{.model = exported.config.model};
+    const Decoder plain = build_decoder(model.description.architecture, {});
+    write_model(to / own_base_folder,
+                {model, base, unadapted, plain.parameters, random_source(exported.config.train.seed)}, DType::fp32);
+  });
+}
+
+void export_result(Session& session, const fs::path& folder, const ParamSource& initial, const ModelIdentity& identity,
+                   const CheckpointInfo& reached) {
+  Engine& engine = *session.engine;
+  engine.drain();
+  Staging staging(engine.device(), engine.kernels());
+  const ParamSource trained =
+      gathering_source(engine.store(), session.parameters(), Field::master, staging, session.ranks);
+  const ParamSource weights = [&](const ParamSpec& spec, Range elements, float* out) {
+    if (spec.trained) return trained(spec, elements, out);
+    if (session.ranks.leads()) initial(spec, elements, out);
+  };
+  const ExportedModel exported{session.model, identity, session.config, session.parameters(), weights, &reached};
+  if (!session.config.lora) {
+    if (session.ranks.leads()) return write_model(folder, exported, session.recipe.type);
+    return feed_tensors(session.parameters(), weights);
+  }
+  if (session.ranks.leads()) return write_adapter(folder, exported, DType::fp32);
+  const AdapterContents contents = contents_of(exported);
+  feed_tensors(contents.parameters, contents.source);
+}
+
+}  // namespace trainer

@@ -1,0 +1,1 @@
+trainer_library(run PUBLIC trainer_planner)

@@ -1,0 +1,62 @@
+#include "run/batches.h"
+
+#include <cmath>
+
+#include "base/random.h"
+#include "data/sampler.h"
+#include "privacy/poisson.h"
+#include "privacy/secret.h"
+
+namespace trainer {
+namespace {
+
+Sampler epoch_sampler(const Session& session) {
+  return {session.data.train->size(), session.recipe.batch_size, session.config.data.shuffle, session.recipe.seed};
+}
+
+template <class AnySampler>
+Batches drawn_from(const Dataset& data, const AnySampler& sampler) {
+  return [data, sampler](int64_t step) {
+    std::vector<Sequence> batch;
+    for (const int64_t index : sampler.batch(step)) batch.push_back(data.sequence(index));
+    return batch;
+  };
+}
+
+std::vector<Sequence> made_up_batch(const Recipe& recipe, int64_t step) {
+  const Random random = Random(recipe.seed, Purpose::sampling).fork(step);
+  std::vector<Sequence> batch(recipe.batch_size);
+  uint64_t drawn = 0;
+  for (Sequence& sequence : batch) {
+    sequence.tokens.resize(recipe.sequence_length);
+    for (int32_t& token : sequence.tokens) {
+      token = static_cast<int32_t>(random.bits(drawn++) % recipe.architecture.vocabulary);
+    }
+    sequence.targets.assign(sequence.tokens.begin() + 1, sequence.tokens.end());
+    sequence.targets.push_back(-1);
+    sequence.starts = {0};
+  }
+  return batch;
+}
+
+}  // namespace
+
+Batches epoch_batches(const Session& session) { return drawn_from(*session.data.train, epoch_sampler(session)); }
+
+Batches poisson_batches(const Session& session, double rate) {
+  const Dataset& records = *session.data.train;
+  const std::string key = share_secret(session.ranks);
+  return drawn_from(records, PoissonSampler(records.size(), rate, key));
+}
+
+Batches made_up_batches(const Recipe& recipe) {
+  return [recipe](int64_t step) { return made_up_batch(recipe, step); };
+}
+
+int64_t count_steps(const Session& session) {
+  const TrainConfig& train = session.config.train;
+  if (train.steps) return *train.steps;
+  return static_cast<int64_t>(std::ceil(*train.epochs * static_cast<double>(epoch_sampler(session).steps_per_epoch())));
+}
+
+}  // namespace trainer

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <map>
+
+#include "run/run.h"
+
+namespace trainer {
+
+/// Which experiment a run folder or a checkpoint belongs to, and how it was run.
+struct RunRecord {
+  std::string config;  ///< resolved, as YAML
+  std::map<std::string, std::string> notes;
+
+  /// Empty if there is no such note.
+  std::string note(const std::string& key) const { return notes.contains(key) ? notes.at(key) : ""; }
+  RunConfig parsed_config() const;
+  /// Of the model that the run started from. Absent in the records of release 09bb4d2.
+  std::optional<ModelIdentity> identity() const;
+  /// A relative path of the config that leads nowhere from here, as it led from where the run was started. Any other
+  /// text stays.
+  std::string located(const std::string& path) const;
+};
+
+/// Of a prepared session, whose config was `requested` before anything was filled in.
+RunRecord record_of(const Session& session, const RunConfig& requested, const ModelIdentity& identity, int64_t steps);
+
+/// Which parts of `model`, whose identity is `now`, are not as the recorded run had them. Collective.
+std::vector<std::string> changed_parts(const RunRecord& record, const ModelInputs& model, const ModelIdentity& now,
+                                       const Ranks& ranks);
+
+/// Gives `config` what the recorded run chose, such as its batch size and hub commit, where it leaves that open.
+void adopt_experiment(RunConfig& config, const RunRecord& record);
+
+/// Gives `config` the recorded layout if it asks for the same as then, on as many ranks: another would round otherwise.
+void adopt_layout(RunConfig& config, const RunRecord& record, int ranks);
+
+/// Why a config is another experiment, as far as can be told before its model and data are opened.
+std::vector<std::string> evident_differences(const RunRecord& recorded, const RunConfig& requested);
+
+/// Why `current` is another experiment, by its settings or else by the content of its model and data. Collective.
+std::vector<std::string> record_differences(const RunRecord& recorded, const RunRecord& current,
+                                            const Session& session);
+
+/// Whether the session's data.validation is a fraction of data that the recorded run trained on, and not the part that
+/// it held out. If the run's files cannot be found, they may have been the same.
+bool validates_on_trained_data(const Session& session, const RunRecord& record);
+
+}  // namespace trainer
