@@ -15,8 +15,7 @@
 #include "failure.h"
 #include "launch/launch.h"
 #include "launch/process.h"
-#include "run/run.h"
-#include "session_command.h"
+#include "worker_command.h"
 
 namespace trainer {
 namespace {
@@ -24,12 +23,12 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 /// The hidden command that the ranks of one run execute. Its leader prints a line of this word and the run's JSON.
-const std::string trial_command = "compare-one";
+const std::string benchmark_command = "compare-one";
 
 struct Flags {
   std::vector<std::string> variations;
   LaunchFlags launch;
-  Trial trial;
+  BenchmarkOptions options;
   bool json = false;
 };
 
@@ -37,22 +36,22 @@ std::string dumped(const Json& json) { return json.dump(-1, ' ', false, Json::er
 
 Json not_run(const char* status, const std::string& reason) { return {{"status", status}, {"reason", reason}}; }
 
-Json json_of(const Measurement& measurement, int ranks) {
-  using enum Measurement::Status;
-  if (measurement.status == refused) return not_run("refused", measurement.reason);
-  Json run = measurement.status == ok ? Json{{"status", "ok"}} : not_run("does_not_fit", measurement.reason);
-  run["fits"] = measurement.status == ok;
+Json json_of(const BenchmarkResult& result, int ranks) {
+  using enum BenchmarkResult::Status;
+  if (result.status == refused) return not_run("refused", result.reason);
+  Json run = result.status == ok ? Json{{"status", "ok"}} : not_run("does_not_fit", result.reason);
+  run["fits"] = result.status == ok;
   run["ranks"] = ranks;
-  run["planned_memory_bytes"] = measurement.planned_memory;
-  if (measurement.status == ok) {
-    run["peak_memory_bytes"] = measurement.peak_memory;
-    run["tokens_per_second"] = measurement.tokens_per_second;
-    run["step_seconds"] = measurement.step_seconds;
+  run["planned_memory_bytes"] = result.planned_memory;
+  if (result.status == ok) {
+    run["peak_memory_bytes"] = result.peak_memory;
+    run["tokens_per_second"] = result.tokens_per_second;
+    run["step_seconds"] = result.step_seconds;
   }
-  if (measurement.loss) run["loss"] = *measurement.loss;
-  run["layout"] = measurement.layout;
-  run["chosen"] = measurement.chosen;
-  if (!measurement.profile.empty()) run["profile"] = measurement.profile;
+  if (result.loss) run["loss"] = *result.loss;
+  run["layout"] = result.layout;
+  run["chosen"] = result.chosen;
+  if (!result.profile.empty()) run["profile"] = result.profile;
   return run;
 }
 
@@ -73,19 +72,19 @@ std::pair<int, std::string> run_for_output(const std::vector<std::string>& comma
 }
 
 Json run_in_new_job(const LoadedConfig& loaded, const Flags& flags) {
-  fill_caches(loaded.config, flags.trial);
-  std::vector<std::string> arguments = config_arguments(trial_command, loaded);
-  arguments.push_back(std::format("--steps={}", flags.trial.timed_steps));
-  if (flags.trial.made_up_data) arguments.emplace_back("--made-up-data");
-  if (flags.trial.profiles) arguments.emplace_back("--profile");
+  fill_caches(loaded.config, flags.options);
+  std::vector<std::string> arguments = config_arguments(benchmark_command, loaded);
+  arguments.push_back(std::format("--steps={}", flags.options.timed_steps));
+  if (flags.options.made_up_data) arguments.emplace_back("--made-up-data");
+  if (flags.options.profiles) arguments.emplace_back("--profile");
   const auto [status, output] = run_for_output(launch_command(flags.launch, arguments, loaded.config));
   if (status == exit_status::stopped_early) return not_run("stopped", "a signal ended the comparison");
-  const size_t start = output.rfind(trial_command + " {");
+  const size_t start = output.rfind(benchmark_command + " {");
   if (status != exit_status::done || start == std::string::npos) {
     return not_run(status == exit_status::bad_input ? "refused" : "failed", "its message is on standard error");
   }
   const std::string line = output.substr(start, output.find('\n', start) - start);
-  return Json::parse(line.substr(trial_command.size()));
+  return Json::parse(line.substr(benchmark_command.size()));
 }
 
 LoadedConfig load_variant(const LoadedConfig& base, const Variant& variant) {
@@ -133,13 +132,13 @@ std::vector<std::string> cells_of(const Json& run, bool with_loss) {
   return cells;
 }
 
-std::string table_of(const Json& runs, const Trial& trial) {
+std::string table_of(const Json& runs, const BenchmarkOptions& options) {
   std::vector<std::vector<std::string>> rows(1);
   for (const auto& setting : runs[0]["settings"].items()) rows[0].push_back(setting.key());
   const size_t settings = rows[0].size();
   rows[0].insert(rows[0].end(), {"tokens/s", "peak", "planned", "loss", "ranks", "layout"});
-  if (trial.made_up_data) std::erase(rows[0], "loss");
-  for (const Json& run : runs) rows.push_back(cells_of(run, !trial.made_up_data));
+  if (options.made_up_data) std::erase(rows[0], "loss");
+  for (const Json& run : runs) rows.push_back(cells_of(run, !options.made_up_data));
 
   std::vector<size_t> widths(rows[0].size() - 1);
   for (const auto& row : rows) {
@@ -153,10 +152,10 @@ std::string table_of(const Json& runs, const Trial& trial) {
     }
     text += row.back() + '\n';
   }
-  const int64_t last = Trial::warmup_steps + trial.timed_steps;
-  text +=
-      std::format("Speed is over steps {} to {}, and memory is the largest rank's. ", Trial::warmup_steps + 1, last);
-  if (!trial.made_up_data) return text + std::format("The loss is step {}'s.\n", last);
+  const int64_t last = BenchmarkOptions::warmup_steps + options.timed_steps;
+  text += std::format("Speed is over steps {} to {}, and memory is the largest rank's. ",
+                      BenchmarkOptions::warmup_steps + 1, last);
+  if (!options.made_up_data) return text + std::format("The loss is step {}'s.\n", last);
   return text + "The data is private, so it was not read: these are made-up records of full length, with no loss.\n";
 }
 
@@ -164,10 +163,10 @@ int compare(const LoadedConfig& base, Flags flags) {
   if (std::getenv("OMPI_COMM_WORLD_RANK") != nullptr) {
     throw InputError("compare starts mpirun itself, once for each run; start it alone, with --ranks N");
   }
-  if (flags.variations.empty() && !flags.trial.profiles)
+  if (flags.variations.empty() && !flags.options.profiles)
     throw InputError("--vary is required, as in --vary parallel.sharding=zero2,fsdp; only --profile needs none");
   const std::vector<Variant> variants = cross_variants(flags.variations);
-  flags.trial.made_up_data = any_is_private(base, variants);
+  flags.options.made_up_data = any_is_private(base, variants);
   Json runs;
   std::map<std::string, size_t> counts;
   for (const Variant& variant : variants) {
@@ -181,28 +180,29 @@ int compare(const LoadedConfig& base, Flags flags) {
     if (counts["stopped"] > 0) break;
   }
   if (flags.json) {
-    std::cout << dumped({{"warmup_steps", Trial::warmup_steps},
-                         {"timed_steps", flags.trial.timed_steps},
-                         {"made_up_data", flags.trial.made_up_data},
+    std::cout << dumped({{"warmup_steps", BenchmarkOptions::warmup_steps},
+                         {"timed_steps", flags.options.timed_steps},
+                         {"made_up_data", flags.options.made_up_data},
                          {"runs", runs}})
               << '\n';
   } else {
-    std::cout << table_of(runs, flags.trial);
+    std::cout << table_of(runs, flags.options);
   }
   if (counts["stopped"] + counts["failed"] > 0) return exit_status::failed;
   return counts["refused"] == runs.size() ? exit_status::bad_input : exit_status::done;
 }
 
-void add_trial_command(CLI::App& app) {
-  const auto trial = std::make_shared<Trial>();
-  CLI::App& command = add_session_command(app, trial_command, "One run of compare", [trial](Session& session) {
-    if (session.ranks.leads()) log::set_level(log::Level::warning);
-    const Json run = json_of(measure(session, *trial), session.ranks.size());
-    if (session.ranks.leads()) std::cout << trial_command << ' ' << dumped(run) << '\n' << std::flush;
-  });
-  command.add_option("--steps", trial->timed_steps)->check(CLI::Range(1, 10'000));
-  command.add_flag("--made-up-data", trial->made_up_data);
-  command.add_flag("--profile", trial->profiles);
+void add_benchmark_command(CLI::App& app) {
+  const auto options = std::make_shared<BenchmarkOptions>();
+  const auto action = [options](Worker& worker, const RunConfig& config) {
+    if (worker.ranks.leads()) log::set_level(log::Level::warning);
+    const Json run = json_of(benchmark(worker, config, *options), worker.ranks.size());
+    if (worker.ranks.leads()) std::cout << benchmark_command << ' ' << dumped(run) << '\n' << std::flush;
+  };
+  CLI::App& command = add_worker_command(app, benchmark_command, "One run of compare", action);
+  command.add_option("--steps", options->timed_steps)->check(CLI::Range(1, 10'000));
+  command.add_flag("--made-up-data", options->made_up_data);
+  command.add_flag("--profile", options->profiles);
   command.group("");
 }
 
@@ -219,13 +219,13 @@ void add_compare_command(CLI::App& app) {
       ->type_name("KEY=A,B")
       ->allow_extra_args(false);
   add_launch_flags(command, flags->launch);
-  command.add_option("--steps", flags->trial.timed_steps, "How many steps are timed, after two to warm up")
+  command.add_option("--steps", flags->options.timed_steps, "How many steps are timed, after two to warm up")
       ->check(CLI::Range(1, 10'000))
       ->capture_default_str();
-  command.add_flag("--profile", flags->trial.profiles,
+  command.add_flag("--profile", flags->options.profiles,
                    "Shows where the time goes in one more step of each run; with privacy, on made-up records");
   command.add_flag("--json", flags->json, "Prints one JSON object");
-  add_trial_command(app);
+  add_benchmark_command(app);
 }
 
 }  // namespace trainer

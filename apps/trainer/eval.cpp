@@ -4,7 +4,7 @@
 #include "commands.h"
 #include "families/json_config.h"
 #include "output/trained.h"
-#include "session_command.h"
+#include "worker_command.h"
 
 namespace trainer {
 namespace {
@@ -14,9 +14,9 @@ struct EvalFlags {
   bool json = false;
 };
 
-void evaluate(Session& session, const EvalFlags& flags) {
-  const auto [subject, evaluation] = score(session, flags.model);
-  if (!session.ranks.leads()) return;
+void print_score(Worker& worker, const RunConfig& config, const EvalFlags& flags) {
+  const auto [subject, evaluation] = score(worker, config, flags.model);
+  if (!worker.ranks.leads()) return;
   const auto [loss, targets] = evaluation;
   if (!std::isfinite(loss)) throw Error("the loss of {} is {}", subject.name, loss);
   if (!flags.json) {
@@ -36,8 +36,8 @@ void evaluate(Session& session, const EvalFlags& flags) {
 
 void add_eval_command(CLI::App& app) {
   const auto flags = std::make_shared<EvalFlags>();
-  CLI::App& command = add_session_command(app, "eval", "Measures the loss and perplexity on data.validation",
-                                          [flags](Session& session) { evaluate(session, *flags); });
+  const auto action = [flags](Worker& worker, const RunConfig& config) { print_score(worker, config, *flags); };
+  CLI::App& command = add_worker_command(app, "eval", "Measures the loss and perplexity on data.validation", action);
   command.add_option(
       "--model", flags->model,
       "A model, an adapter, a checkpoint or a run; by default this run's newest weights, else model.path");

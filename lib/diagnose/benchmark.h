@@ -1,24 +1,18 @@
 #pragma once
 
-#include <map>
-#include <optional>
-#include <string>
-
-#include "config/run_config.h"
+#include "run/run.h"
 
 /// The short runs of `trainer compare`. They save nothing.
 namespace trainer {
 
-class Session;
-
-struct Trial {
+struct BenchmarkOptions {
   static constexpr int64_t warmup_steps = 2;  ///< before those that are timed
   int64_t timed_steps = 5;
   bool made_up_data = false;  ///< random records of full length; the config's data is then never opened
   bool profiles = false;      ///< one more step, after those that are timed
 };
 
-struct Measurement {
+struct BenchmarkResult {
   enum class Status { ok, does_not_fit, refused };
   Status status = Status::ok;
   std::string reason;                         ///< if it did not run
@@ -32,11 +26,11 @@ struct Measurement {
   std::string profile;         ///< its tables
 };
 
-/// Downloads and tokenizes what `measure` reads, so that this work is in no trial's peak memory.
-void fill_caches(const RunConfig& config, const Trial& trial);
+/// Downloads and tokenizes what `benchmark` reads, so that this work is in no benchmark's peak memory.
+void fill_caches(const RunConfig& config, const BenchmarkOptions& options);
 
-/// Takes the first steps of the session's run, in a process that has done nothing else. Collective; the result is the
+/// Takes the first steps of the config's run, in a process that has done nothing else. Collective; the result is the
 /// leader's. A config with a privacy section always gets made-up data.
-Measurement measure(Session& session, Trial trial);
+BenchmarkResult benchmark(Worker& worker, const RunConfig& requested, const BenchmarkOptions& options);
 
 }  // namespace trainer

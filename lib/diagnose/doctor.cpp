@@ -131,7 +131,8 @@ class Doctor {
       check_each("fast paths", [&] { return check_fast_paths(*device_); });
     if (ranks_.size() > 1) check_links(on_host);
     if (!healthy_) return false;
-    if (const std::string text = links_text(measure_links(*device_, ranks_)); !text.empty()) note({ok, "links", text});
+    if (const std::string text = links_text(benchmark_links(*device_, ranks_)); !text.empty())
+      note({ok, "links", text});
     return true;
   }
 

@@ -12,6 +12,6 @@ struct PlanRequest {
 };
 
 /// What `trainer plan` prints. It reads only the model's config.json.
-std::string describe_plan(RunConfig config, const PlanRequest& request);
+std::string describe_plan(const RunConfig& config, const PlanRequest& request);
 
 }  // namespace trainer

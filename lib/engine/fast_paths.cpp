@@ -91,8 +91,8 @@ Backend with_tested_attention(Device& device, const Backend& backend, const Atte
   return test_attention(device, backend, shape, ranks).backend;
 }
 
-void settle_attention(CudaConfig& cuda, Device& device, const Recipe& recipe, const Layout& layout,
-                      const Ranks& ranks) {
+void resolve_attention(CudaConfig& cuda, Device& device, const Recipe& recipe, const Layout& layout,
+                       const Ranks& ranks) {
   if (device.kind() != DeviceKind::cuda) return;
   const Backend backend = backend_of(device.kind());
   const AttentionShape shape = attention_shape(recipe, layout);
@@ -101,7 +101,7 @@ void settle_attention(CudaConfig& cuda, Device& device, const Recipe& recipe, co
   cuda.attention = choose_attention(cuda.attention, device, backend, shape, ranks);
 }
 
-void settle_fp8(const Recipe& recipe, Device& device, const Backend& backend, const Ranks& ranks) {
+void self_test_fp8(const Recipe& recipe, Device& device, const Backend& backend, const Ranks& ranks) {
   if (!recipe.fp8) return;
   // It is the plain paths that must work, since the others can be turned off.
   Backend plain = backend;

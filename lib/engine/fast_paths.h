@@ -20,15 +20,16 @@ Backend with_tested_attention(Device& device, const Backend& backend, const Atte
 
 /// On a GPU: reserves LibTorch's memory, and fills in `cuda.attention`. A command that trains nothing takes flash
 /// unless told otherwise. Collective.
-void settle_attention(CudaConfig& cuda, Device& device, const Recipe& recipe, const Layout& layout, const Ranks& ranks);
+void resolve_attention(CudaConfig& cuda, Device& device, const Recipe& recipe, const Layout& layout,
+                       const Ranks& ranks);
 
 /// A SettingError if the recipe has fp8, and that fails its self-test on any rank. Collective.
-void settle_fp8(const Recipe& recipe, Device& device, const Backend& backend, const Ranks& ranks);
+void self_test_fp8(const Recipe& recipe, Device& device, const Backend& backend, const Ranks& ranks);
 
 /// The back end without those of the recipe's `optional_paths` that fail their self-test on any rank. Collective.
 Backend with_tested_paths(Device& device, Backend backend, const Recipe& recipe, const Ranks& ranks);
 
-/// The back end with the settled attention and the tested paths. On a GPU whose graphs pass their self-test, the
+/// The back end with the resolved attention and the tested paths. On a GPU whose graphs pass their self-test, the
 /// compute stream replays from now on. Collective.
 Backend open_fast_paths(const CudaConfig& cuda, Device& device, const Recipe& recipe, const Layout& layout,
                         const Ranks& ranks);

@@ -3,8 +3,9 @@
 #include "base/log.h"
 #include "engine/fast_paths.h"
 #include "generate/continuation.h"
-#include "generate/prompting.h"
 #include "output/trained.h"
+#include "planner/recipe.h"
+#include "text/unicode.h"
 
 namespace trainer {
 namespace {
@@ -31,18 +32,19 @@ std::set<int64_t> stop_tokens(const ModelInputs& model, const std::vector<std::s
 }
 
 /// Loads the model for one sequence of `length` tokens.
-void start(Session& session, const Subject& subject, int64_t length) {
-  session.config.data.sequence_length = length;
-  session.config.train.batch_size = 1;
-  session.open_hardware();
-  const Architecture& model = session.model.description.architecture;
-  const DType type = settle_recipe(session.config, model, session.hardware, false).type;
-  session.hardware.memory -= Continuation::Shape{model, type, length}.cache_bytes();
-  session.settle(false);
+Engine& start(Worker& worker, RunConfig config, const ModelInputs& model, const Subject& subject, int64_t length) {
+  config.data.sequence_length = length;
+  config.train.batch_size = 1;
+  worker.open_hardware(config.device);
+  Hardware hardware = worker.hardware;
+  const Architecture& shape = model.description.architecture;
+  hardware.memory -=
+      Continuation::Shape{shape, resolve_recipe(config, shape, hardware, false).type, length}.cache_bytes();
+  const ResolvedRun run = worker.admit(resolve(config, nullptr, model, hardware, false));
   // Replay spares the CPU too the work of queueing each step. A GPU's stream replays once its graphs are tested.
-  if (Device& device = *session.device; device.kind() == DeviceKind::cpu)
+  if (Device& device = *worker.device; device.kind() == DeviceKind::cpu)
     device.interpose(Lane::compute, std::make_unique<Replayer>(device.compute(), [](const std::string&) {}));
-  session.start(weights_of(subject, session.model, session.parameters(), session.ranks));
+  return worker.start(run, weights_of(subject, model, run.parameters, worker.ranks));
 }
 
 Continuation continuation_on(Engine& engine) {
@@ -60,22 +62,44 @@ Continuation continuation_on(Engine& engine) {
 
 }  // namespace
 
+std::vector<int32_t> prompt_tokens(const Tokenizer& tokenizer, const std::string& prompt) {
+  std::vector<int32_t> ids = tokenizer.encode_prompt(prompt);
+  // With neither text nor a BOS, the end of an earlier document is the only way to begin.
+  if (ids.empty() && tokenizer.eos()) ids.push_back(*tokenizer.eos());
+  return ids;
+}
+
+std::string take_characters(std::string& bytes) {
+  std::string whole;
+  for (;;) {
+    const size_t valid = std::min(text::find_invalid_utf8(bytes), bytes.size());
+    whole += bytes.substr(0, valid);
+    bytes.erase(0, valid);
+    if (bytes.empty()) return whole;
+    size_t begun = 1;
+    while (begun < bytes.size() && text::is_inner_byte(bytes[begun])) ++begun;
+    const bool unfinished = begun < text::char_size(bytes.front());
+    if (unfinished && begun == bytes.size()) return whole;
+    whole += "\uFFFD";
+    bytes.erase(0, unfinished ? begun : 1);
+  }
+}
+
 Generation generate(const GenerationRequest& request, const std::function<void(std::string_view)>& show) {
-  Session session(
-      {.device = request.device, .model = {.tokenizer = request.tokenizer}, .train = {.precision = request.precision}},
-      Ranks());
-  const Subject subject = select_subject(session.config, request.model);
-  choose_base(session.config, subject, request.lora_base);
-  const ModelInputs& model = session.model = open_subject(session.config, subject);
+  RunConfig config{
+      .device = request.device, .model = {.tokenizer = request.tokenizer}, .train = {.precision = request.precision}};
+  const Subject subject = select_subject(config, request.model);
+  choose_base(config, subject, request.lora_base);
+  const ModelInputs model = open_subject(config, subject);
   if (!model.tokenizer) throw InputError("{} has no tokenizer; name one with --tokenizer", subject.name);
   const std::set<int64_t> stops = stop_tokens(model, request.stop_tokens);
   Generation made{.prompt = encode_prompt(request.prompt, model)};
   const int64_t context = model.description.architecture.context;
   const int64_t limit = std::min(request.max_tokens, context - std::ssize(made.prompt));
   if (limit < request.max_tokens) log::info("The model's context leaves room for {} new tokens.", limit);
-  start(session, subject, std::ssize(made.prompt) + limit);
 
-  Continuation continuation = continuation_on(*session.engine);
+  Worker worker(Ranks(), config.parallel.timeout);
+  Continuation continuation = continuation_on(start(worker, config, model, subject, std::ssize(made.prompt) + limit));
   std::string pending;
   const auto add = [&](const std::string& text) {
     made.text += text;

@@ -5,8 +5,16 @@
 
 #include "config/run_config.h"
 #include "generate/sampling.h"
+#include "text/tokenizer.h"
 
 namespace trainer {
+
+/// The ids of `prompt` as a document's beginning. Empty if it has none, and the tokenizer has no token to begin with.
+std::vector<int32_t> prompt_tokens(const Tokenizer& tokenizer, const std::string& prompt);
+
+/// Takes the whole characters off the front of `bytes`, and leaves what may yet become one. Bytes that form none
+/// become U+FFFD.
+std::string take_characters(std::string& bytes);
 
 struct GenerationRequest {
   std::string model;  ///< as for `select_subject`

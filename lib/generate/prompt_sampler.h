@@ -11,8 +11,8 @@ namespace trainer {
 /// so it works on every layout, needs no memory on the device, and leaves training as it was.
 class PromptSampler {
  public:
-  /// For a prepared session. A prompt that the run could not complete is a SettingError.
-  explicit PromptSampler(Session& session);
+  /// A prompt that the run could not complete is a SettingError.
+  PromptSampler(const Run& run, Engine& engine);
 
   /// Collective, on an engine with no unfinished step.
   std::vector<Sample> complete() const;
@@ -21,7 +21,8 @@ class PromptSampler {
   using Tokens = std::vector<int32_t>;
   std::vector<Tokens> continuations(std::span<const Tokens> prompts) const;
 
-  Session& session_;
+  const Run& run_;
+  Engine& engine_;
   std::vector<Tokens> prompts_;
   std::set<int64_t> ends_;
 };

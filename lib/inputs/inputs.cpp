@@ -73,7 +73,7 @@ void open_weights(ModelInputs& model, Fetch fetch) {
   }
 }
 
-void settle_tying(ModelInputs& model, Fetch fetch) {
+void resolve_tying(ModelInputs& model, Fetch fetch) {
   Architecture& architecture = model.description.architecture;
   if (!architecture.tied) return;
   if (model.config.shape.tied || model.adapter_base) {
@@ -123,7 +123,7 @@ void open_repository(ModelInputs& model, Fetch fetch) {
   }
   if (fetch == Fetch::everything) open_generation_config(model);
   open_weights(model, fetch);
-  settle_tying(model, fetch);
+  resolve_tying(model, fetch);
   model.stored = model.description.architecture;
   if (adapter) model.description.architecture = model.adapter.emplace(*adapter, factors, model.stored).architecture();
 }
@@ -253,13 +253,16 @@ ParamSource initial_weights(const ModelInputs& model, std::span<const ParamSpec>
 
 DataSets open_data(const RunConfig& config, ModelInputs& model, Splits splits) {
   const Architecture& architecture = model.description.architecture;
-  const auto tokenizer = [&] {
-    if (!model.tokenizer) model.tokenizer = open_tokenizer(model.config, model.network);
-    return *model.tokenizer;
+  // The data sets keep this function, and may outlive `model`.
+  const auto loaded = std::make_shared<std::optional<Tokenizer>>(model.tokenizer);
+  const auto tokenizer = [loaded, named = model.config, network = model.network] {
+    return *loaded ? **loaded : loaded->emplace(open_tokenizer(named, network));
   };
-  return open_data(config.data,
-                   {sequence_length(config.data, architecture.context), architecture.vocabulary, config.train.seed,
+  DataSets data = open_data(
+      config.data, {sequence_length(config.data, architecture.context), architecture.vocabulary, config.train.seed,
                     tokenizer, splits == Splits::validation, model.network, config.privacy.has_value(), config.output});
+  model.tokenizer = *loaded;
+  return data;
 }
 
 bool lies_in(const fs::path& path, const fs::path& folder) {
@@ -279,9 +282,9 @@ void prepare_inputs(RunConfig config) {
   };
   // What config.json alone can refute is refused before the weights are downloaded.
   check_privacy(config);
-  const ModelInputs stage_map = open_model(config.model, Fetch::description);
-  decoder_of(stage_map);
-  ModelInputs model = open_model(stage_map.config, Fetch::everything);
+  const ModelInputs described = open_model(config.model, Fetch::description);
+  decoder_of(described);
+  ModelInputs model = open_model(described.config, Fetch::everything);
   initial_weights(model, decoder_of(model).parameters, config.train.seed);
   identify(model, Ranks(), Reading::if_recorded);
   const DataSets data = open_data(config, model, Splits::both);

@@ -9,7 +9,7 @@ namespace trainer {
 /// Refuses what no private run can have, whatever its hardware and data.
 void check_privacy(const RunConfig& config);
 
-/// Refuses types that round the clipped gradients too coarsely. The precision is settled.
+/// Refuses types that round the clipped gradients too coarsely. The precision is resolved.
 void check_private_types(const RunConfig& config);
 
 /// Refuses a delta or a batch size that is too large for the number of records.

@@ -3,19 +3,20 @@
 #include "base/log.h"
 #include "checkpoint/history.h"
 #include "privacy/accountant.h"
+#include "run/batches.h"
 
 namespace trainer {
 namespace {
 
-/// As the session's settings have it, with nothing spent.
-Ledger blank_ledger(const Session& session) {
-  const PrivacyConfig& privacy = *session.config.privacy;
-  const TextSplit split = session.config.data.split_text;
+/// As the run's settings have it, with nothing spent.
+Ledger blank_ledger(const Run& run) {
+  const PrivacyConfig& privacy = *run.config.privacy;
+  const TextSplit split = run.config.data.split_text;
   const char* text = split == TextSplit::lines ? "one line of its text" : "one paragraph of its text";
   return {.unit = split == TextSplit::none ? "one row of the training data"
                                            : std::format("one row of the training data, or {}", text),
-          .records = session.data.train->size(),
-          .batch_size = session.recipe.batch_size,
+          .records = run.data.train->size(),
+          .batch_size = run.recipe.batch_size,
           .noise_multiplier = privacy.noise_multiplier.value_or(0),
           .clip_norm = privacy.clip_norm,
           .delta = privacy.delta};
@@ -49,23 +50,24 @@ double leaders_number(const Ranks& ranks, const Answer& answer) {
 
 }  // namespace
 
-void settle_noise(Session& session, int64_t steps) {
-  PrivacyConfig& privacy = *session.config.privacy;
+Run with_noise(Run run) {
+  if (!run.config.privacy) return run;
+  PrivacyConfig& privacy = *run.config.privacy;
   if (!privacy.noise_multiplier) {
-    const double rate = blank_ledger(session).mechanism().rate;
+    const double rate = blank_ledger(run).mechanism().rate;
     privacy.noise_multiplier =
-        leaders_number(session.ranks, [&] { return least_noise(rate, steps, *privacy.epsilon, privacy.delta); });
+        leaders_number(run.ranks, [&] { return least_noise(rate, count_steps(run), *privacy.epsilon, privacy.delta); });
   }
-  session.recipe.privacy->noise_multiplier = privacy.noise_multiplier;
-  if (affordable_steps(session, blank_ledger(session), 1) > 0) return;
+  run.recipe.privacy->noise_multiplier = privacy.noise_multiplier;
+  if (affordable_steps(run, blank_ledger(run), 1) > 0) return run;
   throw SettingError("privacy.noise_multiplier",
                      "is {}, at which one step costs more than privacy.epsilon, {}; raise it, or set it to auto",
                      *privacy.noise_multiplier, *privacy.epsilon);
 }
 
-std::optional<Ledger> find_ledger(const Session& session, const RunFolder& folder) {
+std::optional<Ledger> find_ledger(const Run& run, const RunFolder& folder) {
   const std::string text = folder.ask_leader([&] {
-    const std::optional<Ledger> ledger = fullest_ledger(folder, session.config.privacy.has_value());
+    const std::optional<Ledger> ledger = fullest_ledger(folder, run.config.privacy.has_value());
     return ledger ? ledger->to_json() : "";
   });
   return text.empty() ? std::nullopt : std::optional(Ledger::from_json(text, folder.ledger()));
@@ -80,12 +82,12 @@ Ledger carried_over(const Ledger& ledger) {
   return next;
 }
 
-std::optional<Ledger> open_ledger(const Session& session, const RunFolder& folder, const std::optional<Ledger>& found) {
+std::optional<Ledger> open_ledger(const Run& run, const RunFolder& folder, const std::optional<Ledger>& found) {
   const auto terms = [](const Ledger& of) {
     return std::tie(of.records, of.batch_size, of.noise_multiplier, of.clip_norm, of.delta);
   };
   std::optional<Ledger> blank;
-  if (session.config.privacy) blank = blank_ledger(session);
+  if (run.config.privacy) blank = blank_ledger(run);
   if (found && found->steps > 0) {
     if (blank && terms(*found) == terms(*blank)) return found;
     throw SettingError("output",
@@ -99,11 +101,11 @@ std::optional<Ledger> open_ledger(const Session& session, const RunFolder& folde
   return blank;
 }
 
-int64_t affordable_steps(const Session& session, const Ledger& ledger, int64_t wanted) {
-  const std::optional<double>& budget = session.config.privacy->epsilon;
+int64_t affordable_steps(const Run& run, const Ledger& ledger, int64_t wanted) {
+  const std::optional<double>& budget = run.config.privacy->epsilon;
   if (!budget) return wanted;
   const double most = leaders_number(
-      session.ranks, [&] { return most_steps(ledger.mechanism(), ledger.steps + wanted, *budget, ledger.delta); });
+      run.ranks, [&] { return most_steps(ledger.mechanism(), ledger.steps + wanted, *budget, ledger.delta); });
   return std::max<int64_t>(static_cast<int64_t>(most) - ledger.steps, 0);
 }
 

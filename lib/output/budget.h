@@ -9,21 +9,21 @@ namespace trainer {
 /// The note of a checkpoint that holds the ledger as it was then.
 constexpr const char* ledger_note = "privacy_ledger";
 
-/// Fills in the noise multiplier of a prepared session, for a run of `steps` steps. Collective.
-void settle_noise(Session& session, int64_t steps);
+/// The last step of resolving a private run: the noise multiplier that its budget allows. Collective.
+Run with_noise(Run run);
 
 /// The claimed folder's ledger, or a checkpoint's copy if that counts more. Collective.
-std::optional<Ledger> find_ledger(const Session& session, const RunFolder& folder);
+std::optional<Ledger> find_ledger(const Run& run, const RunFolder& folder);
 
 /// What a run that starts anew keeps of the ledger before it, with a warning that their costs add up.
 Ledger carried_over(const Ledger& ledger);
 
-/// The ledger that the session goes on with, if it is private. Steps that were `found` to have been spent with other
+/// The ledger that the run goes on with, if it is private. Steps that were `found` to have been spent with other
 /// settings are a SettingError. Collective.
-std::optional<Ledger> open_ledger(const Session& session, const RunFolder& folder, const std::optional<Ledger>& found);
+std::optional<Ledger> open_ledger(const Run& run, const RunFolder& folder, const std::optional<Ledger>& found);
 
 /// How many of `wanted` further steps the budget pays for. Collective.
-int64_t affordable_steps(const Session& session, const Ledger& ledger, int64_t wanted);
+int64_t affordable_steps(const Run& run, const Ledger& ledger, int64_t wanted);
 
 /// Says what a run will spend in `steps` more steps, and which settings do not apply.
 void announce_privacy(const Ledger& ledger, int64_t steps);

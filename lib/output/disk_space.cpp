@@ -35,33 +35,31 @@ Crowd crowd_of(const RunConfig& config, bool validates, Range steps, int64_t pre
 }
 
 /// What this host's ranks have yet to claim, for offloading, of the file system of `output`.
-int64_t offloaded_beside(const Session& session, const fs::path& output) {
-  if (session.forecast.disk == 0 || session.engine) return 0;
-  fs::path folder = fs::absolute(expand_home(*session.config.memory.offload_path));
+int64_t offloaded_beside(const Run& run, const Worker& worker, const fs::path& output) {
+  if (run.forecast.disk == 0 || worker.engine) return 0;
+  fs::path folder = fs::absolute(expand_home(*run.config.memory.offload_path));
   struct stat offload{};
   struct stat own{};
   while (::stat(folder.c_str(), &offload) != 0) folder = folder.parent_path();
   ::stat(output.c_str(), &own);
-  return offload.st_dev == own.st_dev ? session.forecast.disk * session.on_host.size() : 0;
+  return offload.st_dev == own.st_dev ? run.forecast.disk * worker.on_host.size() : 0;
 }
 
 }  // namespace
 
-void check_disk_space(const Session& session, const RunFolder& folder, Range steps) {
-  session.ranks.together([&] {
-    if (!session.ranks.leads()) return;
-    const RunConfig& config = session.config;
+void check_disk_space(const Run& run, const Worker& worker, const RunFolder& folder, Range steps) {
+  folder.on_leader([&] {
+    const RunConfig& config = run.config;
     const DType state = config.optimizer.state == StateType::bf16 ? DType::bf16 : DType::fp32;
     int64_t each = 0;
     int64_t result = 0;
-    for (const ParamSpec& spec : session.parameters()) {
+    for (const ParamSpec& spec : run.parameters) {
       if (spec.trained) each += spec.size() * size_of(state) * (1 + moments_of(config.optimizer));
-      if (spec.trained || !config.lora)
-        result += spec.size() * size_of(config.lora ? DType::fp32 : session.recipe.type);
+      if (spec.trained || !config.lora) result += spec.size() * size_of(config.lora ? DType::fp32 : run.recipe.type);
     }
     const int64_t present = std::ssize(read_history(folder.checkpoints()));
-    const Crowd crowd = crowd_of(config, session.data.validation.has_value(), steps, present);
-    const int64_t offloaded = offloaded_beside(session, folder.path());
+    const Crowd crowd = crowd_of(config, run.data.validation.has_value(), steps, present);
+    const int64_t offloaded = offloaded_beside(run, worker, folder.path());
     const int64_t to_finish = offloaded + std::max<int64_t>((crowd.exporting - present) * each + result, 0);
     const int64_t to_save = offloaded + (crowd.training - present) * each;
     const fs::space_info disk = fs::space(fs::exists(folder.checkpoints()) ? folder.checkpoints() : folder.path());
@@ -85,7 +83,7 @@ void check_disk_space(const Session& session, const RunFolder& folder, Range ste
           "free some space, or choose another folder",
           path, format_bytes(free), format_bytes(to_finish));
     }
-    if (config.memory.offload_path && !session.engine) return;  // The second call warns.
+    if (config.memory.offload_path && !worker.engine) return;  // The second call warns.
     log::warning(
         "{} is on a disk with {} free, which holds the result but not a checkpoint of {}. If the run is told "
         "to stop, its steps are lost",

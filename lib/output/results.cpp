@@ -181,23 +181,21 @@ void write_adapter(const fs::path& folder, const ExportedModel& exported, DType 
   });
 }
 
-void export_result(Session& session, const fs::path& folder, const ParamSource& initial, const ModelIdentity& identity,
-                   const CheckpointInfo& reached) {
-  Engine& engine = *session.engine;
+void export_result(const Run& run, Engine& engine, const fs::path& folder, const ParamSource& initial,
+                   const ModelIdentity& identity, const CheckpointInfo& reached) {
   engine.drain();
   Staging staging(engine.device(), engine.kernels());
-  const ParamSource trained =
-      gathering_source(engine.store(), session.parameters(), Field::master, staging, session.ranks);
+  const ParamSource trained = gathering_source(engine.store(), run.parameters, Field::master, staging, run.ranks);
   const ParamSource weights = [&](const ParamSpec& spec, Range elements, float* out) {
     if (spec.trained) return trained(spec, elements, out);
-    if (session.ranks.leads()) initial(spec, elements, out);
+    if (run.ranks.leads()) initial(spec, elements, out);
   };
-  const ExportedModel exported{session.model, identity, session.config, session.parameters(), weights, &reached};
-  if (!session.config.lora) {
-    if (session.ranks.leads()) return write_model(folder, exported, session.recipe.type);
-    return feed_tensors(session.parameters(), weights);
+  const ExportedModel exported{run.model, identity, run.config, run.parameters, weights, &reached};
+  if (!run.config.lora) {
+    if (run.ranks.leads()) return write_model(folder, exported, run.recipe.type);
+    return feed_tensors(run.parameters, weights);
   }
-  if (session.ranks.leads()) return write_adapter(folder, exported, DType::fp32);
+  if (run.ranks.leads()) return write_adapter(folder, exported, DType::fp32);
   const AdapterContents contents = contents_of(exported);
   feed_tensors(contents.parameters, contents.source);
 }

@@ -26,8 +26,8 @@ void write_model(const fs::path& folder, const ExportedModel& exported, DType ty
 /// The same for PEFT.
 void write_adapter(const fs::path& folder, const ExportedModel& exported, DType type);
 
-/// Writes the session's model, or its adapter, as it is now; frozen tensors come from `initial`, unchanged. Collective.
-void export_result(Session& session, const fs::path& folder, const ParamSource& initial, const ModelIdentity& identity,
-                   const CheckpointInfo& reached);
+/// Writes the run's model, or its adapter, as it is now; frozen tensors come from `initial`, unchanged. Collective.
+void export_result(const Run& run, Engine& engine, const fs::path& folder, const ParamSource& initial,
+                   const ModelIdentity& identity, const CheckpointInfo& reached);
 
 }  // namespace trainer

@@ -21,11 +21,15 @@ struct ResumePlan {
   int64_t steps_done() const { return checkpoint ? checkpoint->info().step : 0; }
 };
 
-/// Prepares the session, with the choices that an earlier run recorded, and claims the folder. Another experiment
-/// there is a SettingError.
-ResumePlan plan_resume(Session& session, RunFolder& folder, Rerun rerun);
+/// The record of the run to resume, if the folder exists and holds one. An evidently other experiment is a
+/// SettingError.
+std::optional<RunRecord> record_to_resume(RunFolder& folder, const RunConfig& requested, Rerun rerun,
+                                          const Ranks& ranks);
 
-/// Starts the session's engine from the checkpoint. Frozen weights come from `initial`.
-void restore(Session& session, const Checkpoint& checkpoint, const ParamSource& initial);
+/// Claims the folder for a run whose config was `requested`. Another experiment there is a SettingError.
+ResumePlan plan_resume(const Run& run, const RunConfig& requested, RunFolder& folder, Rerun rerun);
+
+/// Gives the engine the optimizer's state of the checkpoint.
+void restore_optimizer(const Run& run, Engine& engine, const Checkpoint& checkpoint);
 
 }  // namespace trainer

@@ -7,6 +7,7 @@
 #include "inputs/identifying.h"
 #include "output/results.h"
 #include "output/run_folder.h"
+#include "planner/recipe.h"
 #include "report/model_card.h"
 
 namespace trainer {
@@ -107,9 +108,9 @@ std::optional<RunRecord> likely_run(const Subject& subject, const RunConfig& con
   return recorded->record;
 }
 
-void refuse_trained_data(const Session& session, const Subject& subject, const RunRecord& record) {
-  if (!validates_on_trained_data(session, record)) return;
-  std::vector<std::string> causes = experiment_differences(record.parsed_config(), session.config);
+void refuse_trained_data(const Run& run, const Subject& subject, const RunRecord& record) {
+  if (!validates_on_trained_data(run, record)) return;
+  std::vector<std::string> causes = experiment_differences(record.parsed_config(), run.config);
   std::erase_if(causes,
                 [](const std::string& line) { return !line.starts_with("data.") && !line.starts_with("train.seed"); });
   throw SettingError("data.validation",
@@ -175,36 +176,36 @@ ParamSource weights_of(const Subject& subject, const ModelInputs& model, std::sp
   return unverified_weights(subject, model, parameters, ranks);
 }
 
-Score score(Session& session, const std::optional<std::string>& name) {
-  RunConfig& config = session.config;
+Score score(Worker& worker, const RunConfig& requested, const std::optional<std::string>& name) {
+  RunConfig config = requested;
   if (config.data.validation.empty() && config.data.validation_fraction == 0) {
     throw SettingError("data.validation",
                        "is not set, so there is nothing to evaluate on; name some files, or a fraction of data.train");
   }
-  const RunConfig requested = config;
   Subject subject{.name = config.model.path, .seed = config.train.seed};
   // The leader looks, since the run may be writing checkpoints meanwhile.
   std::string chosen;
-  session.ranks.together([&] {
-    if (session.ranks.leads()) chosen = name ? weights_named(*name) : weights_of_run(config.output);
+  worker.ranks.together([&] {
+    if (worker.ranks.leads()) chosen = name ? weights_named(*name) : weights_of_run(config.output);
   });
-  chosen = session.ranks.broadcast(chosen);
-  std::optional<RunRecord> run;
-  session.ranks.together([&] {
+  chosen = worker.ranks.broadcast(chosen);
+  std::optional<RunRecord> record;
+  worker.ranks.together([&] {
     if (!chosen.empty()) subject = select_subject(config, chosen);
     if (chosen.empty() && !subject.name.empty()) subject.run = record_of_result(expand_home(subject.name));
-    run = likely_run(subject, requested);
-    if (run && run->parsed_config().data.train == config.data.train) adopt_data(config.data, run->parsed_config().data);
+    record = likely_run(subject, requested);
+    if (record && record->parsed_config().data.train == config.data.train)
+      adopt_data(config.data, record->parsed_config().data);
   });
-  session.prepare(Splits::validation);
-  session.ranks.together([&] {
-    if (run && session.ranks.leads()) refuse_trained_data(session, subject, *run);
+  const Run run = prepare_run(worker, config, nullptr, Splits::validation);
+  worker.ranks.together([&] {
+    if (record && worker.ranks.leads()) refuse_trained_data(run, subject, *record);
   });
-  if (session.model.adapter && !subject.checkpoint) subject.kind = "adapter";
+  if (run.model.adapter && !subject.checkpoint) subject.kind = "adapter";
   log::info("Evaluating the {} {}{}.", subject.kind, subject.name.empty() ? "that the config describes" : subject.name,
-            subject.kind == "model" && session.model.is_random() ? ", with random weights" : "");
-  session.start(weights_of(subject, session.model, session.parameters(), session.ranks));
-  return {subject, session.evaluate(*session.data.validation)};
+            subject.kind == "model" && run.model.is_random() ? ", with random weights" : "");
+  Engine& engine = worker.start(run, weights_of(subject, run.model, run.parameters, worker.ranks));
+  return {subject, evaluate(engine, *run.data.validation)};
 }
 
 void export_subject(const ExportRequest& request) {
@@ -226,7 +227,7 @@ void export_subject(const ExportRequest& request) {
     throw InputError("the {} {} has no LoRA adapter to merge; leave out --merge", subject.kind, subject.name);
   }
   config.train.precision = subject.precision;
-  const Recipe recipe = settle_recipe(config, model.description.architecture, Hardware{}, false);
+  const Recipe recipe = resolve_recipe(config, model.description.architecture, Hardware{}, false);
   const Decoder decoder = build_decoder(recipe.architecture, recipe.tuning);
   const ModelIdentity identity =
       verify_base(subject, model, Ranks(), config.lora ? Reading::always : Reading::if_recorded);

@@ -33,12 +33,12 @@ ParamSource weights_of(const Subject& subject, const ModelInputs& model, std::sp
 
 struct Score {
   Subject subject;
-  Session::Evaluation evaluation;
+  Evaluation evaluation;
 };
 
 /// Evaluates `name` on data.validation; by default the run's result or newest checkpoint, else model.path. A fraction
 /// of the data that the weights were trained on is a SettingError. Collective.
-Score score(Session& session, const std::optional<std::string>& name);
+Score score(Worker& worker, const RunConfig& requested, const std::optional<std::string>& name);
 
 struct ExportRequest {
   std::string from;

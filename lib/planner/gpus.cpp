@@ -20,7 +20,7 @@ struct Row {
   double half_flops, full_flops, memory, peer, host;
 };
 
-// GeForce cards reach each other only through host memory, and so at half the rate of their slot.
+// GeForce GPUs reach each other only through host memory, and so at half the rate of their slot.
 // clang-format off
 constexpr std::array rows{
     Row{"t4",             "t4",             15'360,  75,  65,   8.1,  320,  16,  16},
@@ -69,7 +69,7 @@ std::vector<std::string> gpu_names() {
 
 std::optional<Gpu> find_gpu(const std::string& name) {
   const std::set<std::string> words = words_of(name);
-  // These bear a listed card's name, and have a fraction of its speed.
+  // These bear a listed GPU's name, and have a fraction of its speed.
   if (words.contains("laptop") || words.contains("mig")) return {};
   const Row* best = nullptr;
   size_t most = 0;

@@ -28,7 +28,7 @@ std::vector<std::string> gpu_names();
 /// By one of those names, by a short form such as "h100", or by the driver's name, in any letter case.
 std::optional<Gpu> find_gpu(const std::string& name);
 
-/// Any other GPU. It is taken to have PCIe 4 and no NVLink, until its links are measured.
+/// Any other GPU. It is taken to have PCIe 4 and no NVLink, until its links are benchmarked.
 Gpu unlisted_gpu(int64_t memory, int capability, double half_flops, double memory_bandwidth);
 
 }  // namespace trainer

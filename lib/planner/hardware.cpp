@@ -91,7 +91,7 @@ Hardware detect_hardware(Device& device, const Ranks& ranks) {
     if (!listed || hardware.gpu.has_fp8() != hardware.has_fp8 || hardware.gpu.has_bf16() != hardware.has_bf16)
       hardware.gpu.capability = hardware.has_fp8 ? 89 : hardware.has_bf16 ? 80 : 70;
   }
-  if (on_gpu || per_host < ranks.size()) hardware.links = measure_links(device, ranks);
+  if (on_gpu || per_host < ranks.size()) hardware.links = benchmark_links(device, ranks);
   return hardware;
 }
 

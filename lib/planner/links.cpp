@@ -78,7 +78,7 @@ double host_link_rate(Device& device, const Ranks& ranks) {
          });
 }
 
-Links measure_links(Device& device, const Ranks& ranks) {
+Links benchmark_links(Device& device, const Ranks& ranks) {
   const Ranks on_host = ranks.on_this_host();
   const int64_t most_on_host = ranks.largest({on_host.size()})[0];
   Links links;

@@ -15,7 +15,7 @@ struct Links {
 };
 
 /// Times every link that the job has, for a fraction of a second each. Collective; all ranks get the same figures.
-Links measure_links(Device& device, const Ranks& ranks);
+Links benchmark_links(Device& device, const Ranks& ranks);
 
 /// One group's rate. Tensors grow until a call takes some milliseconds, so a slow link is not timed for long.
 /// Collective over `ranks`, each of which times the group that it belongs to.

@@ -77,7 +77,7 @@ Layout layout_of(const RunConfig& config, const Recipe& recipe, const Hardware& 
           .clipping_tiles = hardware.kind == DeviceKind::cuda ? 512 : 8};
 }
 
-Recipe settle_recipe(RunConfig& config, const Architecture& architecture, const Hardware& hardware, bool trains) {
+Recipe resolve_recipe(RunConfig& config, const Architecture& architecture, const Hardware& hardware, bool trains) {
   TrainConfig& train = config.train;
   config.device = hardware.kind;
   if (!train.precision) {

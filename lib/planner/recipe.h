@@ -7,8 +7,8 @@
 /// From a config to a recipe and a layout.
 namespace trainer {
 
-/// Writes what it works out back into the config.
-Recipe settle_recipe(RunConfig& config, const Architecture& architecture, const Hardware& hardware, bool trains);
+/// Fills in the device, the precision, the batch size and the sequence length of `config`, if they are open.
+Recipe resolve_recipe(RunConfig& config, const Architecture& architecture, const Hardware& hardware, bool trains);
 
 /// The ranks that see different data. Refuses tensor and pipeline degrees that don't fit the ranks or their hosts.
 int data_ranks(const ParallelConfig& parallel, const Hardware& hardware);

@@ -323,9 +323,9 @@ Plan best_plan(const RunConfig& config, const Recipe& recipe, const Hardware& ha
   return search(config, recipe, hardware, 1).front();
 }
 
-Plan fitting_plan(const RunConfig& config, const Recipe& recipe, const Hardware& hardware) {
-  Plan plan = best_plan(config, recipe, hardware);
-  if (plan.fits) return plan;
+void require_fit(const Plan& plan, const Recipe& recipe, const Hardware& hardware) {
+  if (plan.fits) return;
+  const RunConfig& config = plan.config;
   const int64_t limit = memory_limit(config, hardware);
   const std::string remedy = remedy_text(plan, alternative_plans(config, recipe, hardware), hardware);
   if (plan.forecast.peak() <= limit) {

@@ -20,10 +20,10 @@ int64_t memory_limit(const RunConfig& config, const Hardware& hardware);
 /// On several GPUs with no `memory.limit`, it leaves a margin for NCCL where it can.
 Plan best_plan(const RunConfig& config, const Recipe& recipe, const Hardware& hardware);
 
-/// That plan if it fits; else a SettingError with the nearest settings that do.
-Plan fitting_plan(const RunConfig& config, const Recipe& recipe, const Hardware& hardware);
+/// Unless the plan fits, a SettingError with the nearest settings that do.
+void require_fit(const Plan& plan, const Recipe& recipe, const Hardware& hardware);
 
-/// Whether `fitting_plan` threw it, for want of the device's memory or the host's.
+/// Whether `require_fit` threw it, for want of the device's memory or the host's.
 bool lacks_memory(const SettingError& error);
 
 /// Plans that fit if the config's layout is set aside, with other tensor and pipeline degrees too, the fastest first.

@@ -19,8 +19,8 @@ constexpr AttentionKernelSpeed flash{{{0.48, 8}, {0.42, 28, 1.1}}};
 AttentionKernelSpeed attention_speed(const Gpu& gpu, DType type) {
   const bool has_warpgroups = gpu.capability >= 90 && gpu.capability < 120;
   if (has_warpgroups && type != DType::fp32) return cudnn;
-  // Flash uses Ampere's instructions, which reach all of other cards' peak and only two thirds of an H100's. The
-  // memory-efficient kernel, for fp32 and older cards, is taken to be that much slower again.
+  // Flash uses Ampere's instructions, which reach all of other GPUs' peak and only two thirds of an H100's. The
+  // memory-efficient kernel, for fp32 and older GPUs, is taken to be that much slower again.
   AttentionKernelSpeed speed = flash;
   for (AttentionSpeed& direction : speed) direction.share *= type != DType::fp32 && gpu.has_bf16() ? 1.5 : 1;
   return speed;

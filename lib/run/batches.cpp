@@ -10,8 +10,8 @@
 namespace trainer {
 namespace {
 
-Sampler epoch_sampler(const Session& session) {
-  return {session.data.train->size(), session.recipe.batch_size, session.config.data.shuffle, session.recipe.seed};
+Sampler epoch_sampler(const Run& run) {
+  return {run.data.train->size(), run.recipe.batch_size, run.config.data.shuffle, run.recipe.seed};
 }
 
 template <class AnySampler>
@@ -41,11 +41,11 @@ std::vector<Sequence> made_up_batch(const Recipe& recipe, int64_t step) {
 
 }  // namespace
 
-Batches epoch_batches(const Session& session) { return drawn_from(*session.data.train, epoch_sampler(session)); }
+Batches epoch_batches(const Run& run) { return drawn_from(*run.data.train, epoch_sampler(run)); }
 
-Batches poisson_batches(const Session& session, double rate) {
-  const Dataset& records = *session.data.train;
-  const std::string key = share_secret(session.ranks);
+Batches poisson_batches(const Run& run, double rate) {
+  const Dataset& records = *run.data.train;
+  const std::string key = share_secret(run.ranks);
   return drawn_from(records, PoissonSampler(records.size(), rate, key));
 }
 
@@ -53,10 +53,10 @@ Batches made_up_batches(const Recipe& recipe) {
   return [recipe](int64_t step) { return made_up_batch(recipe, step); };
 }
 
-int64_t count_steps(const Session& session) {
-  const TrainConfig& train = session.config.train;
+int64_t count_steps(const Run& run) {
+  const TrainConfig& train = run.config.train;
   if (train.steps) return *train.steps;
-  return static_cast<int64_t>(std::ceil(*train.epochs * static_cast<double>(epoch_sampler(session).steps_per_epoch())));
+  return static_cast<int64_t>(std::ceil(*train.epochs * static_cast<double>(epoch_sampler(run).steps_per_epoch())));
 }
 
 }  // namespace trainer

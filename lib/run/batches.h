@@ -2,22 +2,22 @@
 
 #include "run/run.h"
 
-/// What the steps of a prepared session train on, and how many there are.
+/// What the steps of a run train on, and how many there are.
 namespace trainer {
 
 /// From a step, counted from 0, to its sequences, which are the same on every rank.
 using Batches = std::function<std::vector<Sequence>(int64_t)>;
 
 /// Each of data.train's sequences once an epoch, as the seed decides.
-Batches epoch_batches(const Session& session);
+Batches epoch_batches(const Run& run);
 
 /// Each record of data.train with probability `rate`, under a fresh secret key. Collective.
-Batches poisson_batches(const Session& session, double rate);
+Batches poisson_batches(const Run& run, double rate);
 
-/// Random tokens of full length, for a session without data.
+/// Random tokens of full length, for a run without data.
 Batches made_up_batches(const Recipe& recipe);
 
 /// train.steps, or the steps of train.epochs, which need the data.
-int64_t count_steps(const Session& session);
+int64_t count_steps(const Run& run);
 
 }  // namespace trainer

@@ -61,19 +61,19 @@ std::vector<std::string> changed_parts(const RunRecord& record, const ModelInput
   return {"config.json or weights"};
 }
 
-RunRecord record_of(const Session& session, const RunConfig& requested, const ModelIdentity& identity, int64_t steps) {
-  const Dataset& train = *session.data.train;
-  return {to_yaml(session.config),
+RunRecord record_of(const Run& run, const RunConfig& requested, const ModelIdentity& identity, int64_t steps) {
+  const Dataset& train = *run.data.train;
+  return {to_yaml(run.config),
           {{ModelIdentity::key, identity.to_json()},
            {"directory", fs::current_path()},
            {"data.train", train.is_private() ? std::format("{} records", train.size()) : train.fingerprint()},
-           {"data.validation", session.data.validation ? session.data.validation->fingerprint() : ""},
+           {"data.validation", run.data.validation ? run.data.validation->fingerprint() : ""},
            {"steps", std::to_string(steps)},
-           {"ranks", std::to_string(session.ranks.size())},
+           {"ranks", std::to_string(run.ranks.size())},
            {"requested_config", to_yaml(requested)}}};
 }
 
-void adopt_experiment(RunConfig& config, const RunRecord& record) {
+RunConfig with_recorded_experiment(RunConfig config, const RunRecord& record) {
   const RunConfig recorded = record.parsed_config();
   adopt_data(config.data, recorded.data);
   const RunConfig requested = requested_config(record);
@@ -96,13 +96,25 @@ void adopt_experiment(RunConfig& config, const RunRecord& record) {
     config.lora->base = base;
     config.given.insert("lora.base");
   }
+  return config;
 }
 
-void adopt_layout(RunConfig& config, const RunRecord& record, int ranks) {
+void copy_layout(RunConfig& to, const RunConfig& from) {
+  const double timeout = to.parallel.timeout;
+  to.parallel = from.parallel;
+  to.parallel.timeout = timeout;
+  to.memory = from.memory;
+  to.cuda.attention = from.cuda.attention;
+  to.train.micro_batch_size = from.train.micro_batch_size;
+  if (to.privacy && from.privacy) to.privacy->method = from.privacy->method;
+}
+
+RunConfig with_recorded_layout(RunConfig config, const RunRecord& record, int ranks) {
   if (record.note("ranks") == std::to_string(ranks) &&
       layout_settings(requested_config(record)) == layout_settings(config)) {
     copy_layout(config, record.parsed_config());
   }
+  return config;
 }
 
 std::vector<std::string> evident_differences(const RunRecord& recorded, const RunConfig& requested) {
@@ -117,11 +129,10 @@ std::vector<std::string> evident_differences(const RunRecord& recorded, const Ru
   return lines;
 }
 
-std::vector<std::string> record_differences(const RunRecord& recorded, const RunRecord& current,
-                                            const Session& session) {
+std::vector<std::string> record_differences(const RunRecord& recorded, const RunRecord& current, const Run& run) {
   std::vector<std::string> lines = experiment_differences(recorded.parsed_config(), current.parsed_config());
   if (!lines.empty()) return lines;
-  for (const std::string& part : changed_parts(recorded, session.model, *current.identity(), session.ranks)) {
+  for (const std::string& part : changed_parts(recorded, run.model, *current.identity(), run.ranks)) {
     lines.push_back(std::format("the model's {} {} changed", part == "config.json" ? "shape or config.json" : part,
                                 part.ends_with('s') ? "have" : "has"));
   }
@@ -131,9 +142,9 @@ std::vector<std::string> record_differences(const RunRecord& recorded, const Run
   return lines;
 }
 
-bool validates_on_trained_data(const Session& session, const RunRecord& record) try {
-  const DataConfig& data = session.config.data;
-  if (data.validation_fraction == 0 || session.data.validation->fingerprint() == record.note("data.validation")) {
+bool validates_on_trained_data(const Run& run, const RunRecord& record) try {
+  const DataConfig& data = run.config.data;
+  if (data.validation_fraction == 0 || run.data.validation->fingerprint() == record.note("data.validation")) {
     return false;
   }
   const std::set<std::string> trained = marks_of_files(record.parsed_config().data.train, record);

@@ -21,28 +21,30 @@ struct RunRecord {
   std::string located(const std::string& path) const;
 };
 
-/// Of a prepared session, whose config was `requested` before anything was filled in.
-RunRecord record_of(const Session& session, const RunConfig& requested, const ModelIdentity& identity, int64_t steps);
+/// Of a run whose config was `requested` before it was resolved.
+RunRecord record_of(const Run& run, const RunConfig& requested, const ModelIdentity& identity, int64_t steps);
 
 /// Which parts of `model`, whose identity is `now`, are not as the recorded run had them. Collective.
 std::vector<std::string> changed_parts(const RunRecord& record, const ModelInputs& model, const ModelIdentity& now,
                                        const Ranks& ranks);
 
-/// Gives `config` what the recorded run chose, such as its batch size and hub commit, where it leaves that open.
-void adopt_experiment(RunConfig& config, const RunRecord& record);
+/// `config` with what the recorded run chose, such as its batch size and hub commit, where it leaves that open.
+RunConfig with_recorded_experiment(RunConfig config, const RunRecord& record);
 
-/// Gives `config` the recorded layout if it asks for the same as then, on as many ranks: another would round otherwise.
-void adopt_layout(RunConfig& config, const RunRecord& record, int ranks);
+/// `config` with the recorded layout if it asks for the same as then, on as many ranks: another would round otherwise.
+RunConfig with_recorded_layout(RunConfig config, const RunRecord& record, int ranks);
+
+/// Copies the settings that decide only speed, memory and rounding.
+void copy_layout(RunConfig& to, const RunConfig& from);
 
 /// Why a config is another experiment, as far as can be told before its model and data are opened.
 std::vector<std::string> evident_differences(const RunRecord& recorded, const RunConfig& requested);
 
 /// Why `current` is another experiment, by its settings or else by the content of its model and data. Collective.
-std::vector<std::string> record_differences(const RunRecord& recorded, const RunRecord& current,
-                                            const Session& session);
+std::vector<std::string> record_differences(const RunRecord& recorded, const RunRecord& current, const Run& run);
 
-/// Whether the session's data.validation is a fraction of data that the recorded run trained on, and not the part that
-/// it held out. If the run's files cannot be found, they may have been the same.
-bool validates_on_trained_data(const Session& session, const RunRecord& record);
+/// Whether the run's data.validation is a fraction of data that the recorded one trained on, and not the part that
+/// it held out. If its files cannot be found, they may have been the same.
+bool validates_on_trained_data(const Run& run, const RunRecord& record);
 
 }  // namespace trainer

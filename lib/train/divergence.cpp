@@ -11,12 +11,12 @@ double loss_limit(double start, int64_t vocabulary) {
   return std::max({least, 3 * std::log(static_cast<double>(vocabulary)), std::isfinite(start) ? 3 * start : 0});
 }
 
-double sample_loss(Session& session, const Batches& batches) {
+double sample_loss(const Run& run, Engine& engine, const Batches& batches) {
   constexpr size_t most_sequences = 8;
-  std::vector<Sequence> batch = (session.config.privacy ? made_up_batches(session.recipe) : batches)(0);
+  std::vector<Sequence> batch = (run.config.privacy ? made_up_batches(run.recipe) : batches)(0);
   batch.resize(std::min(batch.size(), most_sequences));
-  session.engine->evaluate(batch);
-  return session.engine->finish().loss();
+  engine.evaluate(batch);
+  return engine.finish().loss();
 }
 
 std::string lower_rate_advice(const RunConfig& config) {
@@ -28,10 +28,10 @@ std::string lower_rate_advice(const RunConfig& config) {
   return "to start again with a lower learning rate, add to the same command: " + flags;
 }
 
-std::string wider_type_advice(const Session& session) {
-  const char* type = session.hardware.has_bf16 ? "bf16" : "fp32";
+std::string wider_type_advice(const Run& run) {
+  const char* type = run.hardware.has_bf16 ? "bf16" : "fp32";
   std::string flags = std::format("--restart --set train.precision={}", type);
-  if (session.config.parallel.reduce_dtype == Precision::fp16) flags += " --set parallel.reduce_dtype=fp32";
+  if (run.config.parallel.reduce_dtype == Precision::fp16) flags += " --set parallel.reduce_dtype=fp32";
   return std::format("to start again in {}, add to the same command: {}", type, flags);
 }
 

@@ -14,12 +14,12 @@ double loss_limit(double start, int64_t vocabulary);
 
 /// For a run without validation data: the loss on a few sequences, the same each time. A private run's are made up.
 /// Collective.
-double sample_loss(Session& session, const Batches& batches);
+double sample_loss(const Run& run, Engine& engine, const Batches& batches);
 
 /// The flags that start the run anew with a lower learning rate, as the end of an error message.
 std::string lower_rate_advice(const RunConfig& config);
 
 /// The same for a type with a wider range than fp16.
-std::string wider_type_advice(const Session& session);
+std::string wider_type_advice(const Run& run);
 
 }  // namespace trainer

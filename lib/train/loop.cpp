@@ -30,29 +30,29 @@ bool falls_on(int64_t step, const std::optional<int64_t>& every) { return every 
 
 class Loop {
  public:
-  Loop(Session& session, const RunFolder& folder, const ResumePlan& resume_plan, Clock::time_point began)
-      : session_(session),
-        engine_(*session.engine),
-        config_(session.config),
+  Loop(const Run& run, Worker& worker, const RunFolder& folder, const ResumePlan& resume_plan, Clock::time_point began)
+      : run_(run),
+        worker_(worker),
+        engine_(*worker.engine),
+        config_(run.config),
         folder_(folder),
         resume_plan_(resume_plan),
-        batches_(resume_plan.ledger ? poisson_batches(session, resume_plan.ledger->mechanism().rate)
-                                    : epoch_batches(session)),
+        batches_(resume_plan.ledger ? poisson_batches(run, resume_plan.ledger->mechanism().rate) : epoch_batches(run)),
         ledger_(resume_plan.ledger),
         now_(resume_plan.checkpoint ? resume_plan.checkpoint->info() : CheckpointInfo{}),
         began_(began),
-        reporter_(session, folder, resume_plan),
+        reporter_(run, engine_, folder, resume_plan),
         saver_({folder.checkpoints(), config_.checkpoint.kept_while_running(), engine_.rank_plan().decoder.parameters,
                 moments_of(config_.optimizer), [this] { before_commit(); }, lower_rate_advice(config_)},
-               engine_.store(), engine_.device(), engine_.kernels(), session.ranks) {
+               engine_.store(), engine_.device(), engine_.kernels(), run.ranks) {
     now_.config = resume_plan.record.config;
     const std::map<std::string, std::string> earlier = std::exchange(now_.notes, resume_plan.record.notes);
     for (const char* note : {start_loss_note, start_sample_note, loss_limit_note}) {
       if (earlier.contains(note)) now_.notes[note] = earlier.at(note);
     }
     raise_limit(0);
-    session.ranks.together([&] {
-      if (!session.ranks.leads()) return;
+    run.ranks.together([&] {
+      if (!run.ranks.leads()) return;
       if (ledger_) {
         const int64_t last = ledger_->steps + resume_plan.last_step - now_.step;
         epsilon_.emplace(ledger_->mechanism(), last, ledger_->delta);
@@ -63,7 +63,7 @@ class Loop {
   }
 
   /// Step k + 1 is queued before step k's result is read, so the device never waits for the host.
-  CheckpointInfo run() {
+  CheckpointInfo take_steps() {
     begin();
     for (int64_t step = now_.step + 1; step <= resume_plan_.last_step && !stops_; ++step) {
       queue(step);
@@ -109,7 +109,7 @@ class Loop {
   void evaluate_start() {
     const std::optional<double> loss = validation_loss();
     if (config_.train.eval_every) reporter_.evaluation(0, loss);
-    const double start = loss ? *loss : sample_loss(session_, batches_);
+    const double start = loss ? *loss : sample_loss(run_, engine_, batches_);
     // A sound model may think little of made-up tokens.
     const bool is_made_up = !loss && ledger_;
     if (!is_made_up) now_.notes[loss ? start_loss_note : start_sample_note] = std::format("{}", start);
@@ -129,14 +129,14 @@ class Loop {
 
   /// The result takes its frozen tensors from the base's files.
   void check_base() {
-    if (std::ranges::all_of(session_.parameters(), &ParamSpec::trained)) return;
-    const bool overwritten = session_.ranks.leads() && was_overwritten(session_.model, resume_plan_.identity);
-    if (session_.ranks.largest({overwritten ? 1 : 0}).front() == 0) return;
+    if (std::ranges::all_of(run_.parameters, &ParamSpec::trained)) return;
+    const bool overwritten = run_.ranks.leads() && was_overwritten(run_.model, resume_plan_.identity);
+    if (run_.ranks.largest({overwritten ? 1 : 0}).front() == 0) return;
     if (saved_step_ != now_.step) save();
     give_up(
         std::format("the weights of {} were overwritten during the run, so nothing is exported. Step {} is saved: "
                     "put those weights back, and run the same command again",
-                    session_.model.location, now_.step));
+                    run_.model.location, now_.step));
   }
 
   double rate(int64_t step) const { return learning_rate(config_.optimizer, step - 1, resume_plan_.steps); }
@@ -144,10 +144,10 @@ class Loop {
   void queue(int64_t step) {
     const auto train_step = [&] { engine_.train(batches_(step - 1), step - 1, rate(step)); };
     const bool is_profiled =
-        session_.profiler && step == std::min(resume_plan_.steps_done() + profiled_step, resume_plan_.last_step);
+        worker_.profiler && step == std::min(resume_plan_.steps_done() + profiled_step, resume_plan_.last_step);
     if (!is_profiled) return train_step();
     finish_steps(0);
-    profile_step(*session_.profiler, session_.ranks, folder_.path(), step, train_step);
+    profile_step(*worker_.profiler, run_.ranks, folder_.path(), step, train_step);
   }
 
   void finish_steps(int64_t leave_unfinished) {
@@ -171,8 +171,8 @@ class Loop {
 
   /// For a loss of the starting weights. The leader's stands, so that all ranks give up together.
   void raise_limit(double start) {
-    const double limit = std::max(this->limit(), loss_limit(start, session_.recipe.architecture.vocabulary));
-    now_.notes[loss_limit_note] = session_.ranks.broadcast(std::format("{}", limit));
+    const double limit = std::max(this->limit(), loss_limit(start, run_.recipe.architecture.vocabulary));
+    now_.notes[loss_limit_note] = run_.ranks.broadcast(std::format("{}", limit));
   }
 
   /// Whether the last finished step was the first to change the weights.
@@ -192,11 +192,11 @@ class Loop {
   void note_skipped(const StepResult& result) {
     ++now_.skipped_steps;
     const bool is_untrained = now_.skipped_steps == now_.step;
-    if (session_.recipe.type == DType::fp16) {
+    if (run_.recipe.type == DType::fp16) {
       if (result.state.loss_scale > 1) return;
       give_up(std::format("step {} overflowed fp16 with the loss scale down to 1, after {} skipped steps; {}",
                           now_.step, now_.skipped_steps,
-                          is_untrained ? wider_type_advice(session_) : lower_rate_advice(config_)));
+                          is_untrained ? wider_type_advice(run_) : lower_rate_advice(config_)));
     }
     give_up(std::format("step {} has loss {} and gradient norm {}; {}", now_.step, result.loss(),
                         double{result.state.gradient_norm},
@@ -213,15 +213,15 @@ class Loop {
 
   std::optional<double> validation_loss() {
     finish_steps(0);
-    if (!session_.data.validation) return {};
-    return session_.evaluate(*session_.data.validation).loss;
+    if (!run_.data.validation) return {};
+    return trainer::evaluate(engine_, *run_.data.validation).loss;
   }
 
   Verdict evaluate() {
     Verdict verdict = judge(validation_loss());
     if (!verdict.loss || !verdict.is_finite) return verdict;
     const double loss = *(now_.validation_loss = verdict.loss);
-    verdict.is_best = session_.ranks.leads() && loss < std::exchange(best_loss_, std::min(best_loss_, loss));
+    verdict.is_best = run_.ranks.leads() && loss < std::exchange(best_loss_, std::min(best_loss_, loss));
     return verdict;
   }
 
@@ -229,15 +229,15 @@ class Loop {
   Verdict judge(std::optional<double> validation) {
     const bool is_last = now_.step == resume_plan_.last_step;
     if (!validation && !is_last) return {};
-    const double loss = validation ? *validation : sample_loss(session_, batches_);
+    const double loss = validation ? *validation : sample_loss(run_, engine_, batches_);
     if (!validation && !ledger_) now_.notes[last_sample_note] = std::format("{}", loss);
     Verdict verdict{.loss = validation, .is_finite = std::isfinite(loss)};
     // One step of SGD at a huge rate is how a gradient is read off the weights.
-    const bool is_measurement = !validation && now_.step == 1 && config_.optimizer.name == OptimizerKind::sgd;
+    const bool reads_gradient = !validation && now_.step == 1 && config_.optimizer.name == OptimizerKind::sgd;
     if (is_last && now_.skipped_steps == now_.step) {
       verdict.fault =
-          "every step overflowed fp16, so nothing was trained; take more steps, or, " + wider_type_advice(session_);
-    } else if (!verdict.is_finite || (loss > limit() && !is_measurement)) {
+          "every step overflowed fp16, so nothing was trained; take more steps, or, " + wider_type_advice(run_);
+    } else if (!verdict.is_finite || (loss > limit() && !reads_gradient)) {
       verdict.fault = std::format(
           "the run has diverged: {} {} has {} {:.5g}{}; {}", validation ? "step" : "the model after step", now_.step,
           validation ? "validation loss" : "loss", loss,
@@ -276,7 +276,7 @@ class Loop {
   /// do.
   void save_if_due(int64_t step, Occasion occasion) {
     const std::vector<int64_t> votes =
-        session_.ranks.largest({wants_to_stop() ? 1 : 0, wants_checkpoint(step, occasion) ? 1 : 0});
+        run_.ranks.largest({wants_to_stop() ? 1 : 0, wants_checkpoint(step, occasion) ? 1 : 0});
     stops_ = votes[0] != 0;
     if (stops_ || votes[1] != 0) save();
   }
@@ -314,7 +314,8 @@ class Loop {
     if (resume_plan_.ledger) folder_.write_ledger(now_.notes.at(ledger_note));
   }
 
-  Session& session_;
+  const Run& run_;
+  Worker& worker_;
   Engine& engine_;
   const RunConfig& config_;
   const RunFolder& folder_;
@@ -334,9 +335,9 @@ class Loop {
 
 }  // namespace
 
-CheckpointInfo run_steps(Session& session, const RunFolder& folder, const ResumePlan& resume_plan,
+CheckpointInfo run_steps(const Run& run, Worker& worker, const RunFolder& folder, const ResumePlan& resume_plan,
                          Clock::time_point began) {
-  return Loop(session, folder, resume_plan, began).run();
+  return Loop(run, worker, folder, resume_plan, began).take_steps();
 }
 
 }  // namespace trainer

@@ -38,13 +38,13 @@ double flops_per_token(const RankPlan& rank_plan) {
   return static_cast<double>(flops);
 }
 
-RunFacts facts_of(const Session& session, int64_t steps) {
+RunFacts facts_of(const Run& run, const Engine& engine, int64_t steps) {
   return {.steps = steps,
-          .ranks = session.ranks.size(),
-          .device = session.hardware.name,
-          .planned_memory = session.forecast.peak(),
-          .flops_per_token = flops_per_token(session.engine->rank_plan()),
-          .peak_flops = session.ranks.size() * peak_flops(session.hardware, session.recipe.type).value_or(0)};
+          .ranks = run.ranks.size(),
+          .device = run.hardware.name,
+          .planned_memory = run.forecast.peak(),
+          .flops_per_token = flops_per_token(engine.rank_plan()),
+          .peak_flops = run.ranks.size() * peak_flops(run.hardware, run.recipe.type).value_or(0)};
 }
 
 /// Between double quotes and on one line, as Python would read it.
@@ -67,30 +67,25 @@ std::pair<int64_t, double> best_evaluation(const RunFolder& folder) {
   return best;
 }
 
-void log_parameters(Session& session) {
+void log_parameters(const Run& run, Engine& engine) {
   std::array<int64_t, 2> all{};  // frozen, trained
   std::array<int64_t, 2> here{};
-  for (const ParamSpec& spec : session.parameters()) all.at(spec.trained ? 1 : 0) += spec.size();
-  const Store& store = session.engine->store();
+  for (const ParamSpec& spec : run.parameters) all.at(spec.trained ? 1 : 0) += spec.size();
+  const Store& store = engine.store();
   for (const int unit : store.units()) {
     for (const Part::Kind kind : Part::kinds) {
       for (const Slice& slice : store.slices(unit, kind)) {
-        const ParamSpec& spec = session.engine->rank_plan().decoder.parameters[slice.param];
+        const ParamSpec& spec = engine.rank_plan().decoder.parameters[slice.param];
         const double each = static_cast<double>(spec.local_elements().size()) / static_cast<double>(resting_size(spec));
         here.at(spec.trained ? 1 : 0) += std::llround(each * static_cast<double>(slice.elements.size()));
       }
     }
   }
   std::string line = std::format("Parameters: {} trained, {} frozen", format_count(all[1]), format_count(all[0]));
-  if (session.ranks.size() > 1) {
+  if (run.ranks.size() > 1) {
     line += std::format("; rank 0's shard has {} and {}", format_count(here[1]), format_count(here[0]));
   }
   log::info("{}", line);
-}
-
-void log_memory(const Session& session) {
-  const int64_t measured = session.ranks.largest({session.device->peak_memory()}).front();
-  log::info("Peak memory: {} measured, {} planned.", format_bytes(measured), format_bytes(session.forecast.peak()));
 }
 
 }  // namespace
@@ -114,11 +109,11 @@ struct Reporter::Outlets {
   Clock::time_point last_end = Clock::now();
 };
 
-Reporter::Reporter(Session& session, const RunFolder& folder, const ResumePlan& resume_plan)
-    : session_(session), folder_(folder), prompt_sampler_(session) {
-  session.ranks.together([&] {
-    if (!session.ranks.leads()) return;
-    outlets_ = std::make_unique<Outlets>(session.config, folder.metrics(), facts_of(session, resume_plan.last_step),
+Reporter::Reporter(const Run& run, Engine& engine, const RunFolder& folder, const ResumePlan& resume_plan)
+    : run_(run), engine_(engine), folder_(folder), prompt_sampler_(run, engine) {
+  run.ranks.together([&] {
+    if (!run.ranks.leads()) return;
+    outlets_ = std::make_unique<Outlets>(run.config, folder.metrics(), facts_of(run, engine, resume_plan.last_step),
                                          resume_plan.steps_done());
   });
 }
@@ -126,9 +121,9 @@ Reporter::Reporter(Session& session, const RunFolder& folder, const ResumePlan& 
 Reporter::~Reporter() = default;
 
 void Reporter::step(int64_t step, double lr, const StepResult& result) {
-  ensure(!session_.config.privacy, "a private run tells nothing of a step's result");
+  ensure(!run_.config.privacy, "a private run tells nothing of a step's result");
   const Clock::time_point end = Clock::now();
-  const int64_t peak_memory = session_.ranks.largest({session_.device->peak_memory()}).front();
+  const int64_t peak_memory = run_.ranks.largest({engine_.device().peak_memory()}).front();
   if (!outlets_) return;
   StepMetrics row{.step = step,
                   .loss = result.loss(),
@@ -138,7 +133,7 @@ void Reporter::step(int64_t step, double lr, const StepResult& result) {
                   .seconds = std::chrono::duration<double>(end - std::exchange(outlets_->last_end, end)).count(),
                   .peak_memory = peak_memory,
                   .skipped = result.state.skipped != 0};
-  if (session_.recipe.type == DType::fp16) row.loss_scale = result.state.loss_scale;
+  if (run_.recipe.type == DType::fp16) row.loss_scale = result.state.loss_scale;
   folder_.check_lock();
   outlets_->add(row);
 }
@@ -151,7 +146,7 @@ void Reporter::private_step(int64_t step, double lr, double epsilon) {
 void Reporter::evaluation(int64_t step, std::optional<double> loss) {
   if (loss) log::info("step {}  validation loss {:.4f}  perplexity {:.2f}", step, *loss, std::exp(*loss));
   if (loss && !std::isfinite(*loss)) return;
-  if (!session_.config.report.prompts.empty()) terminal::show_status("Completing the prompts");
+  if (!run_.config.report.prompts.empty()) terminal::show_status("Completing the prompts");
   const std::vector<Sample> samples = prompt_sampler_.complete();
   if (!outlets_) return;
   for (const Sample& sample : samples)
@@ -173,30 +168,32 @@ void Reporter::end() {
   sync();
 }
 
-void announce_start(Session& session, int64_t steps) {
-  const RunConfig& config = session.config;
-  const Architecture& shape = session.recipe.architecture;
+void announce_start(const Run& run, Engine& engine, int64_t steps) {
+  const RunConfig& config = run.config;
+  const Architecture& shape = run.recipe.architecture;
   log::info("Model: {} ({}, {} layers of width {})", config.model.path.empty() ? "new" : config.model.path,
             shape.family, shape.layers, shape.hidden);
-  if (session.model.description.has_dropout) {
+  if (run.model.description.has_dropout) {
     log::info("model.dropout ({}) replaces the dropout rates of config.json.", config.model.dropout);
   }
-  log_parameters(session);
-  log::info("Steps: {}, each of {} {} of up to {} tokens", format_count(steps), session.recipe.batch_size,
-            config.privacy ? "records on average," : "sequences", session.recipe.sequence_length);
-  const Plan plan{config, session.layout, session.forecast, true};
-  log::info("{}", summary_text(plan, session.recipe, session.hardware));
+  log_parameters(run, engine);
+  log::info("Steps: {}, each of {} {} of up to {} tokens", format_count(steps), run.recipe.batch_size,
+            config.privacy ? "records on average," : "sequences", run.recipe.sequence_length);
+  log::info("{}", summary_text(run, run.recipe, run.hardware));
 }
 
-void announce_result(const Session& session, const fs::path& result) {
-  const RunConfig& config = session.config;
-  if (!config.privacy) log_memory(session);
+void announce_result(const Run& run, const Engine& engine, const fs::path& result) {
+  const RunConfig& config = run.config;
+  if (!config.privacy) {
+    const int64_t peak = run.ranks.largest({engine.device().peak_memory()}).front();
+    log::info("Peak memory: {} measured, {} planned.", format_bytes(peak), format_bytes(run.forecast.peak()));
+  }
   const std::string path = as_argument(result);
   const std::string word = terminal::shell_word(path);
   log::info("The {} is in {}.", result_name(config), result.string());
   if (const fs::path page = result.parent_path() / page_name; fs::exists(page) && !is_foreign_page(page))
     log::info("  Plots:      {}", page.string());
-  if (session.model.tokenizer) {
+  if (run.model.tokenizer) {
     const std::vector<std::string>& prompts = config.report.prompts;
     const bool suits = !prompts.empty() && prompts.front().size() <= 100 && !prompts.front().starts_with('-');
     log::info("  Try it:     trainer generate --model {} --prompt {}", word,
@@ -209,12 +206,12 @@ void announce_result(const Session& session, const fs::path& result) {
             in_quotes(path));
 }
 
-void announce_best(const Session& session, const RunFolder& folder, const CheckpointInfo& reached) {
+void announce_best(const Run& run, const RunFolder& folder, const CheckpointInfo& reached) {
   folder.on_leader([&] {
     const auto noted = [&](const char* note) {
       return reached.notes.contains(note) ? std::stod(reached.notes.at(note)) : NAN;
     };
-    const std::string base = session.config.model.path.empty() ? "The model" : session.config.model.path;
+    const std::string base = run.config.model.path.empty() ? "The model" : run.config.model.path;
     // A few sequences say little, so only a clear rise counts.
     if (noted(last_sample_note) > 1.2 * noted(start_sample_note)) {
       log::warning("{} was better before training: the loss on its first sequences rose from {:.4f} to {:.4f}.", base,

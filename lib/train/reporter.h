@@ -14,8 +14,8 @@ namespace trainer {
 /// at times that depend on the step's number alone.
 class Reporter {
  public:
-  /// For a started session. What the folder says of steps after the resume plan's checkpoint is dropped.
-  Reporter(Session& session, const RunFolder& folder, const ResumePlan& resume_plan);
+  /// What the folder says of steps after the resume plan's checkpoint is dropped.
+  Reporter(const Run& run, Engine& engine, const RunFolder& folder, const ResumePlan& resume_plan);
   ~Reporter();
 
   /// A step has finished. Its time runs from the call before, whichever that was.
@@ -36,18 +36,19 @@ class Reporter {
  private:
   struct Outlets;
 
-  Session& session_;
+  const Run& run_;
+  Engine& engine_;
   const RunFolder& folder_;
   PromptSampler prompt_sampler_;
   std::unique_ptr<Outlets> outlets_;  ///< on the leader
 };
 
-/// The first lines of a started session: its model, its `steps` and its plan.
-void announce_start(Session& session, int64_t steps);
+/// The first lines of a run: its model, its `steps` and its plan.
+void announce_start(const Run& run, Engine& engine, int64_t steps);
 
 /// The last lines of a finished run: its peak memory unless it is private, where its result is, and how to use it.
 /// Collective.
-void announce_result(const Session& session, const fs::path& result);
+void announce_result(const Run& run, const Engine& engine, const fs::path& result);
 
 /// Notes of a CheckpointInfo: the validation loss before the first step, or else `sample_loss` then and at the end.
 constexpr const char* start_loss_note = "start_loss";
@@ -55,6 +56,6 @@ constexpr const char* start_sample_note = "start_sample_loss";
 constexpr const char* last_sample_note = "last_sample_loss";
 
 /// Says so if the starting weights or an earlier step had a lower loss than the result. Collective.
-void announce_best(const Session& session, const RunFolder& folder, const CheckpointInfo& reached);
+void announce_best(const Run& run, const RunFolder& folder, const CheckpointInfo& reached);
 
 }  // namespace trainer

@@ -279,12 +279,12 @@ TEST_CASE("fp8 that fails its self-test on one rank is an error on all", "[fast-
   const auto device = open_cpu(1);
   Recipe recipe{.type = DType::bf16, .fp8 = true};
   Backend backend = backend_of(DeviceKind::cpu);
-  CHECK_NOTHROW(settle_fp8(recipe, *device, backend, test::world()));
+  CHECK_NOTHROW(self_test_fp8(recipe, *device, backend, test::world()));
   if (test::world().rank() == test::world().size() - 1) backend.gemm = [](const Gemm&) {};
-  CHECK_THROWS_WITH(settle_fp8(recipe, *device, backend, test::world()),
+  CHECK_THROWS_WITH(self_test_fp8(recipe, *device, backend, test::world()),
                     Catch::Matchers::StartsWith("train.precision is fp8, which failed its self-test"));
   recipe.fp8 = false;
-  CHECK_NOTHROW(settle_fp8(recipe, *device, backend, test::world()));
+  CHECK_NOTHROW(self_test_fp8(recipe, *device, backend, test::world()));
 }
 
 TEST_CASE("decoding passes its self-test, unless a kernel misses the keys' number on the device", "[fast-paths]") {

@@ -101,7 +101,7 @@ TEST_CASE("timing a group finds its link's rate, and a slow link is not timed fo
 
 TEST_CASE("all ranks get the same rates of their real links", "[planner]") {
   const Ranks& ranks = test::world();
-  const Links links = measure_links(*open_cpu(1), ranks);
+  const Links links = benchmark_links(*open_cpu(1), ranks);
   CHECK((links.within_host > 0) == (ranks.size() > 1));
   CHECK(links.between_hosts == 0);
   CHECK(ranks.broadcast(links_text(links)) == links_text(links));
@@ -156,9 +156,9 @@ TEST_CASE("a lack of host memory is not blamed on memory.limit", "[planner]") {
   Hardware hardware = imagine_hardware({.device = "a100-40gb"});
   hardware.host_memory = 1;
   RunConfig config{.data = {.sequence_length = 8}, .memory = {.offload = Offload::optimizer}};
-  const Recipe recipe = settle_recipe(config, test::small_recipe("gptj").architecture, hardware, true);
+  const Recipe recipe = resolve_recipe(config, test::small_recipe("gptj").architecture, hardware, true);
   try {
-    fitting_plan(config, recipe, hardware);
+    require_fit(best_plan(config, recipe, hardware), recipe, hardware);
     FAIL("it fits");
   } catch (const SettingError& error) {
     CHECK_THAT(error.what(), StartsWith("memory.offload needs"));
