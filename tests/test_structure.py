@@ -1,6 +1,7 @@
 """The rules that keep the folders of lib apart. docs/architecture.md gives the reasons."""
 
 import re
+from collections import Counter
 from pathlib import PurePosixPath
 
 import pytest
@@ -128,3 +129,8 @@ def test_the_rule_catches_a_breach(rule, path, text):
         "lib/config/run_config.h": "",
     }
     assert len(rule(path, {**others, path: text})) == 1
+
+
+def test_no_folder_of_lib_has_over_30_files(sources):
+    counts = Counter(PurePosixPath(path).parent for path in sources if path.startswith("lib/"))
+    assert {str(folder): count for folder, count in counts.items() if count > 30} == {}
