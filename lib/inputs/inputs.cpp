@@ -63,7 +63,7 @@ std::optional<ModelIdentity> recorded_base(const fs::path& weights) {
 void open_weights(ModelInputs& model, Fetch fetch) {
   const Repository& base = *model.repository;
   const bool needed = fetch == Fetch::everything;
-  // Where the files are at hand, an outline also learns whether the head is tied.
+  // Where the files are at hand, fetching the description also tells whether the head is tied.
   if (model.is_random() || (!needed && !(base.commit().empty() && model.description.architecture.tied))) return;
   try {
     model.weights =
