@@ -66,7 +66,7 @@ std::pair<int, std::string> run_for_output(const std::vector<std::string>& comma
   log::set_level(log::Level::info);
   dup2(original, STDOUT_FILENO);
   close(original);
-  std::string text = read_text(std::format("/proc/self/fd/{}", output));
+  std::string text = read_text(format_text("/proc/self/fd/{}", output));
   close(output);
   return {status, std::move(text)};
 }
@@ -74,7 +74,7 @@ std::pair<int, std::string> run_for_output(const std::vector<std::string>& comma
 Json run_in_new_job(const LoadedConfig& loaded, const Flags& flags) {
   fill_caches(loaded.config, flags.options);
   std::vector<std::string> arguments = config_arguments(benchmark_command, loaded);
-  arguments.push_back(std::format("--steps={}", flags.options.timed_steps));
+  arguments.push_back(format_text("--steps={}", flags.options.timed_steps));
   if (flags.options.made_up_data) arguments.emplace_back("--made-up-data");
   if (flags.options.profiles) arguments.emplace_back("--profile");
   const auto [status, output] = run_for_output(launch_command(flags.launch, arguments, loaded.config));
@@ -125,7 +125,7 @@ std::vector<std::string> cells_of(const Json& run, bool with_loss) {
   if (with_loss && !run.contains("loss")) {
     cells.emplace_back("-");
   } else if (with_loss) {
-    cells.push_back(run["loss"].is_null() ? "not finite" : std::format("{:.4f}", run["loss"].get<double>()));
+    cells.push_back(run["loss"].is_null() ? "not finite" : format_text("{:.4f}", run["loss"].get<double>()));
   }
   cells.push_back(run.contains("ranks") ? dumped(run["ranks"]) : "-");
   cells.push_back(run[status == "ok" ? "layout" : "reason"].get<std::string>());
@@ -153,9 +153,9 @@ std::string table_of(const Json& runs, const BenchmarkOptions& options) {
     text += row.back() + '\n';
   }
   const int64_t last = BenchmarkOptions::warmup_steps + options.timed_steps;
-  text += std::format("Speed is over steps {} to {}, and memory is the largest rank's. ",
+  text += format_text("Speed is over steps {} to {}, and memory is the largest rank's. ",
                       BenchmarkOptions::warmup_steps + 1, last);
-  if (!options.made_up_data) return text + std::format("The loss is step {}'s.\n", last);
+  if (!options.made_up_data) return text + format_text("The loss is step {}'s.\n", last);
   return text + "The data is private, so it was not read: these are made-up records of full length, with no loss.\n";
 }
 
@@ -170,7 +170,7 @@ int compare(const LoadedConfig& base, Flags flags) {
   Json runs;
   std::map<std::string, size_t> counts;
   for (const Variant& variant : variants) {
-    const std::string title = std::format("Run {} of {}{}{}", runs.size() + 1, variants.size(),
+    const std::string title = format_text("Run {} of {}{}{}", runs.size() + 1, variants.size(),
                                           variant.empty() ? "" : ": ", list_of(variant, "and"));
     log::info("{}", title);
     runs.push_back(run_variant(base, variant, flags));

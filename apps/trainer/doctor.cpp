@@ -25,9 +25,9 @@ int start_ranks(const Flags& flags) {
   if (std::getenv("OMPI_COMM_WORLD_RANK") != nullptr) {
     throw InputError("--ranks and --hostfile start mpirun; under mpirun, leave them out");
   }
-  std::vector<std::string> arguments{"doctor", std::format("--timeout={}", flags.timeout)};
+  std::vector<std::string> arguments{"doctor", format_text("--timeout={}", flags.timeout)};
   if (flags.device) arguments.emplace_back(flags.device == DeviceKind::cpu ? "--device=cpu" : "--device=cuda");
-  if (flags.mebibytes > 0) arguments.push_back(std::format("--mebibytes={}", flags.mebibytes));
+  if (flags.mebibytes > 0) arguments.push_back(format_text("--mebibytes={}", flags.mebibytes));
   if (flags.json) arguments.emplace_back("--json");
   return run_mpirun(launch_command(flags.launch, arguments, {.device = flags.device}));
 }
@@ -40,7 +40,7 @@ int examine_here(const Flags& flags) {
   const bool healthy = examine(job.ranks(), examination, [&](const Finding& finding) {
     const char* verdict = verdicts.at(static_cast<size_t>(finding.verdict));
     findings.push_back({{"verdict", verdict}, {"topic", finding.topic}, {"text", finding.text}});
-    if (!flags.json) std::cout << std::format("{:9}{:16}{}\n", verdict, finding.topic, finding.text) << std::flush;
+    if (!flags.json) std::cout << format_text("{:9}{:16}{}\n", verdict, finding.topic, finding.text) << std::flush;
   });
   if (flags.json && job.ranks().leads()) {
     std::cout << nlohmann::json{{"healthy", healthy}, {"findings", findings}} << '\n' << std::flush;

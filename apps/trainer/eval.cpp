@@ -20,7 +20,7 @@ void print_score(Worker& worker, const RunConfig& config, const EvalFlags& flags
   const auto [loss, targets] = evaluation;
   if (!std::isfinite(loss)) throw Error("the loss of {} is {}", subject.name, loss);
   if (!flags.json) {
-    std::cout << std::format("loss {:.6f}  perplexity {:.4f}  tokens {}\n", loss, std::exp(loss), targets);
+    std::cout << format_text("loss {:.6f}  perplexity {:.4f}  tokens {}\n", loss, std::exp(loss), targets);
     return;
   }
   JsonConfig json;

@@ -28,7 +28,7 @@ int report_failure(const std::exception& error) {
     log::write(log::Level::error, error.what());
   } else {
     if (bad_input) std::this_thread::sleep_for(patience);
-    log::write(log::Level::error, std::format("rank {} on {}: {}", rank, machine::host_name(), error.what()));
+    log::write(log::Level::error, format_text("rank {} on {}: {}", rank, machine::host_name(), error.what()));
   }
   return bad_input ? exit_status::bad_input : exit_status::failed;
 }

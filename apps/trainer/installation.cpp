@@ -6,7 +6,7 @@
 
 #include <array>
 #include <cstdlib>
-#include <format>
+#include "base/format.h"
 
 #include "launch/site_network.h"
 
@@ -35,12 +35,12 @@ Signature* loaded(const char* function) {
 std::string libtorch_version() {
   const auto get = loaded<uint64_t()>("aoti_torch_abi_version");
   if (get == nullptr) return "not loaded by this build";
-  return std::format("{}.{}.{}", get() >> 56, get() >> 48 & 0xFF, get() >> 40 & 0xFF);
+  return format_text("{}.{}.{}", get() >> 56, get() >> 48 & 0xFF, get() >> 40 & 0xFF);
 }
 
 std::string onednn_version() {
   const auto get = loaded<const int*()>("dnnl_version");
-  return get == nullptr ? "not loaded by this build" : std::format("{}.{}.{}", get()[0], get()[1], get()[2]);
+  return get == nullptr ? "not loaded by this build" : format_text("{}.{}.{}", get()[0], get()[1], get()[2]);
 }
 
 /// The number that one of NVIDIA's functions reports; 0 if it is not loaded or fails.
@@ -52,16 +52,16 @@ int nvidia_version(const char* function) {
 
 std::string cuda_version() {
   if (loaded<int(int*)>("cudaRuntimeGetVersion") == nullptr) return "not loaded by this build";
-  const auto spelt = [](int version) { return std::format("{}.{}", version / 1000, version % 1000 / 10); };
+  const auto spelt = [](int version) { return format_text("{}.{}", version / 1000, version % 1000 / 10); };
   const int driver = nvidia_version("cudaDriverGetVersion");
-  return std::format("{}, with {}", spelt(nvidia_version("cudaRuntimeGetVersion")),
+  return format_text("{}, with {}", spelt(nvidia_version("cudaRuntimeGetVersion")),
                      driver == 0 ? "no driver" : "a driver for " + spelt(driver));
 }
 
 std::string nccl_version() {
   const int version = nvidia_version("ncclGetVersion");
   if (version == 0) return "not loaded by this build";
-  return std::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+  return format_text("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
 }
 
 }  // namespace
@@ -101,7 +101,7 @@ void complete_environment() {
 }
 
 std::string version_text() {
-  return std::format("trainer {}\nLibTorch: {}\noneDNN: {}\nCUDA: {}\nNCCL: {}\nMPI: {}", TRAINER_VERSION,
+  return format_text("trainer {}\nLibTorch: {}\noneDNN: {}\nCUDA: {}\nNCCL: {}\nMPI: {}", TRAINER_VERSION,
                      libtorch_version(), onednn_version(), cuda_version(), nccl_version(), mpi_version());
 }
 

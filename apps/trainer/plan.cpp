@@ -25,7 +25,7 @@ void add_size(CLI::App& command, const std::string& name, T& value, const std::s
 CLI::Validator within(double least, double most) {
   const auto check = [=](const std::string& text) {
     const auto value = parse_number(text);
-    return value && *value >= least && *value <= most ? "" : std::format("{} is not from {} to {}", text, least, most);
+    return value && *value >= least && *value <= most ? "" : format_text("{} is not from {} to {}", text, least, most);
   };
   return {check, ""};
 }
@@ -36,7 +36,7 @@ void add_hardware_flags(CLI::App& command, HardwareRequest& hardware) {
       ->check(CLI::Range(1, 1 << 16));
   command.add_option(
       "--device", hardware.device,
-      std::format("cpu, {}; or any name, with the next three flags. By default this machine's", list_of(gpu_names())));
+      format_text("cpu, {}; or any name, with the next three flags. By default this machine's", list_of(gpu_names())));
   add_size(command, "--memory", hardware.memory, "Of one GPU");
   command.add_option("--tflops", hardware.tflops, "The maker's dense TFLOP/s in 16 bits")->check(within(1, 1e6));
   add_size(command, "--memory-bandwidth", hardware.memory_bandwidth, "The maker's figure, a second");

@@ -44,9 +44,9 @@ void preview(const RunConfig& config, const PreviewFlags& flags) {
   const std::vector<int64_t> indices = Sampler(data->size(), flags.count, shuffle, config.train.seed).batch(0);
   if (flags.json) return print_json(*data, indices);
   const Marks marks = ::isatty(STDOUT_FILENO) != 0 ? Marks{"\x1b[32m⟦", "⟧\x1b[0m"} : Marks{"⟦", "⟧"};
-  std::cout << std::format("The model learns to predict what is {}in these brackets{}.\n", marks.open, marks.close);
+  std::cout << format_text("The model learns to predict what is {}in these brackets{}.\n", marks.open, marks.close);
   for (const int64_t index : indices) {
-    std::cout << std::format("\n=== Sequence {} of {}: ", index + 1, data->size())
+    std::cout << format_text("\n=== Sequence {} of {}: ", index + 1, data->size())
               << transcript(data->sequence(index), model.tokenizer, marks);
   }
 }

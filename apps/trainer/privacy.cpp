@@ -39,7 +39,7 @@ void answer(const PrivacyFlags& flags) {
   const double sigma = flags.sigma ? *flags.sigma : least_noise(flags.rate, flags.steps, *flags.epsilon, flags.delta);
   const double epsilon = epsilon_after({flags.rate, sigma}, flags.steps, flags.delta);
   if (!flags.json) {
-    std::cout << std::format("epsilon {}  delta {}  noise_multiplier {}\n", format_epsilon(epsilon), flags.delta,
+    std::cout << format_text("epsilon {}  delta {}  noise_multiplier {}\n", format_epsilon(epsilon), flags.delta,
                              sigma);
     return;
   }

@@ -6,6 +6,10 @@
 #include <vector>
 
 namespace trainer {
+
+std::string vformat_text(std::string_view pattern, std::format_args arguments) {
+  return std::vformat(pattern, arguments);
+}
 namespace {
 
 size_t edit_distance(std::string_view a, std::string_view b) {
@@ -38,7 +42,7 @@ std::string nearest(std::string_view word, std::span<const std::string> candidat
 std::string list_of(std::span<const std::string> items, std::string_view conjunction) {
   std::string text;
   for (size_t i = 0; i < items.size(); ++i) {
-    if (i > 0) text += i + 1 < items.size() ? ", " : std::format(" {} ", conjunction);
+    if (i > 0) text += i + 1 < items.size() ? ", " : format_text(" {} ", conjunction);
     text += items[i];
   }
   return text;

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <format>
 #include <source_location>
 #include <span>
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include "base/format.h"
 
 namespace trainer {
 
@@ -14,7 +14,7 @@ class Error : public std::runtime_error {
  public:
   template <class... Args>
   explicit Error(std::format_string<Args...> format, Args&&... args)
-      : std::runtime_error(std::format(format, std::forward<Args>(args)...)) {}
+      : std::runtime_error(format_text(format, std::forward<Args>(args)...)) {}
 };
 
 /// Bad input. The message names the setting or file, the value, the constraint and the remedy. Exit status 2.
@@ -29,7 +29,7 @@ class SettingError : public InputError {
  public:
   template <class... Args>
   SettingError(std::string key, std::format_string<Args...> format, Args&&... args)
-      : InputError("{} {}", key, std::format(format, std::forward<Args>(args)...)), key_(std::move(key)) {}
+      : InputError("{} {}", key, format_text(format, std::forward<Args>(args)...)), key_(std::move(key)) {}
 
   const std::string& key() const { return key_; }
 

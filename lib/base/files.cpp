@@ -96,7 +96,7 @@ std::string read_text(const fs::path& path, int64_t limit) {
 
 fs::path temporary_beside(const fs::path& path) {
   std::random_device entropy;
-  return path.parent_path() / std::format(".{}.{:08x}{:08x}.partial", path.filename().string(), entropy(), entropy());
+  return path.parent_path() / format_text(".{}.{:08x}{:08x}.partial", path.filename().string(), entropy(), entropy());
 }
 
 bool is_temporary(const fs::path& path) {

@@ -29,7 +29,7 @@ std::string holder_in(const std::string& text) { return text.substr(0, text.find
 FolderLock::FolderLock(const fs::path& folder, std::chrono::milliseconds beat)
     : file_(folder / ".lock", File::Mode::write),
       beat_(beat),
-      holder_(std::format("process {} on {}", getpid(), machine::host_name())) {
+      holder_(format_text("process {} on {}", getpid(), machine::host_name())) {
   wait_for_holder();
   write_beat(0);
   heart_ = std::jthread([this](const std::stop_token& stop) { keep_beating(stop); });
@@ -69,7 +69,7 @@ void FolderLock::wait_for_holder() const {
 
 void FolderLock::write_beat(int64_t count) const {
   // Of one length, so that it replaces any other and needs no more room on a full disk.
-  const std::string text = std::format("{:<255}\n", std::format("{}\n{}", holder_, count));
+  const std::string text = format_text("{:<255}\n", format_text("{}\n{}", holder_, count));
   file_.write(0, text.data(), std::ssize(text));
   file_.sync();
 }

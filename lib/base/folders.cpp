@@ -38,8 +38,8 @@ std::vector<fs::path> entries_of(const fs::path& folder) {
 }
 
 fs::path numbered(const std::string& stem, int first) {
-  while (is_taken(std::format("{}-{}", stem, first))) ++first;
-  return std::format("{}-{}", stem, first);
+  while (is_taken(format_text("{}-{}", stem, first))) ++first;
+  return format_text("{}-{}", stem, first);
 }
 
 void make_folder_like(const fs::path& folder, const fs::path& like) {

@@ -48,7 +48,7 @@ void log::write(Level level, std::string_view message) {
   // The error of a rank that is otherwise silent lands on the leader's status line.
   const bool covers = !out.status.empty() || (!out.speaks() && terminal::columns() > 0);
   if (level == Level::error) out.status.clear();
-  out.logger.log(translated(level), std::format("{}{}{}\n{}", covers ? erase_line : "", prefix,
+  out.logger.log(translated(level), format_text("{}{}{}\n{}", covers ? erase_line : "", prefix,
                                                 terminal::printable(without_credentials(message), "\n\t"), out.status));
 }
 
@@ -60,7 +60,7 @@ void terminal::show_status(std::string_view line) {
   const std::scoped_lock lock(out.mutex);
   // mpirun passes on whole lines only, so there the status ends with a step up and a line feed. It must never wrap.
   const char* ending = ::isatty(STDERR_FILENO) != 0 ? "" : "\r\x1b[A\n";
-  const std::string drawn = std::format("{}\x1b[?7l{}\x1b[?7h{}", erase_line, printable(line), ending);
+  const std::string drawn = format_text("{}\x1b[?7l{}\x1b[?7h{}", erase_line, printable(line), ending);
   out.status = line.empty() ? "" : drawn;
   out.logger.log(spdlog::level::info, drawn);
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <format>
 #include <string_view>
+#include "base/format.h"
 
 /// Messages for the user, on standard error.
 namespace trainer::log {
@@ -15,12 +15,12 @@ void set_level(Level level);
 
 template <class... Args>
 void info(std::format_string<Args...> format, Args&&... args) {
-  write(Level::info, std::format(format, std::forward<Args>(args)...));
+  write(Level::info, format_text(format, std::forward<Args>(args)...));
 }
 
 template <class... Args>
 void warning(std::format_string<Args...> format, Args&&... args) {
-  write(Level::warning, std::format(format, std::forward<Args>(args)...));
+  write(Level::warning, format_text(format, std::forward<Args>(args)...));
 }
 
 }  // namespace trainer::log

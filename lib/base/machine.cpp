@@ -4,10 +4,10 @@
 #include <unistd.h>
 
 #include <array>
-#include <format>
 #include <fstream>
 #include <optional>
 #include <set>
+#include "base/format.h"
 
 #include "base/files.h"
 #include "base/sizes.h"
@@ -52,7 +52,7 @@ std::vector<int> allowed_cpus(int process) {
 int usable_cores() {
   std::set<int64_t> first_siblings;
   for (const int cpu : allowed_cpus()) {
-    const auto siblings = std::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu);
+    const auto siblings = format_text("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu);
     first_siblings.insert(number_in(siblings).value_or(cpu));
   }
   int64_t cores = std::ssize(first_siblings);

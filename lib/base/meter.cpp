@@ -14,7 +14,7 @@ using namespace std::chrono_literals;
 std::string rounded_count(int64_t count) {
   const auto value = static_cast<double>(count);
   if (value < 1e6) return format_count(count);
-  return value < 1e9 ? std::format("{:.1f}M", value / 1e6) : std::format("{:.2f}B", value / 1e9);
+  return value < 1e9 ? format_text("{:.1f}M", value / 1e6) : format_text("{:.2f}B", value / 1e9);
 }
 
 Meter::Meter(std::string label, std::optional<int64_t> total, std::string unit, int64_t done)
@@ -39,7 +39,7 @@ void Meter::set(int64_t done) {
   };
   const double seconds = std::chrono::duration<double>(now - began_).count();
   const double fraction = total_ ? static_cast<double>(done) / static_cast<double>(*total_) : 0;
-  std::vector<std::string> fields{total_ ? std::format("{:.0f}% of {}", 100 * fraction, spelled(*total_))
+  std::vector<std::string> fields{total_ ? format_text("{:.0f}% of {}", 100 * fraction, spelled(*total_))
                                          : spelled(done)};
   if (done > first_ && seconds > 0) {
     const double rate = static_cast<double>(done - first_) / seconds;

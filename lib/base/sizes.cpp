@@ -2,7 +2,7 @@
 
 #include <array>
 #include <cmath>
-#include <format>
+#include "base/format.h"
 
 namespace trainer {
 
@@ -12,7 +12,7 @@ std::string format_bytes(int64_t bytes) {
   size_t unit = 0;
   for (; std::abs(value) >= 1024 && unit + 1 < units.size(); ++unit) value /= 1024;
   const int decimals = unit == 0 || value >= 100 ? 0 : value >= 10 ? 1 : 2;
-  return std::format("{:.{}f} {}", value, decimals, units[unit]);
+  return format_text("{:.{}f} {}", value, decimals, units[unit]);
 }
 
 std::string format_count(int64_t count) {
@@ -23,10 +23,10 @@ std::string format_count(int64_t count) {
 }
 
 std::string format_duration(double seconds) {
-  if (seconds < 59.95) return std::format("{:.1f}s", seconds);
+  if (seconds < 59.95) return format_text("{:.1f}s", seconds);
   const int64_t whole = std::llround(seconds);
-  if (whole < 3600) return std::format("{}m{:02}s", whole / 60, whole % 60);
-  return std::format("{}h{:02}m", whole / 3600, whole / 60 % 60);
+  if (whole < 3600) return format_text("{}m{:02}s", whole / 60, whole % 60);
+  return format_text("{}h{:02}m", whole / 3600, whole / 60 % 60);
 }
 
 }  // namespace trainer

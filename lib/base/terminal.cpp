@@ -6,7 +6,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <format>
+#include "base/format.h"
 
 #include "base/files.h"
 
@@ -22,7 +22,7 @@ int columns_of(int descriptor) {
 
 /// mpirun gives a rank a pipe, and copies that to its own standard error. It is the parent of the ranks on its host.
 int open_terminal_of_mpirun() {
-  const fs::path parent = std::format("/proc/{}", ::getppid());
+  const fs::path parent = format_text("/proc/{}", ::getppid());
   std::error_code ignored;
   const bool is_relayed = fs::is_fifo("/proc/self/fd/2", ignored) &&
                           fs::read_symlink(parent / "exe", ignored).filename().string().starts_with("prte");
@@ -61,7 +61,7 @@ std::string bar_line(std::string_view label, double from, double to, std::vector
   const auto cell = [&](double fraction) {
     return std::lround(std::clamp(fraction, 0.0, 1.0) * static_cast<double>(cells));
   };
-  std::string line = std::format("{} {}{}{}", label, repeated("─", cell(from)), repeated("█", cell(to) - cell(from)),
+  std::string line = format_text("{} {}{}{}", label, repeated("─", cell(from)), repeated("█", cell(to) - cell(from)),
                                  repeated("─", cells - cell(to)));
   for (const std::string& field : fields) line += "  " + field;
   return line;
@@ -73,11 +73,11 @@ std::string printable(std::string_view text, std::string_view kept) {
     const auto byte = static_cast<uint8_t>(text[i]);
     // U+0080 to U+009F are control codes too.
     if (byte == 0xC2 && i + 1 < text.size() && (static_cast<uint8_t>(text[i + 1]) & 0xE0) == 0x80) {
-      shown += std::format("\\xc2\\x{:02x}", static_cast<uint8_t>(text[++i]));
+      shown += format_text("\\xc2\\x{:02x}", static_cast<uint8_t>(text[++i]));
     } else if ((byte >= 0x20 && byte != 0x7F) || kept.find(text[i]) != std::string_view::npos) {
       shown += text[i];
     } else {
-      shown += byte == '\n' ? "\\n" : std::format("\\x{:02x}", byte);
+      shown += byte == '\n' ? "\\n" : format_text("\\x{:02x}", byte);
     }
   }
   return shown;
@@ -94,7 +94,7 @@ std::string shell_word(std::string_view text) {
     if (has_codes && (c == '\'' || c == '\\')) inner += '\\';
     inner += !has_codes && c == '\'' ? std::string("'\\''") : std::string(1, c);
   }
-  return std::format("{}'{}'", has_codes ? "$" : "", printable(inner));
+  return format_text("{}'{}'", has_codes ? "$" : "", printable(inner));
 }
 
 }  // namespace trainer::terminal

@@ -168,7 +168,7 @@ AdapterContents adapter_contents(const LoraConfig& lora, const Architecture& bas
     for (const std::string& name : std::set{module, module == base.names.head ? usual_head : module}) {
       if (!in_place.contains(module)) whole.insert(name);
       ParamSpec& renamed = contents.parameters.emplace_back(spec);
-      renamed.tensor = std::format("{}{}{}{}", peft_prefix, name, infix, spec.tensor.substr(module.size()));
+      renamed.tensor = format_text("{}{}{}{}", peft_prefix, name, infix, spec.tensor.substr(module.size()));
       originals.emplace(renamed.name(), spec);
     }
   }

@@ -21,7 +21,7 @@ bool holds_other_files(const fs::path& checkpoint) {
 
 }  // namespace
 
-fs::path checkpoint_path(const fs::path& folder, int64_t step) { return folder / std::format("step-{}", step); }
+fs::path checkpoint_path(const fs::path& folder, int64_t step) { return folder / format_text("step-{}", step); }
 
 std::vector<fs::path> list_checkpoints(const fs::path& folder) {
   if (!fs::is_directory(folder)) return {};

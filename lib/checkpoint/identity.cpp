@@ -70,7 +70,7 @@ std::string ModelIdentity::to_json() const {
 }
 
 ModelIdentity ModelIdentity::from_json(const std::string& text, const std::string& origin) try {
-  const JsonConfig json(text, std::format("the {} of {}", key, origin));
+  const JsonConfig json(text, format_text("the {} of {}", key, origin));
   const auto word = [&](const char* name) { return json.text(name).value_or(""); };
   if (word("storage") != "native" && word("storage") != "nf4") json.refuse("storage", "but must be native or nf4");
   const std::vector<int64_t> ends = json.integers("end_tokens").value_or(std::vector<int64_t>{});
@@ -105,14 +105,14 @@ std::string fingerprint_of(const Architecture& model) {
   const char* activation = model.activation == Activation::swiglu     ? "swiglu"
                            : model.activation == Activation::gelu_erf ? "gelu"
                                                                       : "gelu_tanh";
-  std::string text = std::format("{} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {}", model.family, model.layers,
+  std::string text = format_text("{} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {}", model.family, model.layers,
                                  model.hidden, model.heads, model.kv_heads, model.head_size, model.mlp,
                                  model.vocabulary, model.positions == Positions::learned ? model.context : 0,
                                  model.norm_eps, activation, model.residual == Residual::serial, model.qkv_bias,
                                  model.attention_out_bias, model.mlp_bias, model.tied);
   // Their last bits depend on the C library.
-  for (const float frequency : model.rotary_frequencies) text += std::format(" {:.3e}", frequency);
-  for (const int64_t window : model.windows) text += std::format(" {}", window);
+  for (const float frequency : model.rotary_frequencies) text += format_text(" {:.3e}", frequency);
+  for (const int64_t window : model.windows) text += format_text(" {}", window);
   return checksum(text);
 }
 
@@ -136,7 +136,7 @@ std::string fingerprint_of(const WeightFiles& files, const Architecture& archite
   });
   uint64_t sum = 0;
   for (const std::string& share : ranks.gather(std::to_string(mine))) sum += std::stoull(share);
-  return std::format("{:016x}", sum);
+  return format_text("{:016x}", sum);
 }
 
 std::string fingerprint_of(const WeightFiles& files) {
@@ -144,7 +144,7 @@ std::string fingerprint_of(const WeightFiles& files) {
   for (const std::string& name : files.names()) {
     if (files.find(name)->foreign_type.empty() && files.find(name)->type <= DType::fp64) names[name] = name;
   }
-  return std::format("{:016x}", sum_of_hashes(files, names, 0, 1));
+  return format_text("{:016x}", sum_of_hashes(files, names, 0, 1));
 }
 
 }  // namespace trainer

@@ -71,11 +71,11 @@ Manifest read_manifest(const fs::path& folder) try {
   throw DamageError("{} is not a checkpoint's manifest: {}", (folder / Manifest::file_name).string(), error.what());
 }
 
-std::string part_name(int rank) { return std::format("part-{:05}.safetensors", rank); }
+std::string part_name(int rank) { return format_text("part-{:05}.safetensors", rank); }
 
 std::string saved_name(Field field, const ParamSpec& spec) {
   const char* kind = field == Field::master ? "master" : field == Field::first_moment ? "moment1" : "moment2";
-  return std::format("{}/{}", kind, spec.name());
+  return format_text("{}/{}", kind, spec.name());
 }
 
 }  // namespace trainer

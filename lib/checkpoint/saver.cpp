@@ -64,7 +64,7 @@ void Saver::write_part(std::vector<UnitShare> units) {
   std::vector<TensorDeclaration> tensors;
   for (const UnitShare& unit : units) {
     visit(unit, [&](Field field, const Slice& slice, const ParamSpec& spec) {
-      const std::string name = std::format("{}@{}", saved_name(field, spec), slice.elements.begin);
+      const std::string name = format_text("{}@{}", saved_name(field, spec), slice.elements.begin);
       tensors.push_back({name, type_of(slice, field), {slice.elements.size()}});
     });
   }

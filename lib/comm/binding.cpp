@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <format>
 #include <map>
 #include <set>
+#include "base/format.h"
 
 #include "base/machine.h"
 #include "device/cores.h"
@@ -74,7 +74,7 @@ GpuBinding bind_near_gpus(const Ranks& ranks, const Ranks& on_host, std::optiona
 
   const std::string host = std::ranges::max(ranks.gather(hides_gpus(on_host, gpus) ? machine::host_name() : ""));
   if (!host.empty()) {
-    binding.warning = std::format(
+    binding.warning = format_text(
         "the ranks on {} cannot see each other's GPUs, as under `srun --gpus-per-task=1`, so NCCL may fail with "
         "\"invalid device ordinal\" or do without NVLink; {}",
         host, hidden_gpus_remedy);

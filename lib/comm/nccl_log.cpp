@@ -29,7 +29,7 @@ void NcclLog::Facts::read(std::string_view line) {
     const std::string_view path = line.substr(at + via.size());
     const size_t end = path.find('/', path.starts_with("NET/") ? 4 : 0);
     transports.insert(
-        std::format("{}{}", path.substr(0, end), contains(path, "/GDRDMA") ? " with GPUDirect RDMA" : ""));
+        format_text("{}{}", path.substr(0, end), contains(path, "/GDRDMA") ? " with GPUDirect RDMA" : ""));
     uses_tcp = uses_tcp || path.starts_with("NET/Socket/");
   }
   // The plugin for libfabric can fall back on TCP too.
@@ -41,7 +41,7 @@ void NcclLog::Facts::read(std::string_view line) {
 
 NcclLog::NcclLog() : shows_all_(asks_for_all()), descriptor_(memfd_create("nccl-log", MFD_CLOEXEC)) {
   if (descriptor_ < 0) throw Error("cannot make a file for NCCL's log: {}", std::strerror(errno));
-  setenv("NCCL_DEBUG_FILE", std::format("/proc/self/fd/{}", descriptor_).c_str(), /*replace=*/1);
+  setenv("NCCL_DEBUG_FILE", format_text("/proc/self/fd/{}", descriptor_).c_str(), /*replace=*/1);
   if (!shows_all_) setenv("NCCL_DEBUG", "INFO", /*replace=*/1);
   setenv("NCCL_DEBUG_SUBSYS", "INIT,ENV,NET,P2P,SHM", /*replace=*/shows_all_ ? 0 : 1);
   // A warning matters most while a call hangs.

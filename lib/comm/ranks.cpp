@@ -151,14 +151,14 @@ void Ranks::together(const std::function<void()>& work) const {
   try {
     work();
   } catch (const SettingError& error) {
-    failure = std::format("s{}\n{}", error.key(), std::string_view(error.what()).substr(error.key().size() + 1));
+    failure = format_text("s{}\n{}", error.key(), std::string_view(error.what()).substr(error.key().size() + 1));
   } catch (const InputError& error) {
-    failure = std::format("i\n{}", error.what());
+    failure = format_text("i\n{}", error.what());
   } catch (const std::exception& error) {
-    failure = std::format("e\n{}", error.what());
+    failure = format_text("e\n{}", error.what());
   }
   if (!failure.empty() && !leads() && failure.find(Job::this_rank()) == std::string::npos) {
-    failure += std::format(" (on {})", Job::this_rank());
+    failure += format_text(" (on {})", Job::this_rank());
   }
   for (const std::string& text : gather(failure)) {
     if (text.empty()) continue;
@@ -195,7 +195,7 @@ Job::~Job() {
 std::string Job::this_rank() {
   int rank = 0;
   if (mpi_is_running()) MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  return std::format("rank {} on {}", rank, machine::host_name());
+  return format_text("rank {} on {}", rank, machine::host_name());
 }
 
 void Job::abort(int status) {

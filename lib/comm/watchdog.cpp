@@ -142,7 +142,7 @@ void check_connections() {
   const std::string fault = connections::first_fault();
   if (fault.empty()) return;
   end_job(
-      std::format("a link has failed for {}: {}; `trainer doctor` tests devices and links", Job::this_rank(), fault));
+      format_text("a link has failed for {}: {}; `trainer doctor` tests devices and links", Job::this_rank(), fault));
 }
 
 }  // namespace
@@ -156,7 +156,7 @@ class Watchdog::Thread {
       for (AwakeClock clock(tick_); !stop.stop_requested(); sleep_unless(stop, tick_)) {
         if (clock.read() < timeout_) continue;
         end_job(
-            std::format("{} could not reach the other ranks in {}; check the firewall, and name the cluster's "
+            format_text("{} could not reach the other ranks in {}; check the firewall, and name the cluster's "
                         "network in OMPI_MCA_btl_tcp_if_include",
                         name, limit()));
       }
@@ -262,21 +262,21 @@ class Watchdog::Thread {
     }
     if (const size_t count = all.size(); count > most) {
       all.resize(most);
-      all.push_back(std::format("{} more", count - most));
+      all.push_back(format_text("{} more", count - most));
     }
     return list_of(all, "and");
   }
 
-  std::string limit() const { return std::format("{} (parallel.timeout)", format_duration(timeout_)); }
+  std::string limit() const { return format_text("{} (parallel.timeout)", format_duration(timeout_)); }
 
   [[noreturn]] void report_silence(const std::string& silent) const {
     end_job(
-        std::format("no answer from {} for {}: dead, frozen, or cut off from {}", silent, limit(), Job::this_rank()));
+        format_text("no answer from {} for {}: dead, frozen, or cut off from {}", silent, limit(), Job::this_rank()));
   }
 
   [[noreturn]] void report_standstill() const {
     const std::string stuck = names([](const Member& m) { return m.state == waits_for_device; });
-    end_job(std::format("nothing has moved for {}: {}; `trainer doctor` tests devices and links", limit(),
+    end_job(format_text("nothing has moved for {}: {}; `trainer doctor` tests devices and links", limit(),
                         stuck.empty() ? "every rank is waiting for another" : "device work is stuck for " + stuck));
   }
 

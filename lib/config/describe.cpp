@@ -26,14 +26,14 @@ std::string meaning_of(const Option& option) {
 
 /// Null passes everywhere, since it may remove what another file has set.
 std::string schema_of(const Option& option) {
-  const std::string description = std::format("{} Takes {}. {}", meaning_of(option), option.type.expects,
+  const std::string description = format_text("{} Takes {}. {}", meaning_of(option), option.type.expects,
                                               option.required ? "Required." : "Default: " + option.default_text());
-  return std::format(R"({{"description": "{}", "anyOf": [{}, {{"type": "null"}}]}})",
+  return format_text(R"({{"description": "{}", "anyOf": [{}, {{"type": "null"}}]}})",
                      escaped(description, "\"\\", '\\'), option.type.schema);
 }
 
 void add_member(std::string& members, int depth, std::string_view name, std::string_view value) {
-  members += std::format("{}\n{}\"{}\": {}", members.empty() ? "" : ",", std::string(2 * depth, ' '), name, value);
+  members += format_text("{}\n{}\"{}\": {}", members.empty() ? "" : ",", std::string(2 * depth, ' '), name, value);
 }
 
 }  // namespace
@@ -55,9 +55,9 @@ std::string to_yaml(std::map<std::string, std::string> values) {
   for (const Option& option : all_options()) {
     if (!values.contains(option.key)) continue;
     const std::string_view section = section_of(option.key);
-    if (std::exchange(open_section, section) != section) text += std::format("\n{}:\n", section);
+    if (std::exchange(open_section, section) != section) text += format_text("\n{}:\n", section);
     const std::string name = section.empty() ? option.key : "  " + option.key.substr(section.size() + 1);
-    text += std::format("{}: {}\n", name, values[option.key]);
+    text += format_text("{}: {}\n", name, values[option.key]);
   }
   return text;
 }
@@ -73,7 +73,7 @@ std::vector<std::string> experiment_differences(const RunConfig& recorded, const
     const std::string before = option.type.write(recorded);
     const std::string now = option.type.write(current);
     const bool left_open = option.type.absence == Absence::automatic && now == option.default_text();
-    if (before != now && !left_open) lines.push_back(std::format("{} was {} and is now {}", option.key, before, now));
+    if (before != now && !left_open) lines.push_back(format_text("{} was {} and is now {}", option.key, before, now));
   }
   const auto compare_presence = [&](const std::string& section, bool before, bool now) {
     if (before != now) lines.push_back(section + (now ? " was absent and is now set" : " was set and is now absent"));
@@ -87,7 +87,7 @@ std::string options_help(std::string_view prefix) {
   std::string text;
   for (const Option& option : all_options()) {
     if (!option.key.starts_with(prefix)) continue;
-    text += std::format("{}: {}\n    Takes {}.\n    {}\n", option.key, default_of(option), option.type.expects,
+    text += format_text("{}: {}\n    Takes {}.\n    {}\n", option.key, default_of(option), option.type.expects,
                         meaning_of(option));
   }
   if (text.empty()) throw InputError("no key starts with {}; {}", prefix, suggest_key(prefix));
@@ -101,10 +101,10 @@ std::string options_markdown() {
   for (const Option& option : all_options()) {
     const std::string_view section = section_of(option.key);
     if (std::exchange(open_section, section) != section) {
-      text += std::format("\n### {}\n\n| Key | Default | Takes | Meaning | Fixed |\n|---|---|---|---|---|\n",
+      text += format_text("\n### {}\n\n| Key | Default | Takes | Meaning | Fixed |\n|---|---|---|---|---|\n",
                           section.empty() ? "Top level" : section);
     }
-    text += std::format("| `{}` | {} | {} | {} | {} |\n", option.key,
+    text += format_text("| `{}` | {} | {} | {} | {} |\n", option.key,
                         option.required ? default_of(option) : "`" + escaped(default_of(option), "|", '\\') + "`",
                         escaped(option.type.expects, markup, '\\'), escaped(meaning_of(option), markup, '\\'),
                         option.affects == Affects::experiment ? "yes" : "");
@@ -126,8 +126,8 @@ std::string options_schema() {
     }
     const std::string name = option.key.substr(section.size() + 1);
     add_member(sections[section], 3, name, schema_of(option));
-    add_member(dotted, 2, std::format("^{}[.]{}$", section, name),
-               std::format(R"({{"$ref": "#/properties/{}/properties/{}"}})", section, name));
+    add_member(dotted, 2, format_text("^{}[.]{}$", section, name),
+               format_text(R"({{"$ref": "#/properties/{}/properties/{}"}})", section, name));
   }
   for (const auto& [section, members] : sections) {
     add_member(properties, 2, section,

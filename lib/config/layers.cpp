@@ -38,7 +38,7 @@ class Layer {
   }
 
   std::string origin_of(const Yaml& value) const {
-    return file_.empty() ? "--set" : std::format("{}:{}", file_, value.line);
+    return file_.empty() ? "--set" : format_text("{}:{}", file_, value.line);
   }
 
  private:
@@ -156,7 +156,7 @@ std::string suggest_key(std::string_view key) {
   if (name == "<<") return "YAML's merge key is not read: share settings with extends";
   if (name == "extends") return "extends belongs at the top level of a file";
   if (const auto known = in_other_trainers.find(name); known != in_other_trainers.end()) {
-    return std::format("did you mean {}?", known->second);
+    return format_text("did you mean {}?", known->second);
   }
   std::vector<std::string> keys{"extends"};
   std::vector<std::string> misplaced;
@@ -166,7 +166,7 @@ std::string suggest_key(std::string_view key) {
       (last_part(candidate) == name ? misplaced : keys).emplace_back(candidate);
     }
   }
-  return std::format("did you mean {}?", nearest(lower, misplaced.empty() ? keys : misplaced));
+  return format_text("did you mean {}?", nearest(lower, misplaced.empty() ? keys : misplaced));
 }
 
 }  // namespace trainer

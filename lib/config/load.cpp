@@ -11,7 +11,7 @@ namespace {
 std::string shown(const Yaml& value) {
   constexpr size_t longest = 80;
   const std::string text = yaml_line(value);
-  return text.size() > longest ? std::format("{}...", text.substr(0, longest)) : text;
+  return text.size() > longest ? format_text("{}...", text.substr(0, longest)) : text;
 }
 
 RunConfig read_values(const Settings& settings) {

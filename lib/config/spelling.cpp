@@ -4,8 +4,8 @@
 #include <array>
 #include <charconv>
 #include <cmath>
-#include <format>
 #include <span>
+#include "base/format.h"
 
 namespace trainer {
 namespace {
@@ -62,11 +62,11 @@ std::optional<double> parse_number(std::string_view text) {
 }
 
 std::string spell_number(double value) {
-  if (value == std::floor(value) && std::abs(value) < largest_exact) return std::format("{:.0f}", value);
-  std::string shortest = std::format("{}", value);
+  if (value == std::floor(value) && std::abs(value) < largest_exact) return format_text("{:.0f}", value);
+  std::string shortest = format_text("{}", value);
   const size_t e = shortest.find('e');
   if (e == std::string::npos) return shortest;
-  return std::format("{}{}e{:+}", shortest.substr(0, e), shortest.find('.') == std::string::npos ? ".0" : "",
+  return format_text("{}{}e{:+}", shortest.substr(0, e), shortest.find('.') == std::string::npos ? ".0" : "",
                      std::stoi(shortest.substr(e + 1)));
 }
 
@@ -93,7 +93,7 @@ std::optional<double> parse_duration(std::string_view text) {
 std::string spell_duration(double seconds) {
   if (seconds != std::floor(seconds)) return spell_number(seconds) + "s";
   const auto whole = static_cast<int64_t>(seconds);
-  const auto part = [](int64_t count, char unit) { return count > 0 ? std::format("{}{}", count, unit) : ""; };
+  const auto part = [](int64_t count, char unit) { return count > 0 ? format_text("{}{}", count, unit) : ""; };
   return part(whole / 3600, 'h') + part(whole / 60 % 60, 'm') + part(whole % 60, 's');
 }
 
@@ -112,7 +112,7 @@ std::string spell_bytes(int64_t bytes) {
   constexpr std::array names{"B", "KiB", "MiB", "GiB", "TiB"};
   size_t unit = 0;
   for (; bytes % 1024 == 0 && unit + 1 < names.size(); ++unit) bytes /= 1024;
-  return std::format("{}{}", bytes, names[unit]);
+  return format_text("{}{}", bytes, names[unit]);
 }
 
 std::optional<int64_t> parse_count(std::string_view text) {

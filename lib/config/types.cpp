@@ -11,11 +11,11 @@ namespace {
 constexpr const char* numeral_schema = R"({"type": "string", "pattern": "^[+]?[0-9.][0-9._]*([eE][-+]?[0-9]+)?$"})";
 
 std::string numbers_schema(std::string_view type, std::string_view limits) {
-  return std::format(R"({{"type": "{}", {}}}, {})", type, limits, numeral_schema);
+  return format_text(R"({{"type": "{}", {}}}, {})", type, limits, numeral_schema);
 }
 
 std::string pattern_schema(std::string_view pattern) {
-  return std::format(R"({{"type": "string", "pattern": "^({})$"}})", pattern);
+  return format_text(R"({{"type": "string", "pattern": "^({})$"}})", pattern);
 }
 
 std::string any_case_schema(const std::vector<std::string>& words) {
@@ -23,7 +23,7 @@ std::string any_case_schema(const std::vector<std::string>& words) {
   for (const std::string& word : words) {
     if (!pattern.empty()) pattern += '|';
     for (const char c : word) {
-      pattern += std::islower(c) ? std::format("[{}{:c}]", c, std::toupper(c)) : std::string(1, c);
+      pattern += std::islower(c) ? format_text("[{}{:c}]", c, std::toupper(c)) : std::string(1, c);
     }
   }
   return pattern_schema(pattern);
@@ -41,8 +41,8 @@ Type<double> number(std::string expects, std::string schema, bool (*allowed)(dou
 
 std::string words_schema(const std::vector<std::string>& words) {
   std::string offered;
-  for (const std::string& word : words) offered += std::format("{}\"{}\"", offered.empty() ? "" : ", ", word);
-  return std::format(R"({{"enum": [{}]}}, {})", offered, any_case_schema(words));
+  for (const std::string& word : words) offered += format_text("{}\"{}\"", offered.empty() ? "" : ", ", word);
+  return format_text(R"({{"enum": [{}]}}, {})", offered, any_case_schema(words));
 }
 
 Type<bool> boolean() {
@@ -59,8 +59,8 @@ Type<int64_t> whole(int64_t least, int64_t most) {
     if (!value || std::cmp_less(*value, least) || std::cmp_greater(*value, most)) return std::nullopt;
     return static_cast<int64_t>(*value);
   };
-  return scalar<int64_t>(std::format("a whole number from {} to {}", least, format_count(most)),
-                         numbers_schema("integer", std::format(R"("minimum": {}, "maximum": {})", least, most)), parse,
+  return scalar<int64_t>(format_text("a whole number from {} to {}", least, format_count(most)),
+                         numbers_schema("integer", format_text(R"("minimum": {}, "maximum": {})", least, most)), parse,
                          [](int64_t value) { return std::to_string(value); });
 }
 
@@ -91,9 +91,9 @@ Type<std::array<double, 2>> two_fractions() {
            fraction().read(value.items[1], pair[1]);
   };
   return {"a list of two numbers from 0 to below 1",
-          std::format(R"({{"type": "array", "minItems": 2, "maxItems": 2, "items": {{"anyOf": [{}]}}}})",
+          format_text(R"({{"type": "array", "minItems": 2, "maxItems": 2, "items": {{"anyOf": [{}]}}}})",
                       fraction().schema),
-          read, [](const Pair& pair) { return std::format("[{}, {}]", spell_number(pair[0]), spell_number(pair[1])); }};
+          read, [](const Pair& pair) { return format_text("[{}, {}]", spell_number(pair[0]), spell_number(pair[1])); }};
 }
 
 Type<double> steps_or_fraction() {
@@ -145,7 +145,7 @@ Type<std::vector<std::string>> texts() {
     for (const std::string& item : field) items += (items.empty() ? "" : ", ") + yaml_scalar(item);
     return "[" + items + "]";
   };
-  return {"text or a list of texts", std::format(R"({0}, {{"type": "array", "items": {0}}})", text().schema), read,
+  return {"text or a list of texts", format_text(R"({0}, {{"type": "array", "items": {0}}})", text().schema), read,
           write, Absence::allowed};
 }
 

@@ -73,7 +73,7 @@ class TreeBuilder : public YAML::EventHandler {
   void charge(const Yaml& value, int line, size_t depth) {
     bytes_ += std::ssize(value.text) + std::ssize(value.key);
     if (++values_ > most_values || bytes_ > most_bytes || depth > deepest) {
-      refuse(line, std::format("the YAML, with its aliases expanded, is past the limit of {} values, {} or {} levels",
+      refuse(line, format_text("the YAML, with its aliases expanded, is past the limit of {} values, {} or {} levels",
                                format_count(most_values), format_bytes(most_bytes), deepest));
     }
   }
@@ -193,12 +193,12 @@ std::string yaml_scalar(std::string_view text) {
   for (size_t i = 0; i < text.size(); ++i) {
     const char c = text[i];
     if (const auto unprintable = unprintable_at(text.substr(i))) {
-      quoted += std::format("\\u{:04x}", unprintable->first);
+      quoted += format_text("\\u{:04x}", unprintable->first);
       i += unprintable->second - 1;
     } else if (c == '\n') {
       quoted += "\\n";
     } else if (std::iscntrl(static_cast<unsigned char>(c))) {
-      quoted += std::format("\\x{:02x}", static_cast<int>(c));
+      quoted += format_text("\\x{:02x}", static_cast<int>(c));
     } else {
       if (c == '"' || c == '\\') quoted += '\\';
       quoted += c;

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <format>
 #include <ranges>
+#include "base/format.h"
 
 #include "base/random.h"
 
@@ -54,7 +54,7 @@ DocumentSplit::DocumentSplit(std::string name, CacheFile index, int64_t total)
       held_out_(index_.at<Entry>(documents_).held_out_before) {}
 
 std::optional<DocumentSplit> DocumentSplit::make(const TokenStore& store, double fraction, uint64_t seed) {
-  const std::string name = std::format("split-{}-{}", fraction, seed);
+  const std::string name = format_text("split-{}-{}", fraction, seed);
   const auto write = [=](CacheFileWriter& index) { write_index(index, store, fraction, seed); };
   DocumentSplit split(name, store.derived(name, write), store.summary().tokens);
   if (std::min(split.tokens(Side::kept), split.tokens(Side::held_out)) < 2) return std::nullopt;

@@ -44,7 +44,7 @@ void log_losses(const char* key, const Packed& corpus) {
                format_count(cut.documents),
                counted(summary.documents, corpus.form() == Packed::Form::records ? "record" : "example"),
                corpus.length(), counted(cut.tokens, "token"),
-               cut.emptied > 0 ? std::format(" and leaves {} with no target", format_count(cut.emptied)) : "");
+               cut.emptied > 0 ? format_text(" and leaves {} with no target", format_count(cut.emptied)) : "");
 }
 
 std::shared_ptr<const Packed> pack(const char* key, const TokenStore& store, Packing packing, int64_t length) {
@@ -137,7 +137,7 @@ void refuse_private_rows(const TokenStore& records, const TokenStore& validation
   if (config.is_version_1()) {
     return log::warning("data.validation has private records of data.train, which the guarantee does not cover");
   }
-  refuse_private_validation(std::format("shares {} of its {} with the private data.train, the first being number {}",
+  refuse_private_validation(format_text("shares {} of its {} with the private data.train, the first being number {}",
                                         format_count(overlap.shared), counted(overlap.documents, "row"),
                                         overlap.first + 1));
 }
@@ -166,8 +166,8 @@ DataSets open_private_data(const Encoding& encoding, const SplitFiles& files, co
 std::string check(const char* key, const Dataset& data) {
   for (int64_t i = 0; i < data.size(); ++i) {
     if (std::ranges::max(data.sequence(i).targets) < 0) continue;
-    if (data.is_private()) return std::format("{}: {}, private", key, counted(data.size(), "record"));
-    return std::format("{}: {} in {}", key, counted(data.tokens(), "token"), counted(data.size(), "sequence"));
+    if (data.is_private()) return format_text("{}: {}, private", key, counted(data.size(), "record"));
+    return format_text("{}: {} in {}", key, counted(data.tokens(), "token"), counted(data.size(), "sequence"));
   }
   throw SettingError(key,
                      "has no token to predict among its {}; add data, or raise data.sequence_length so that "

@@ -43,7 +43,7 @@ Packed::Packed(TokenStore store, Form form, int64_t length)
   if (form == Form::concat) return;
   constexpr std::array names{"concat", "documents", "records", "single"};
   index_ =
-      store_.derived(std::format("{}-{}", names.at(static_cast<size_t>(form)), length),
+      store_.derived(format_text("{}-{}", names.at(static_cast<size_t>(form)), length),
                      [store = store_, form, length](CacheFileWriter& to) { write_index(to, store, form, length); });
   size_ = (index_->count<char>() - int64_t{sizeof(Truncation)}) / int64_t{sizeof(Start)} - 1;
 }

@@ -26,7 +26,7 @@ using Matches = std::vector<Match>;
 std::string identity_of(const fs::path& file) {
   struct stat status{};
   if (::stat(files_behind(file).front().c_str(), &status) != 0) return file.string();
-  return std::format("{} {}", status.st_dev, status.st_ino);
+  return format_text("{} {}", status.st_dev, status.st_ino);
 }
 
 enum class Need { required, optional };
@@ -102,7 +102,7 @@ Matches shared_files(const Matches& train, Matches validation) {
 /// Refuses files whose rows would not be one record each, or would be published.
 void check_private_files(const Matches& train, const Matches& validation, const DataConfig& config) {
   if (const Matches shared = shared_files(train, validation); !shared.empty()) {
-    refuse_private_validation(std::format("has {}, which is also in the private data.train", listed(shared)));
+    refuse_private_validation(format_text("has {}, which is also in the private data.train", listed(shared)));
   }
   std::map<std::string, int> seen;
   for (const Match& match : train) {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <bit>
-#include <format>
+#include "base/format.h"
 
 namespace trainer {
 namespace {
@@ -17,7 +17,7 @@ std::string printable(std::string_view text) {
     const bool is_control = (lead < 0x20 && lead != '\n' && lead != '\t') || lead == 0x7F ||
                             (character >= "\xC2\x80" && character <= "\xC2\x9F");
     const bool is_plain = !is_control && simdjson::validate_utf8(character.data(), character.size());
-    shown += is_plain ? std::string(character) : std::format("\\x{:02x}", lead);
+    shown += is_plain ? std::string(character) : format_text("\\x{:02x}", lead);
     text.remove_prefix(is_plain ? character.size() : 1);
   }
   return shown;
@@ -26,7 +26,7 @@ std::string printable(std::string_view text) {
 std::string spell(std::span<const int32_t> ids, const std::optional<Tokenizer>& tokenizer) {
   if (tokenizer) return printable(tokenizer->decode(ids, Piece::continuation));
   std::string text;
-  for (const int32_t id : ids) text += std::format(" {}", id);
+  for (const int32_t id : ids) text += format_text(" {}", id);
   return text + " ";
 }
 
@@ -35,7 +35,7 @@ std::string spell(std::span<const int32_t> ids, const std::optional<Tokenizer>& 
 std::string transcript(const Sequence& sequence, const std::optional<Tokenizer>& tokenizer, const Marks& marks) {
   const std::span<const int32_t> tokens = sequence.tokens;
   const auto targets = std::ranges::count_if(sequence.targets, [](int32_t target) { return target >= 0; });
-  std::string text = std::format("{} tokens, {} targets\n", tokens.size(), targets);
+  std::string text = format_text("{} tokens, {} targets\n", tokens.size(), targets);
   for (size_t part = 0; part < sequence.starts.size(); ++part) {
     if (part > 0) text += "--- attention and positions start afresh\n";
     const size_t end = part + 1 < sequence.starts.size() ? sequence.starts[part + 1] : tokens.size();

@@ -18,7 +18,7 @@ std::vector<Core> cores_of(std::span<const int> cpus) {
   for (const int cpu : cpus) {
     const auto first_number = [cpu](const char* name, int otherwise) {
       int value = 0;
-      std::ifstream in(std::format("/sys/devices/system/cpu/cpu{}/topology/{}", cpu, name));
+      std::ifstream in(format_text("/sys/devices/system/cpu/cpu{}/topology/{}", cpu, name));
       return in >> value ? value : otherwise;
     };
     cpus_by_core[{first_number("physical_package_id", 0), first_number("thread_siblings_list", cpu)}].push_back(cpu);
@@ -73,8 +73,8 @@ std::string format_cpus(std::span<const int> cpus) {
   std::string text;
   for (size_t first = 0, last = 0; first < cpus.size(); first = ++last) {
     while (last + 1 < cpus.size() && cpus[last + 1] == cpus[last] + 1) ++last;
-    text += std::format("{}{}", first == 0 ? "" : ",", cpus[first]);
-    if (last > first) text += std::format("-{}", cpus[last]);
+    text += format_text("{}{}", first == 0 ? "" : ",", cpus[first]);
+    if (last > first) text += format_text("-{}", cpus[last]);
   }
   return text;
 }

@@ -36,19 +36,19 @@ int64_t unused_cpus(const Ranks& on_host) {
 Finding check_cores(const Ranks& on_host, int sharing, const std::vector<int>& near_gpu) {
   const int cores = machine::usable_cores();
   const std::string text =
-      std::format("{} core{} on CPUs {}{}", cores, cores == 1 ? "" : "s", format_cpus(machine::allowed_cpus()),
-                  sharing > 1 ? std::format(", shared by {} ranks", sharing) : "");
+      format_text("{} core{} on CPUs {}{}", cores, cores == 1 ? "" : "s", format_cpus(machine::allowed_cpus()),
+                  sharing > 1 ? format_text(", shared by {} ranks", sharing) : "");
   const int64_t unused = unused_cpus(on_host);
   if (!near_gpu.empty() && !std::ranges::includes(near_gpu, machine::allowed_cpus())) {
     return {warning, "cores",
-            std::format("{}, but its GPU is next to CPUs {}, and copies from other NUMA nodes are slower; give the job "
+            format_text("{}, but its GPU is next to CPUs {}, and copies from other NUMA nodes are slower; give the job "
                         "those cores, as a whole node has",
                         text, format_cpus(near_gpu))};
   }
   // Cores that are next to no GPU are left idle on purpose.
   if (unused > 0 && on_host.leads() && (near_gpu.empty() || cores == 1)) {
     return {warning, "cores",
-            std::format("{}, and no rank may use {} of the host's CPUs; start with `trainer launch`, or give mpirun "
+            format_text("{}, and no rank may use {} of the host's CPUs; start with `trainer launch`, or give mpirun "
                         "--map-by slot:PE=N for N cores a rank",
                         text, unused)};
   }
@@ -62,9 +62,9 @@ Finding check_all_kernels(Device& device) {
   std::string faults;
   for (const KernelCheck& check : checks) {
     if (check.passed()) continue;
-    faults += std::format("{} is off by {:.1e}, above {:.0e}; ", check.name, check.error, check.tolerance);
+    faults += format_text("{} is off by {:.1e}, above {:.0e}; ", check.name, check.error, check.tolerance);
   }
-  if (faults.empty()) return {ok, "kernels", std::format("all {} checks match their references", checks.size())};
+  if (faults.empty()) return {ok, "kernels", format_text("all {} checks match their references", checks.size())};
   return {failed, "kernels",
           faults + "do not train here. If other hosts pass, suspect this one's hardware or driver; else report a bug"};
 }
@@ -76,7 +76,7 @@ Finding check_fast_paths(Device& device) {
   const std::string cudnn = try_cudnn_attention(device, backend, shape);
   const auto verdict = [](const std::string& fault) { return fault.empty() ? "pass" : "will step aside: " + fault; };
   return {graphs.empty() && cudnn.empty() ? ok : warning, "fast paths",
-          std::format("CUDA graphs {}; cuDNN's attention kernels {}", verdict(graphs), verdict(cudnn))};
+          format_text("CUDA graphs {}; cuDNN's attention kernels {}", verdict(graphs), verdict(cudnn))};
 }
 
 /// What all ranks' logs say together.
@@ -95,11 +95,11 @@ NcclLog::Facts gather(const NcclLog::Facts& mine, const Ranks& ranks) {
 Finding judge_transports(const NcclLog::Facts& links, const std::string& scope, int64_t bandwidth) {
   const std::vector names(links.transports.begin(), links.transports.end());
   const std::string text =
-      std::format("{}: NCCL uses {}, and all-reduces at {}/s", scope, list_of(names, "and"), format_bytes(bandwidth));
+      format_text("{}: NCCL uses {}, and all-reduces at {}/s", scope, list_of(names, "and"), format_bytes(bandwidth));
   const bool on_network = std::ranges::any_of(names, [](const std::string& name) { return name.starts_with("NET/"); });
   if (!links.uses_tcp || !on_network) return {ok, "transport", text};
   return {warning, "transport",
-          std::format("{}. That is TCP, far slower than InfiniBand or EFA. {}", text,
+          format_text("{}. That is TCP, far slower than InfiniBand or EFA. {}", text,
                       links.plugin_error.empty()
                           ? "If the hosts have either, put the site's NCCL plugin on LD_LIBRARY_PATH, and check "
                             "NCCL_IB_DISABLE and NCCL_NET; NCCL_DEBUG=INFO shows what NCCL found"
@@ -120,7 +120,7 @@ class Doctor {
     check_each("device", [&] {
       device_ = open_device(examination_.device, on_host.rank(), sharing);
       return Finding{ok, "device",
-                     std::format("{}, {} free{}", device_->name(), format_bytes(device_->available_memory()),
+                     format_text("{}, {} free{}", device_->name(), format_bytes(device_->available_memory()),
                                  device_->has_bf16() ? "" : ", no bf16")};
     });
     check_each("cores", [finding = check_cores(on_host, sharing, binding.near)] { return finding; });
@@ -151,7 +151,7 @@ class Doctor {
       mine = {failed, topic, error.what()};
     }
     const auto verdict = static_cast<char>(mine.verdict);
-    for (const std::string& text : ranks_.gather(std::format("{}{}: {}", verdict, Job::this_rank(), mine.text))) {
+    for (const std::string& text : ranks_.gather(format_text("{}{}: {}", verdict, Job::this_rank(), mine.text))) {
       note({static_cast<Finding::Verdict>(text.front()), topic, text.substr(1)});
     }
   }
@@ -162,7 +162,7 @@ class Doctor {
     if (most[0] == most[1]) return note({failed, "device", "only some ranks have a GPU; see nvidia-smi on the others"});
     const int64_t bytes = examination_.bytes > 0 ? examination_.bytes : int64_t{on_gpu ? 128 : 16} << 20;
     if (most[2] > 1 && most[2] < ranks_.size()) check_group(on_host, bytes, "within each host");
-    check_group(ranks_, bytes, std::format("among all {} ranks", ranks_.size()));
+    check_group(ranks_, bytes, format_text("among all {} ranks", ranks_.size()));
   }
 
   void check_group(const Ranks& members, int64_t bytes, const std::string& scope) {
@@ -174,10 +174,10 @@ class Doctor {
       if (check.name == "all-reduce") all_reduce = slowest;
       if (faulty.empty()) {
         note({ok, check.name,
-              std::format("{}: right, at {}/s on {}", scope, format_bytes(slowest), format_bytes(bytes))});
+              format_text("{}: right, at {}/s on {}", scope, format_bytes(slowest), format_bytes(bytes))});
       } else {
         note({failed, check.name,
-              std::format("{}: {} got wrong values; do not train here, and test fewer hosts to find the faulty link",
+              format_text("{}: {} got wrong values; do not train here, and test fewer hosts to find the faulty link",
                           scope, faulty)});
       }
     }
@@ -203,7 +203,7 @@ bool examine(const Ranks& ranks, const Examination& examination, const std::func
   } catch (const InputError&) {
     throw;  // on every rank
   } catch (const std::exception& error) {
-    log::write(log::Level::error, std::format("{}: {}", Job::this_rank(), error.what()));
+    log::write(log::Level::error, format_text("{}: {}", Job::this_rank(), error.what()));
     Job::abort(1);
   }
 }

@@ -20,8 +20,8 @@ std::string describe_plan(const RunConfig& config, const PlanRequest& request) {
   if (request.form == PlanRequest::Form::json) return plan_json(plan, alternatives, recipe, hardware) + '\n';
   const std::string summary = summary_text(plan, recipe, hardware);
   if (alternatives.empty() && !plan.fits)
-    return std::format("{}\n{}.\n", summary, remedy_text(plan, alternatives, hardware));
-  return std::format("{}\n\nLayouts that fit:\n{}\n", summary, alternatives_text(alternatives, recipe));
+    return format_text("{}\n{}.\n", summary, remedy_text(plan, alternatives, hardware));
+  return format_text("{}\n\nLayouts that fit:\n{}\n", summary, alternatives_text(alternatives, recipe));
 }
 
 }  // namespace trainer

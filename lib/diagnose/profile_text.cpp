@@ -1,8 +1,8 @@
 #include "diagnose/profile_text.h"
 
 #include <cmath>
-#include <format>
 #include <map>
+#include "base/format.h"
 
 namespace trainer {
 namespace {
@@ -36,8 +36,8 @@ Row row_of(const Span& span) { return {1, span.end - span.begin, flops_of(span),
 
 /// In thousand millions: the amount, and how much of it a second.
 std::string amount_and_rate(double amount, double seconds) {
-  if (amount == 0 || seconds <= 0) return std::format("{:20}", "");
-  return std::format("{:>10.3f}{:>10.1f}", amount / 1e9, amount / 1e9 / seconds);
+  if (amount == 0 || seconds <= 0) return format_text("{:20}", "");
+  return format_text("{:>10.3f}{:>10.1f}", amount / 1e9, amount / 1e9 / seconds);
 }
 
 /// The longest first, and then the total.
@@ -46,16 +46,16 @@ std::string table(const char* title, const Rows& rows, double whole, size_t most
   std::ranges::stable_sort(sorted, std::greater{}, [](const auto& entry) { return entry.second.seconds; });
   if (sorted.size() > most_rows) {
     for (size_t i = most_rows; i < sorted.size(); ++i) sorted[most_rows - 1].second.add(sorted[i].second);
-    sorted[most_rows - 1].first = std::format("{} others", sorted.size() - most_rows + 1);
+    sorted[most_rows - 1].first = format_text("{} others", sorted.size() - most_rows + 1);
     sorted.resize(most_rows);
   }
   Row total;
   for (const auto& [name, row] : rows) total.add(row);
   sorted.emplace_back("total", total);
-  std::string text = std::format("{:<42}{:>7}{:>11}{:>7}{:>12}{:>10}{:>12}{:>10}\n", title, "Calls", "ms", "Share",
+  std::string text = format_text("{:<42}{:>7}{:>11}{:>7}{:>12}{:>10}{:>12}{:>10}\n", title, "Calls", "ms", "Share",
                                  "GFLOP", "GFLOP/s", "GB", "GB/s");
   for (const auto& [name, row] : sorted) {
-    text += std::format("{:<42}{:>7}{:>11.3f}{:>6.1f}%{:>22}{:>22}", name,
+    text += format_text("{:<42}{:>7}{:>11.3f}{:>6.1f}%{:>22}{:>22}", name,
                         row.calls > 0 ? std::to_string(row.calls) : "", 1e3 * row.seconds, 100 * row.seconds / whole,
                         amount_and_rate(row.flops, row.seconds), amount_and_rate(row.bytes, row.seconds));
     text.resize(text.find_last_not_of(' ') + 1);
@@ -69,7 +69,7 @@ std::string event(const std::string& name, const char* category, int rank, const
                   const std::string& arguments) {
   const auto micro = [](int64_t nanoseconds) { return static_cast<double>(nanoseconds) / 1e3; };
   const int64_t begin = std::llround(1e9 * first.begin);
-  return std::format(
+  return format_text(
       R"(,{}{{"name":"{}","cat":"{}","ph":"X","pid":{},"tid":{},"ts":{:.3f},"dur":{:.3f},"args":{{{}}}}})", '\n', name,
       category, rank, static_cast<int>(first.lane), micro(begin), micro(std::llround(1e9 * last.end) - begin),
       arguments);
@@ -85,7 +85,7 @@ std::string profile_tables(const Profile& profile, size_t most_kernels) {
   for (const Span& span : profile.spans) {
     const Row row = row_of(span);
     if (span.lane != Lane::compute) {
-      if (span.kind != WorkItem::Kind::wait) kernels[std::format("{} on {}", span.name, lane_of(span))].add(row);
+      if (span.kind != WorkItem::Kind::wait) kernels[format_text("{} on {}", span.name, lane_of(span))].add(row);
       continue;
     }
     if (span.kind != WorkItem::Kind::wait) kernels[span.name].add(row);
@@ -111,20 +111,20 @@ std::string stream_shares(const Profile& profile) {
       waiting += percent;
     }
   }
-  std::string text = std::format("compute {:.0f}% busy, {:.0f}% waiting", busy[0], waiting);
+  std::string text = format_text("compute {:.0f}% busy, {:.0f}% waiting", busy[0], waiting);
   for (size_t lane = 1; lane < busy.size(); ++lane) {
-    if (busy[lane] > 0) text += std::format("; {} {:.0f}% busy", lane_names[lane], busy[lane]);
+    if (busy[lane] > 0) text += format_text("; {} {:.0f}% busy", lane_names[lane], busy[lane]);
   }
   return text;
 }
 
 // All names are the program's own, and need no escaping.
 std::string trace_events(const Profile& profile, int rank) {
-  std::string text = std::format(R"({{"name":"process_name","ph":"M","pid":{0},"args":{{"name":"rank {0}"}}}})", rank);
+  std::string text = format_text(R"({{"name":"process_name","ph":"M","pid":{0},"args":{{"name":"rank {0}"}}}})", rank);
   std::map<Lane, std::vector<const Span*>> lanes;
   for (const Span& span : profile.spans) lanes[span.lane].push_back(&span);
   for (const auto& [lane, spans] : lanes) {
-    text += std::format(R"(,{}{{"name":"thread_name","ph":"M","pid":{},"tid":{},"args":{{"name":"{}"}}}})", '\n', rank,
+    text += format_text(R"(,{}{{"name":"thread_name","ph":"M","pid":{},"tid":{},"args":{{"name":"{}"}}}})", '\n', rank,
                         static_cast<int>(lane), lane_of(*spans.front()));
     for (size_t first = 0, last = 0; first < spans.size(); first = ++last) {
       const int instruction = spans[first]->instruction;
@@ -134,7 +134,7 @@ std::string trace_events(const Profile& profile, int rank) {
       for (size_t i = first; i <= last; ++i) {
         const Span& span = *spans[i];
         text += event(span.name, kind_of(span), rank, span, span,
-                      std::format(R"("flops":{:.0f},"bytes":{})", flops_of(span), bytes_of(span)));
+                      format_text(R"("flops":{:.0f},"bytes":{})", flops_of(span), bytes_of(span)));
       }
     }
   }

@@ -70,9 +70,9 @@ Profile profile_together(Profiler& profiler, const Ranks& ranks, const std::func
 
 std::string profile_report(const Profile& profile, const Ranks& ranks, int64_t step) {
   std::string shares;
-  for (const std::string& line : ranks.gather(std::format("Rank {}: {}\n", ranks.rank(), stream_shares(profile))))
+  for (const std::string& line : ranks.gather(format_text("Rank {}: {}\n", ranks.rank(), stream_shares(profile))))
     shares += line;
-  return std::format("Step {} took {:.1f} ms on rank 0.\n\n{}\n{}", step, 1e3 * profile.seconds,
+  return format_text("Step {} took {:.1f} ms on rank 0.\n\n{}\n{}", step, 1e3 * profile.seconds,
                      profile_tables(profile), shares);
 }
 

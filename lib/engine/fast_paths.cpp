@@ -11,7 +11,7 @@ namespace {
 
 /// The first rank's that has one.
 std::string any_fault(const std::string& mine, const Ranks& ranks) {
-  const std::string named = mine.empty() || ranks.size() == 1 ? mine : std::format("{}: {}", Job::this_rank(), mine);
+  const std::string named = mine.empty() || ranks.size() == 1 ? mine : format_text("{}: {}", Job::this_rank(), mine);
   for (const std::string& fault : ranks.gather(named)) {
     if (!fault.empty()) return fault;
   }
@@ -33,9 +33,9 @@ TestedAttention test_attention(Device& device, const Backend& backend, const Att
     const std::string fault = any_fault(mine.fault, ranks);
     const std::string refusal = any_fault(mine.refusal, ranks);
     if (!fault.empty()) {
-      tested.remarks.emplace_back(log::Level::warning, std::format("{} failed its self-test: {}", kernel.name, fault));
+      tested.remarks.emplace_back(log::Level::warning, format_text("{} failed its self-test: {}", kernel.name, fault));
     } else if (!refusal.empty()) {
-      tested.remarks.emplace_back(log::Level::info, std::format("not {}, since {}", kernel.name, refusal));
+      tested.remarks.emplace_back(log::Level::info, format_text("not {}, since {}", kernel.name, refusal));
     } else {
       kernel.state = AttentionBackend::State::on;
       tested.any_passed = true;
@@ -62,7 +62,7 @@ AttentionKernel choose_attention(std::optional<AttentionKernel> wanted, Device& 
                                  const AttentionShape& shape, const Ranks& ranks) {
   if (wanted == AttentionKernel::flash) return *wanted;
   const TestedAttention tested = test_attention(device, backend, shape, ranks);
-  for (const auto& [level, remark] : tested.remarks) log::write(level, std::format("Attention: {}.", remark));
+  for (const auto& [level, remark] : tested.remarks) log::write(level, format_text("Attention: {}.", remark));
   std::vector<int64_t> nanoseconds;
   const auto time = [&] {
     for (const Backend* each : {&tested.backend, &backend}) {
@@ -73,7 +73,7 @@ AttentionKernel choose_attention(std::optional<AttentionKernel> wanted, Device& 
   // The whole shape has graphs of its own, which may fail where the self-test's did not.
   const std::string fault = tested.any_passed ? any_fault(fault_of(time), ranks) : "none of its kernels can be used";
   if (!fault.empty()) {
-    log::write(wanted ? log::Level::warning : log::Level::info, std::format("Attention: flash, not cuDNN: {}.", fault));
+    log::write(wanted ? log::Level::warning : log::Level::info, format_text("Attention: flash, not cuDNN: {}.", fault));
     return AttentionKernel::flash;
   }
   nanoseconds = ranks.largest(nanoseconds);

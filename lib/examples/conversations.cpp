@@ -9,8 +9,8 @@ namespace trainer {
 namespace {
 
 std::string preset_template(ChatPreset preset, std::string_view role) {
-  if (preset == ChatPreset::chatml) return std::format("<|im_start|>{}\n{{content}}<|im_end|>\n", role);
-  return std::format("<|start_header_id|>{}<|end_header_id|>\n\n{{content}}<|eot_id|>",
+  if (preset == ChatPreset::chatml) return format_text("<|im_start|>{}\n{{content}}<|im_end|>\n", role);
+  return format_text("<|start_header_id|>{}<|end_header_id|>\n\n{{content}}<|eot_id|>",
                      role == "tool" ? "ipython" : role);
 }
 
@@ -63,11 +63,11 @@ class Conversations final : public RowLayout {
   std::string as_jinja(const std::string& bos) const {
     std::string text = "{%- set text -%}\n{%- for message in messages -%}\n";
     for (const Role& role : roles_) {
-      text += std::format("{{%- {} message['role'] in ['{}', '{}'] -%}}\n{{{{- {} + message['content']{} + {} -}}}}\n",
+      text += format_text("{{%- {} message['role'] in ['{}', '{}'] -%}}\n{{{{- {} + message['content']{} + {} -}}}}\n",
                           &role == &roles_.front() ? "if" : "elif", role.name, role.alias, jinja_string(role.before),
                           trims_ ? " | trim" : "", jinja_string(role.after));
     }
-    return text + std::format(R"({{%- else -%}}
+    return text + format_text(R"({{%- else -%}}
 {{{{- raise_exception('The model was not trained on the role ' + message['role']) -}}}}
 {{%- endif -%}}
 {{%- endfor -%}}

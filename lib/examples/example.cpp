@@ -14,7 +14,7 @@ simdjson::dom::array list_in(JsonValue value, const RowField& field, simdjson::d
   if (value.is_null() || (value.is_string() && trimmed(std::string_view(value)).empty()))
     return parse_json(spare, "[]");
   if (value.is_string()) {
-    value = parse_json(spare, std::string_view(value), std::format("has text in \"{}\" that is", field.name()));
+    value = parse_json(spare, std::string_view(value), format_text("has text in \"{}\" that is", field.name()));
   }
   if (!value.is_array()) throw RowError("has {} in \"{}\", which must be a list", kind_of(value), field.name());
   return value;

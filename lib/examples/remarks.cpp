@@ -38,12 +38,12 @@ void Remarks::log(std::string_view key) const {
     const int64_t count = (*this)[wording.remark];
     if (count == 0) continue;
     log::write(wording.level,
-               std::format("{}: {} {} {}", key, wording.before, counted(count, wording.noun), wording.after));
+               format_text("{}: {} {} {}", key, wording.before, counted(count, wording.noun), wording.after));
   }
 }
 
 std::string counted(int64_t count, std::string_view noun) {
-  return std::format("{} {}{}", format_count(count), noun, count == 1 ? "" : "s");
+  return format_text("{} {}{}", format_count(count), noun, count == 1 ? "" : "s");
 }
 
 }  // namespace trainer

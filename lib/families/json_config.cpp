@@ -59,7 +59,7 @@ std::optional<int64_t> JsonConfig::integer(const std::string& key, int64_t least
   if (value == nullptr) return {};
   const double number = value->is_number() ? value->get<double>() : NAN;
   if (number != std::floor(number) || number < least || number > most) {
-    refuse(key, std::format("but must be a whole number from {} to {}", least, format_count(most)));
+    refuse(key, format_text("but must be a whole number from {} to {}", least, format_count(most)));
   }
   return static_cast<int64_t>(number);
 }
@@ -68,7 +68,7 @@ std::optional<double> JsonConfig::number(const std::string& key, double least, d
   const json* value = find(key);
   if (value == nullptr) return {};
   if (!value->is_number() || *value < least || *value > most) {
-    refuse(key, std::format("but must be a number from {} to {}", least, most));
+    refuse(key, format_text("but must be a number from {} to {}", least, most));
   }
   return value->get<double>();
 }
@@ -129,7 +129,7 @@ std::string JsonConfig::dump_compact() const { return object_->dump(-1, ' ', tru
 std::string read_config_text(const fs::path& file) { return read_text(file, int64_t{4} << 20); }
 
 InputError locate(const SettingError& error, const fs::path& file, std::string_view text) {
-  const size_t at = text.find(std::format("\"{}\"", error.key().substr(0, error.key().find('.'))));
+  const size_t at = text.find(format_text("\"{}\"", error.key().substr(0, error.key().find('.'))));
   if (at == std::string_view::npos) return InputError("{}: {}", file.string(), error.what());
   return InputError("{}:{}: {}", file.string(), 1 + std::ranges::count(text.substr(0, at), '\n'), error.what());
 }

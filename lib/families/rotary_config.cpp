@@ -22,7 +22,7 @@ RotaryConfig::RotaryConfig(const JsonConfig& config, const ConfigKeys& keys, con
   if (!keys.rotary_width.empty()) {
     width_ = config.integer(keys.rotary_width, 2, INT32_MAX).value_or(64);
     if (width_ % 2 != 0 || width_ > sizes.head_size) {
-      config.refuse(keys.rotary_width, std::format("but must be even and at most the head size, {}", sizes.head_size));
+      config.refuse(keys.rotary_width, format_text("but must be even and at most the head size, {}", sizes.head_size));
     }
     return;
   }
@@ -45,10 +45,10 @@ void RotaryConfig::read_fraction(const JsonConfig& config, const JsonConfig& nes
   fraction_ = holder.number(key, 0, 1).value_or(adjustable ? 0.25 : 1);
   if (!adjustable && fraction_ != 1) holder.refuse(key, "but this family rotates whole heads");
   width_ = static_cast<int64_t>(head_size * fraction_);
-  if (width_ == 0) holder.refuse(key, std::format("which rotates none of a head's {} values", head_size));
+  if (width_ == 0) holder.refuse(key, format_text("which rotates none of a head's {} values", head_size));
   if (width_ + width_ % 2 > head_size) {
     config.refuse(keys.heads,
-                  std::format("which gives heads of {} values; rotary positions need an even number", head_size));
+                  format_text("which gives heads of {} values; rotary positions need an even number", head_size));
   }
 }
 

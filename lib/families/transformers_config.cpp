@@ -30,13 +30,13 @@ void refuse_unsupported(const JsonConfig& config, const Family& family) {
     config.refuse("quantization_config", "but quantized files cannot be read; use the model that they were made from");
   }
   if (config.section("auto_map").has("AutoModelForCausalLM")) {
-    config.refuse("auto_map", std::format("but a model's own code is never run; remove the key if this is a plain {}",
+    config.refuse("auto_map", format_text("but a model's own code is never run; remove the key if this is a plain {}",
                                           family.model_class));
   }
   std::vector<const char*> must_be_off{"add_cross_attention", "is_encoder_decoder", "scale_attn_by_inverse_layer_idx",
                                        "pruned_heads",        "per_layer_config",   "rope_interleaved"};
   if (family.keys.rotary_base.empty()) must_be_off.insert(must_be_off.end(), {"rope_scaling", "rope_parameters"});
-  const std::string complaint = std::format("which is not supported for {} models", family.defaults.family);
+  const std::string complaint = format_text("which is not supported for {} models", family.defaults.family);
   for (const char* key : must_be_off) {
     if (config.is_on(key)) config.refuse(key, complaint);
   }
@@ -68,19 +68,19 @@ void read_sizes(const JsonConfig& config, const ConfigKeys& keys, Architecture& 
   model.head_size = size_or(keys.head_size, model.head_size, 0);
   if (model.head_size == 0) {
     if (model.hidden % model.heads != 0) {
-      config.refuse(heads_key, std::format("which does not divide the hidden size, {}", model.hidden));
+      config.refuse(heads_key, format_text("which does not divide the hidden size, {}", model.hidden));
     }
     model.head_size = model.hidden / model.heads;
   }
   if (model.heads * model.head_size > max_width) {
-    config.refuse(heads_key, std::format("which makes attention wider than the limit of {}", max_width));
+    config.refuse(heads_key, format_text("which makes attention wider than the limit of {}", max_width));
   }
   if (model.heads % model.kv_heads != 0) {
-    config.refuse(keys.kv_heads, std::format("but must divide the {} attention heads", model.heads));
+    config.refuse(keys.kv_heads, format_text("but must divide the {} attention heads", model.heads));
   }
   if (keys.head_size.empty() && config.integer("head_dim", 1, max_width).value_or(model.head_size) != model.head_size) {
     config.refuse("head_dim",
-                  std::format("but in this family it is the hidden size over the heads, {}", model.head_size));
+                  format_text("but in this family it is the hidden size over the heads, {}", model.head_size));
   }
 }
 
@@ -127,13 +127,13 @@ std::vector<int64_t> read_windows(const JsonConfig& config, Windows rule, int64_
       rule == Windows::later_layers ? config.integer("max_window_layers", 0, INT32_MAX).value_or(28) : 0;
   const auto types = config.texts("layer_types");
   if (types && std::ssize(*types) != layers)
-    config.refuse("layer_types", std::format("but there are {} blocks", layers));
+    config.refuse("layer_types", format_text("but there are {} blocks", layers));
 
   std::vector<int64_t> windows(layers);
   for (int64_t i = 0; i < layers; ++i) {
     if (types ? (*types)[i] == "full_attention" : i < first) continue;
     if (types && ((*types)[i] != "sliding_attention" || window == 0)) {
-      config.refuse("layer_types", std::format("where {:.40} is not supported; a block has full_attention, or "
+      config.refuse("layer_types", format_text("where {:.40} is not supported; a block has full_attention, or "
                                                "sliding_attention if a window is in use",
                                                (*types)[i]));
     }

@@ -42,7 +42,7 @@ std::optional<File> lock_blob(const fs::path& path, const std::string& label) {
 fs::path claim_partial(const fs::path& blob, bool locked) {
   const std::string of_blob = blob.filename().string() + ".";
   const std::string of_host = of_blob + machine::host_name() + ".";
-  fs::path partial = blob.parent_path() / std::format("{}{:08x}.incomplete", of_host, std::random_device()());
+  fs::path partial = blob.parent_path() / format_text("{}{:08x}.incomplete", of_host, std::random_device()());
   for (const auto& entry : fs::directory_iterator(blob.parent_path())) {
     const std::string name = entry.path().filename();
     if (!name.starts_with(of_blob) || !name.ends_with(".incomplete")) continue;
@@ -77,7 +77,7 @@ bool is_intact(const RemoteFile& file, const File& content) {
   if (EVP_DigestInit_ex(hash.get(), by_git ? EVP_sha1() : EVP_sha256(), nullptr) != 1) {
     throw Error("OpenSSL cannot compute the checksum of {}", file.label);
   }
-  std::string buffer = by_git ? std::format("blob {}{}", size, '\0') : "";
+  std::string buffer = by_git ? format_text("blob {}{}", size, '\0') : "";
   EVP_DigestUpdate(hash.get(), buffer.data(), buffer.size());
   buffer.resize(1 << 20);
   for (int64_t offset = 0; offset < size; offset += std::ssize(buffer)) {
@@ -87,7 +87,7 @@ bool is_intact(const RemoteFile& file, const File& content) {
   unsigned length = 0;
   EVP_DigestFinal_ex(hash.get(), digest.data(), &length);
   std::string hex;
-  for (unsigned i = 0; i < length; ++i) hex += std::format("{:02x}", digest[i]);
+  for (unsigned i = 0; i < length; ++i) hex += format_text("{:02x}", digest[i]);
   return hex == file.etag;
 }
 

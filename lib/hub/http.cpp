@@ -92,7 +92,7 @@ std::string Response::describe() const {
     return "HTTP status 429: the hub's rate limit is reached; it is higher for requests with a token, from HF_TOKEN";
   }
   const std::string message = printable(header("x-error-message"));
-  return std::format("HTTP status {}{}{}", status, message.empty() ? "" : ": ", message);
+  return format_text("HTTP status {}{}{}", status, message.empty() ? "" : ": ", message);
 }
 
 bool Retries::pause_after(const Response& failed) {
@@ -143,7 +143,7 @@ Response Http::exchange(const Request& request) {
   curl_easy_setopt(curl, CURLOPT_NOBODY, request.sink == nullptr ? 1L : 0L);
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, &Receiver::receive);
   curl_easy_setopt(curl, CURLOPT_WRITEDATA, &receiver);
-  if (request.offset > 0) curl_easy_setopt(curl, CURLOPT_RANGE, std::format("{}-", request.offset).c_str());
+  if (request.offset > 0) curl_easy_setopt(curl, CURLOPT_RANGE, format_text("{}-", request.offset).c_str());
   if (!settings_.certificates.empty()) curl_easy_setopt(curl, CURLOPT_CAINFO, settings_.certificates.c_str());
   authenticate(request.url);
 
@@ -235,7 +235,7 @@ std::string url_encoded(std::string_view text, std::string_view keep) {
     const auto byte = static_cast<unsigned char>(c);
     const bool plain = (byte < 128 && std::isalnum(byte) != 0) || c == '-' || c == '_' || c == '.' || c == '~' ||
                        keep.find(c) != std::string_view::npos;
-    encoded += plain ? std::string(1, c) : std::format("%{:02X}", byte);
+    encoded += plain ? std::string(1, c) : format_text("%{:02X}", byte);
   }
   return encoded;
 }

@@ -57,7 +57,7 @@ Remote::Remote(const Settings& settings, std::string type, std::string id)
     : settings_(settings), type_(std::move(type)), id_(std::move(id)), http_(settings) {}
 
 std::string Remote::file_url(const std::string& revision, const std::string& name) const {
-  return std::format("{}/{}{}/resolve/{}/{}", settings_.endpoint, type_ == "models" ? "" : type_ + "/", id_,
+  return format_text("{}/{}{}/resolve/{}/{}", settings_.endpoint, type_ == "models" ? "" : type_ + "/", id_,
                      url_encoded(revision), url_encoded(name, "/"));
 }
 
@@ -83,7 +83,7 @@ std::string Remote::commit_of(const std::string& revision) {
 Listing Remote::list(const std::string& revision, Pages pages) {
   Listing listing;
   std::string url =
-      std::format("{}/api/{}/{}/tree/{}?recursive=true", settings_.endpoint, type_, id_, url_encoded(revision));
+      format_text("{}/api/{}/{}/tree/{}?recursive=true", settings_.endpoint, type_, id_, url_encoded(revision));
   for (size_t page = 0; !url.empty() && (page == 0 || pages == Pages::all); ++page) {
     // The hub's pages hold up to 1,000 entries, so this many nearly empty ones go round in a circle.
     if (listing.size() > max_files || page > 100 + listing.size()) {

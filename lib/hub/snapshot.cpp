@@ -31,7 +31,7 @@ class Snapshot final : public Source {
       }
       if (cached && commit_.empty()) log::warning("using the cached copy of {}, since {}", id_, obstacle_);
     }
-    if (commit_.empty() && !cached) throw InputError("{}", not_cached(std::format("{} at {}", id_, revision)));
+    if (commit_.empty() && !cached) throw InputError("{}", not_cached(format_text("{} at {}", id_, revision)));
     if (commit_.empty()) commit_ = *cached;
     listing_ = cache_.listing(commit_);
     if (kind == Repository::Kind::model && cached != revision) learn_optional_files();
@@ -101,7 +101,7 @@ class Snapshot final : public Source {
   }
 
   std::string not_cached(const std::string& what) const {
-    return std::format(
+    return format_text(
         "{} is not in the cache {}, and {}. Run `trainer prepare` with this config on a machine that reaches the hub "
         "and shares that cache",
         what, root_.string(), obstacle_);

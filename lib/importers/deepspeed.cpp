@@ -1,6 +1,6 @@
 #include <algorithm>
 #include <array>
-#include <format>
+#include "base/format.h"
 
 #include "config/spelling.h"
 #include "importers/translation.h"
@@ -50,7 +50,7 @@ void translate_precision(Translation& t, bool alone) {
   } else if (alone && !t.has_auto(switches)) {
     t.set("train.precision", "fp32", switches);
   }
-  t.not_needed(std::format("{} fp16.type", switches), "train.precision is another");
+  t.not_needed(format_text("{} fp16.type", switches), "train.precision is another");
 }
 
 /// Gradients travel in the type of training, where DeepSpeed knows of it.
@@ -112,7 +112,7 @@ void translate_scheduler(Translation& t, bool alone) {
   t.copy("train.steps", "scheduler.params.total_num_steps");
   if (type != "warmupcosinelr") return;
   const double ratio = t.number("scheduler.params.cos_min_ratio").value_or(1e-4);
-  t.set("optimizer.min_lr", std::format("{:.12g}", ratio * t.config().optimizer.lr), "scheduler.params.cos_min_ratio");
+  t.set("optimizer.min_lr", format_text("{:.12g}", ratio * t.config().optimizer.lr), "scheduler.params.cos_min_ratio");
 }
 
 /// Whether `what`, the optimizer or the parameters, leaves the GPU.

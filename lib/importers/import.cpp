@@ -61,7 +61,7 @@ void translate_batch(Translation& t, std::optional<int64_t> ranks, bool from_run
     return t.unsupported(accumulation, "there is no batch size to multiply; set train.batch_size");
   }
   if (ranks) t.not_needed("global_num_gpus", "overridden by --ranks");
-  const std::string sources = std::format("{} {} {}", micro, accumulation, ranks ? "" : "global_num_gpus");
+  const std::string sources = format_text("{} {} {}", micro, accumulation, ranks ? "" : "global_num_gpus");
   if (!ranks) ranks = t.count("global_num_gpus");
 
   const ParallelConfig parallel = t.config().parallel;
@@ -74,9 +74,9 @@ void translate_batch(Translation& t, std::optional<int64_t> ranks, bool from_run
   const int64_t copies = ranks.value_or(per_copy) / per_copy;
   const int64_t each = t.count(micro).value_or(8);
   const int64_t steps = t.count(accumulation).value_or(1);
-  t.set("train.batch_size", std::format("{:.0f}", static_cast<double>(each * steps) * static_cast<double>(copies)),
+  t.set("train.batch_size", format_text("{:.0f}", static_cast<double>(each * steps) * static_cast<double>(copies)),
         sources,
-        std::format("{} a GPU x {} accumulated x {} data-parallel{}", each, steps, copies,
+        format_text("{} a GPU x {} accumulated x {} data-parallel{}", each, steps, copies,
                     ranks ? "" : ", since --ranks was not given"));
 }
 

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <format>
 #include <numeric>
+#include "base/format.h"
 
 #include "config/spelling.h"
 #include "importers/translation.h"
@@ -103,7 +103,7 @@ void translate_data(Translation& t, bool evaluates) {
   } else if (std::ranges::count(name, '/') == 1) {
     const std::string subset = t.text("--dataset_config_name");
     const std::string folder =
-        std::format("hf://datasets/{}/{}/", name, subset.empty() || subset == "default" ? "**" : subset);
+        format_text("hf://datasets/{}/{}/", name, subset.empty() || subset == "default" ? "**" : subset);
     t.set("data.train", folder + "train-*.parquet", "--dataset_name --dataset_config_name",
           "if it is stored as Parquet");
     if (t.has_any(percentage)) {
@@ -134,7 +134,7 @@ void translate_schedule(Translation& t) {
   }
   t.copy("optimizer.min_lr", "--lr_scheduler_kwargs.min_lr");
   if (const auto rate = t.number("--lr_scheduler_kwargs.min_lr_rate")) {
-    t.set("optimizer.min_lr", std::format("{:.12g}", *rate * t.config().optimizer.lr),
+    t.set("optimizer.min_lr", format_text("{:.12g}", *rate * t.config().optimizer.lr),
           "--lr_scheduler_kwargs.min_lr_rate");
   }
   if (type == "constant" && !t.has_any("scheduler.type")) {
@@ -158,7 +158,7 @@ void translate_optimizer(Translation& t) {
   t.copy("optimizer.eps", "--adam_epsilon");
   t.copy("train.clip_norm", "--max_grad_norm");
   if (t.has_any("--adam_beta1 --adam_beta2")) {
-    const std::string betas = std::format("[{}, {}]", spell_number(t.number("--adam_beta1").value_or(0.9)),
+    const std::string betas = format_text("[{}, {}]", spell_number(t.number("--adam_beta1").value_or(0.9)),
                                           spell_number(t.number("--adam_beta2").value_or(0.999)));
     t.set("optimizer.betas", parse_yaml(betas, "betas"), "--adam_beta1 --adam_beta2");
   }
@@ -169,13 +169,13 @@ void translate_interval(Translation& t, const std::string& key, const std::strin
   const std::string names = steps + " " + strategy;
   const double every = t.number(steps).value_or(500);
   if (t.word(strategy, "steps") != "steps") {
-    t.unsupported(strategy, std::format("give {} a number of steps", key));
+    t.unsupported(strategy, format_text("give {} a number of steps", key));
   } else if (every >= 1) {
     t.set(key, spell_number(every), names);
   } else if (const auto length = t.config().train.steps) {
     t.set(key, spell_number(std::ceil(every * static_cast<double>(*length))), names);
   } else {
-    t.unsupported(names, std::format("give {} a number of steps", key));
+    t.unsupported(names, format_text("give {} a number of steps", key));
   }
 }
 
@@ -214,7 +214,7 @@ void translate_fsdp(Translation& t, std::optional<int> ranks) {
   const std::vector<std::string> words = fsdp_words(t);
   if (words.empty() || words.front() == "false") return t.not_needed(names, "FSDP is off");
   const auto option = [&](const char* name) {
-    return t.first_of(std::format("--fsdp_config.{0} --fsdp_config.fsdp_{0}", name));
+    return t.first_of(format_text("--fsdp_config.{0} --fsdp_config.fsdp_{0}", name));
   };
   const std::string reshard = option("reshard_after_forward");
   std::string sharding = t.word(reshard, "true");
@@ -249,8 +249,8 @@ void translate_fsdp(Translation& t, std::optional<int> ranks) {
 
 std::vector<std::string> run_clm_flags() {
   std::string names = translated;
-  for (const Verdicts& row : needless) names += std::format(" {}", row.names);
-  for (const Verdicts& row : lacking) names += std::format(" {}", row.names);
+  for (const Verdicts& row : needless) names += format_text(" {}", row.names);
+  for (const Verdicts& row : lacking) names += format_text(" {}", row.names);
   return words_of(names);
 }
 

@@ -81,7 +81,7 @@ void Translation::add(const std::string& name, const std::string& written, const
 
 void Translation::add_all(const Yaml& map, const std::string& source, const std::string& prefix) {
   for (const Yaml& item : map.items) {
-    const std::string origin = std::format("{}:{}", source, item.line);
+    const std::string origin = format_text("{}:{}", source, item.line);
     if (item.key.find("//") != std::string::npos || item.key.find("/*") != std::string::npos) {
       throw InputError("{}: JSON has no comments; remove this one, or start it with #", origin);
     }
@@ -178,7 +178,7 @@ void Translation::set(const std::string& key, const Yaml& value, std::string_vie
                      yaml_line(value).substr(0, 80), option.type.expects);
   }
   line.value = option.type.write(scratch);
-  if (line.sources.empty()) line.remark = std::format("{}'s default{}{}", tool, remark.empty() ? "" : "; ", remark);
+  if (line.sources.empty()) line.remark = format_text("{}'s default{}{}", tool, remark.empty() ? "" : "; ", remark);
 
   const bool is_length = key == "train.steps" || key == "train.epochs";
   const auto rival = lines_.find(!is_length ? key : lines_.contains("train.steps") ? "train.steps" : "train.epochs");
@@ -211,7 +211,7 @@ void Translation::copy(const std::string& key, std::string_view names, const std
 
 RunConfig Translation::config() const {
   std::string text;
-  for (const auto& [key, line] : lines_) text += std::format("{}: {}\n", key, line.value);
+  for (const auto& [key, line] : lines_) text += format_text("{}: {}\n", key, line.value);
   return parse_config(text, "the imported config");
 }
 
@@ -244,7 +244,7 @@ void Translation::unsupported_default(const std::string& name, const std::string
                        .value = {.kind = Yaml::Kind::scalar, .text = value},
                        .counts = false,
                        .verdict = Verdict::unsupported,
-                       .reason = std::format("{}'s default, but {}", tool, reason)});
+                       .reason = format_text("{}'s default, but {}", tool, reason)});
 }
 
 std::string Translation::cited(const std::vector<size_t>& sources) const {
@@ -258,7 +258,7 @@ void Translation::drop_keys_without_effect() {
   std::erase_if(lines_, [&](const auto& entry) {
     const Condition& condition = find_option(entry.first)->condition;
     if (condition.holds(whole)) return false;
-    const std::string reason = std::format("{} has an effect only with {}", entry.first, condition.text);
+    const std::string reason = format_text("{} has an effect only with {}", entry.first, condition.text);
     for (const size_t source : entry.second.sources) judge(source, Verdict::not_needed, reason);
     return true;
   });
@@ -278,7 +278,7 @@ std::string Translation::listed(Verdict verdict) const {
     const std::string value = is_secret(setting.name, setting.value)   ? "(hidden)"
                               : setting.value.kind == Yaml::Kind::null ? "null"
                                                                        : yaml_line(setting.value);
-    text += std::format("#   {}{}: {}\n", setting.written, is_bare_flag(setting.value) ? "" : " = " + value,
+    text += format_text("#   {}{}: {}\n", setting.written, is_bare_flag(setting.value) ? "" : " = " + value,
                         is_open ? "this setting is unknown" : setting.reason);
   }
   return text;
@@ -294,20 +294,20 @@ std::string Translation::finish() {
   for (const auto& [key, hint] : required_) {
     if (lines_.contains(key)) continue;
     if (text.empty()) text = "# Required, and not in the source. Fill these in:\n";
-    text += std::format("# {}: {}\n", key, hint);
+    text += format_text("# {}: {}\n", key, hint);
     log::warning("{} is not in the source; fill it in at the top of the config", key);
   }
   std::map<std::string, std::string> values;
   for (const auto& [key, line] : lines_) {
     const char* separator = line.sources.empty() || line.remark.empty() ? "" : "; ";
-    values[key] = std::format("{}  # {}{}{}", line.value, cited(line.sources), separator, line.remark);
+    values[key] = format_text("{}  # {}{}{}", line.value, cited(line.sources), separator, line.remark);
   }
   text += to_yaml(values);
   if (const std::string lines = listed(Verdict::unsupported); !lines.empty()) {
     text += "\n# Unsupported, so this run differs from the original:\n" + lines;
     const int64_t count = std::ranges::count(lines, '\n');
     log::warning("{} unsupported; the config lists {}",
-                 count == 1 ? "one setting is" : std::format("{} settings are", count), count == 1 ? "it" : "them");
+                 count == 1 ? "one setting is" : format_text("{} settings are", count), count == 1 ? "it" : "them");
   }
   if (const std::string lines = listed(Verdict::not_needed); !lines.empty()) text += "\n# Not needed here:\n" + lines;
   return text;

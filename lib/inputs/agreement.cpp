@@ -18,7 +18,7 @@ using Facts = std::map<std::string, std::string>;
 
 Facts broadcast(const Ranks& ranks, const Facts& mine) {
   std::string text;
-  for (const auto& [name, value] : mine) text += std::format("{}{}{}{}", name, '\0', value, '\0');
+  for (const auto& [name, value] : mine) text += format_text("{}{}{}{}", name, '\0', value, '\0');
   std::istringstream fields(ranks.broadcast(text));
   Facts leaders;
   for (std::string name, value; getline(fields, name, '\0') && getline(fields, value, '\0');) leaders[name] = value;
@@ -38,9 +38,9 @@ void agree(const Ranks& ranks, std::string_view subject, std::string_view remedy
     int count = 0;
     for (const auto& [name, theirs] : leaders) {
       const std::string& ours = mine.emplace(name, "absent").first->second;
-      if (ours != theirs && ++count <= most_shown) lines += std::format("\n  {} is {}, not {}", name, ours, theirs);
+      if (ours != theirs && ++count <= most_shown) lines += format_text("\n  {} is {}, not {}", name, ours, theirs);
     }
-    if (count > most_shown) lines += std::format("\n  and {} more", count - most_shown);
+    if (count > most_shown) lines += format_text("\n  and {} more", count - most_shown);
     if (count > 0) throw InputError("{} has {} than {}:{}\n{}", Job::this_rank(), subject, leader, lines, remedy);
   });
 }
@@ -55,7 +55,7 @@ std::string sample_of(const WeightFiles& files, const std::string& name) {
   const Range elements = Range{middle - 256, middle + 256}.overlap({0, tensor.elements()});
   std::string bytes(elements.size() * size_of(tensor.type), '\0');
   files.read(name, elements, tensor.type, bytes.data());
-  return std::format("{} {} with {}", name_of(tensor.type), format_shape(tensor.shape), short_digest(bytes));
+  return format_text("{} {} with {}", name_of(tensor.type), format_shape(tensor.shape), short_digest(bytes));
 }
 
 Facts facts_of(const ModelInputs& model) {
@@ -79,8 +79,8 @@ std::string summary_of(const Ranks& ranks, const std::optional<Dataset>& data) {
   const std::string fingerprint = data ? data->fingerprint() : "";
   const bool is_leaders = fingerprint == ranks.broadcast(fingerprint);
   if (!data) return "absent";
-  if (data->is_private()) return std::format("{} {}records", format_count(data->size()), is_leaders ? "" : "other ");
-  return std::format("{} tokens with {}", format_count(data->tokens()), short_digest(fingerprint));
+  if (data->is_private()) return format_text("{} {}records", format_count(data->size()), is_leaders ? "" : "other ");
+  return format_text("{} tokens with {}", format_count(data->tokens()), short_digest(fingerprint));
 }
 
 /// A network file system may take a moment to show a new file. Opening its folder makes the client look again.

@@ -74,14 +74,14 @@ Call call_of(const AttentionBackward& work, const GraphShape& shape, Range seque
 
 Support suits(const AttentionBackward& work, Input input) {
   const Attention& a = work.forward;
-  if (!suits_heads(a)) return {std::format("it has no heads of {} in {}", a.head_size, name_of(a.q.type))};
+  if (!suits_heads(a)) return {format_text("it has no heads of {} in {}", a.head_size, name_of(a.q.type))};
   if (a.keys.on_host == nullptr || a.k.rows != a.q.rows) return {"it takes no cached keys"};
   for (const Tensor& operand : operands_of(work)) {
     if (reinterpret_cast<uintptr_t>(operand.data) % 16 != 0 || operand.stride % 8 != 0)
       return {"it needs rows that are aligned to 16 bytes"};
   }
   if (input == Input::whole && (a.queries.longest % tile != 0 || a.queries.count() * a.queries.longest != a.q.rows))
-    return {std::format("it needs sequences of one length, a multiple of {}", tile)};
+    return {format_text("it needs sequences of one length, a multiple of {}", tile)};
   return {};
 }
 

@@ -33,7 +33,7 @@ std::string fused_name(const Op& op) {
 
 /// As BLAS has it: M x N x K, and for each factor whether it is transposed.
 std::string gemm_name(const Gemm& p) {
-  return std::format("product {}x{}x{} {}{} {}{}", p.out.rows, p.out.cols, p.left.cols(), p.left.transposed ? 'T' : 'N',
+  return format_text("product {}x{}x{} {}{} {}{}", p.out.rows, p.out.cols, p.left.cols(), p.left.transposed ? 'T' : 'N',
                      p.right.transposed ? 'T' : 'N', name_of(p.left.matrix.type), p.accumulate ? " +=" : "");
 }
 
@@ -56,7 +56,7 @@ void launch_attention(Stream& stream, const Backend& backend, AttentionBackward 
       starts.insert(starts.end(), first, first + boundaries->count() + 1);
   }
   const auto name = [&] {
-    return std::format("attention{} {}x{}x{}", work.d_out ? " backward" : "", a.q.rows, a.heads(), a.head_size);
+    return format_text("attention{} {}x{}x{}", work.d_out ? " backward" : "", a.q.rows, a.heads(), a.head_size);
   };
   const auto operands = [&] {
     return (bytes_of(backend.attention) + bytes_of(work))
@@ -148,7 +148,7 @@ void Kernels::multiply_batch(const BatchedGemm& batch) const {
   Gemm stacked = batch.shape;
   stacked.out.rows *= batch.addresses.cols;
   stacked.left.matrix.rows *= batch.addresses.cols;
-  const auto name = [&] { return std::format("{} in a batch", gemm_name(batch.shape)); };
+  const auto name = [&] { return format_text("{} in a batch", gemm_name(batch.shape)); };
   const auto operands = [&] { return bytes_of(backend_.batched_gemm) + bytes_of(batch); };
   stream_->launch({WorkItem::Kind::gemm, name, effort_of(stacked), operands},
                   [batch, run = backend_.batched_gemm] { run(batch); });

@@ -5,7 +5,7 @@ namespace {
 
 Tensor on_host(const Boundaries& boundaries) {
   Tensor starts = boundaries.on_device;
-  starts.data = std::bit_cast<std::byte*>(boundaries.on_host);
+  starts.data = reinterpret_cast<std::byte*>(const_cast<int32_t*>(boundaries.on_host));  // only read
   return starts;
 }
 

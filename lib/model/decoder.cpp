@@ -56,7 +56,7 @@ class Builder {
   }
 
   void add_block(int64_t block) {
-    prefix_ = std::format("{}.{}.", names_.blocks, block);
+    prefix_ = format_text("{}.{}.", names_.blocks, block);
     const bool parallel = model_.residual != Residual::serial;
     const bool halved = !parallel || cut_.halve_parallel_blocks;
 
@@ -84,7 +84,7 @@ class Builder {
 
   std::unique_ptr<Sublayer> start_sublayer(int64_t block, std::string_view kind, int site) const {
     auto sublayer = std::make_unique<Sublayer>();
-    sublayer->name = std::format("{} {}", kind, block);
+    sublayer->name = format_text("{} {}", kind, block);
     sublayer->block = block;
     sublayer->dropout = dropout_;
     sublayer->dropout_site = 2 * block + site;

@@ -14,7 +14,7 @@ Ledger blank_ledger(const Run& run) {
   const TextSplit split = run.config.data.split_text;
   const char* text = split == TextSplit::lines ? "one line of its text" : "one paragraph of its text";
   return {.unit = split == TextSplit::none ? "one row of the training data"
-                                           : std::format("one row of the training data, or {}", text),
+                                           : format_text("one row of the training data, or {}", text),
           .records = run.data.train->size(),
           .batch_size = run.recipe.batch_size,
           .noise_multiplier = privacy.noise_multiplier.value_or(0),
@@ -43,7 +43,7 @@ template <class Answer>
 double leaders_number(const Ranks& ranks, const Answer& answer) {
   std::string text;
   ranks.together([&] {
-    if (ranks.leads()) text = std::format("{}", answer());
+    if (ranks.leads()) text = format_text("{}", answer());
   });
   return std::stod(ranks.broadcast(text));
 }

@@ -12,7 +12,7 @@ namespace {
 void refuse_if_any(const std::vector<std::string>& differences, const RunFolder& folder) {
   if (differences.empty()) return;
   std::string lines;
-  for (const std::string& line : differences) lines += std::format("  {}\n", line);
+  for (const std::string& line : differences) lines += format_text("  {}\n", line);
   throw SettingError("output",
                      "is {}, which holds another experiment:\n{}Choose another output, or add --restart, which moves "
                      "the old run to {}.old-N",
@@ -64,7 +64,7 @@ void announce_resume(const ResumePlan& resume_plan, const OptimizerConfig& optim
   const double now = learning_rate(optimizer, info.step, resume_plan.steps);
   log::info(
       "The run now has {} steps instead of {}, so the learning rate {}.", resume_plan.steps, planned,
-      before == now ? std::format("stays at {:.3g}", now) : std::format("changes from {:.3g} to {:.3g}", before, now));
+      before == now ? format_text("stays at {:.3g}", now) : format_text("changes from {:.3g} to {:.3g}", before, now));
 }
 
 void find_checkpoint(ResumePlan& resume_plan, const Run& run, const RunFolder& folder, const EarlierRun& earlier) {
@@ -95,7 +95,7 @@ void refuse_other_records(const Run& run, const RunFolder& folder) {
       return log::warning("The token cache does not know this run, so a change in its records would go unnoticed.");
     }
     if (read_text(file) == run.data.train->fingerprint()) return;
-    refuse_if_any({std::format("the tokens of data.train have changed, according to {}", file.string())}, folder);
+    refuse_if_any({format_text("the tokens of data.train have changed, according to {}", file.string())}, folder);
   });
 }
 

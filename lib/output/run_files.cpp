@@ -26,7 +26,7 @@ std::string start_of(const fs::path& path) {
 
 bool is_own_metrics(const fs::path& path) {
   const std::string start = start_of(path);
-  const auto has = [&](const char* key) { return start.find(std::format(",\"{}\":", key)) != std::string::npos; };
+  const auto has = [&](const char* key) { return start.find(format_text(",\"{}\":", key)) != std::string::npos; };
   return start.starts_with("{\"step\":") && (has("step_seconds") || has("epsilon") || has("eval_perplexity"));
 }
 
@@ -39,7 +39,7 @@ bool is_own_ledger(const fs::path& path) try {
 
 bool is_earlier_result(const fs::path& folder) {
   const std::string name = folder.filename();
-  const auto is_of = [&](const char* result) { return name.starts_with(std::format("{}-step-", result)); };
+  const auto is_of = [&](const char* result) { return name.starts_with(format_text("{}-step-", result)); };
   return std::ranges::any_of(result_names, is_of) && fs::is_regular_file(folder / "README.md") &&
          training_section_of(read_text(folder / "README.md"));
 }
@@ -176,7 +176,7 @@ void remove_drafts(const fs::path& run) {
   const auto remove = [](const fs::path& folder, std::initializer_list<std::string_view> targets) {
     for (const fs::path& path : entries_of(folder)) {
       const std::string name = path.filename();
-      const auto is_for = [&](std::string_view start) { return name.starts_with(std::format(".{}", start)); };
+      const auto is_for = [&](std::string_view start) { return name.starts_with(format_text(".{}", start)); };
       std::error_code ignored;
       if (is_temporary(path) && std::ranges::any_of(targets, is_for)) fs::remove_all(path, ignored);
     }

@@ -93,7 +93,7 @@ std::string links_text(const Links& links) {
   for (const auto& [rate, where] :
        {std::pair{links.within_host, "within a host"}, std::pair{links.between_hosts, "between hosts"},
         std::pair{links.to_host, "to host memory"}}) {
-    if (rate > 0) text += std::format("{}{}/s {}", text.empty() ? "" : ", ", format_bytes(std::llround(rate)), where);
+    if (rate > 0) text += format_text("{}{}/s {}", text.empty() ? "" : ", ", format_bytes(std::llround(rate)), where);
   }
   return text;
 }

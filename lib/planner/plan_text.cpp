@@ -40,9 +40,9 @@ std::string activation_advice(const Plan& plan, const Recipe& recipe) {
     levers.emplace_back("recompute: full");
   if (layout.logit_bytes > least_logit_bytes(DeviceKind::cuda)) levers.emplace_back("smaller logits");
   if (recipe.architecture.kv_heads % (2 * layout.mesh.tensor) == 0)
-    levers.push_back(std::format("tensor: {}", 2 * layout.mesh.tensor));
+    levers.push_back(format_text("tensor: {}", 2 * layout.mesh.tensor));
   if (levers.size() < 2) levers.emplace_back("a shorter sequence_length");
-  return std::format("more ranks won't lower this; {} will", list_of(levers));
+  return format_text("more ranks won't lower this; {} will", list_of(levers));
 }
 
 std::string state_advice(const Plan& plan, const Recipe& recipe, const Hardware& hardware) {
@@ -57,7 +57,7 @@ std::string state_advice(const Plan& plan, const Recipe& recipe, const Hardware&
   }
   if (!recipe.tuning.lora) levers.emplace_back("lora");
   if (recipe.tuning.lora && recipe.tuning.lora->base != BaseStorage::nf4) levers.emplace_back("lora.base: nf4");
-  return std::format("recomputation won't lower this; {} will", list_of(levers));
+  return format_text("recomputation won't lower this; {} will", list_of(levers));
 }
 
 std::string advice_text(const Plan& plan, const Recipe& recipe, const Hardware& hardware) {
@@ -66,14 +66,14 @@ std::string advice_text(const Plan& plan, const Recipe& recipe, const Hardware& 
   const int64_t largest = std::max({state, f.activations, f.buffers, f.runtime});
   const int64_t percent = (100 * largest + f.peak() / 2) / f.peak();
   if (largest == f.activations)
-    return std::format("Activations are {}%: {}.", percent, activation_advice(plan, recipe));
+    return format_text("Activations are {}%: {}.", percent, activation_advice(plan, recipe));
   if (largest == state)
-    return std::format("Weights, gradients and optimizer state are {}%: {}.", percent,
+    return format_text("Weights, gradients and optimizer state are {}%: {}.", percent,
                        state_advice(plan, recipe, hardware));
   if (largest == f.buffers)
-    return std::format("Buffers for whole units are {}%: unit: sublayer or tensor parallelism makes them smaller.",
+    return format_text("Buffers for whole units are {}%: unit: sublayer or tensor parallelism makes them smaller.",
                        percent);
-  return std::format("The runtime is {}%: this job is small.", percent);
+  return format_text("The runtime is {}%: this job is small.", percent);
 }
 
 Json config_json(const RunConfig& config) {
@@ -93,17 +93,17 @@ std::string settings_text(const Plan& plan) {
   const Layout& layout = plan.layout;
   const auto values = flatten(plan.config);
   std::string text = "sharding: " + values.at("parallel.sharding");
-  if (layout.mesh.replica > 1 && layout.mesh.shard > 1) text += std::format(", shard_group: {}", layout.mesh.shard);
-  if (layout.mesh.tensor > 1) text += std::format(", tensor: {}", layout.mesh.tensor);
+  if (layout.mesh.replica > 1 && layout.mesh.shard > 1) text += format_text(", shard_group: {}", layout.mesh.shard);
+  if (layout.mesh.tensor > 1) text += format_text(", tensor: {}", layout.mesh.tensor);
   if (layout.mesh.pipeline > 1)
-    text += std::format(", pipeline: {} ({})", layout.mesh.pipeline, values.at("parallel.schedule"));
-  text += std::format(", micro_batch_size: {}", layout.micro_batch_size);
-  if (layout.wave > 1) text += std::format(", wave: {}", layout.wave);
+    text += format_text(", pipeline: {} ({})", layout.mesh.pipeline, values.at("parallel.schedule"));
+  text += format_text(", micro_batch_size: {}", layout.micro_batch_size);
+  if (layout.wave > 1) text += format_text(", wave: {}", layout.wave);
   if (plan.config.privacy) text += ", privacy.method: " + values.at("privacy.method");
   if (layout.recompute != Recompute::none)
-    text += std::format(", recompute: {} ({} blocks)", values.at("memory.recompute"), layout.recomputed_blocks);
+    text += format_text(", recompute: {} ({} blocks)", values.at("memory.recompute"), layout.recomputed_blocks);
   if (layout.placement.offload != Offload::none) {
-    text += std::format(", offload: {} ({} units)", values.at("memory.offload"), layout.placement.offloaded_units);
+    text += format_text(", offload: {} ({} units)", values.at("memory.offload"), layout.placement.offloaded_units);
   }
   if (layout.logit_bytes != least_logit_bytes(plan.config.device.value_or(DeviceKind::cpu)))
     text += ", logits: " + values.at("memory.logits");
@@ -114,35 +114,35 @@ std::string summary_text(const Plan& plan, const Recipe& recipe, const Hardware&
   constexpr int64_t bar_width = 40;
   const Forecast& f = plan.forecast;
   const int64_t limit = memory_limit(plan.config, hardware);
-  std::string text = std::format("Plan for {} x {}, in {}: {}\n", hardware.ranks, hardware.name,
+  std::string text = format_text("Plan for {} x {}, in {}: {}\n", hardware.ranks, hardware.name,
                                  recipe.fp8 ? "fp8" : name_of(recipe.type), settings_text(plan));
   for (const auto& [name, bytes] : items_of(f)) {
     const std::string bar((bar_width * bytes + f.peak() / 2) / f.peak(), '#');
-    text += std::format("  {:<12}{:>10}{}{}\n", name, format_bytes(bytes), bar.empty() ? "" : "  ", bar);
+    text += format_text("  {:<12}{:>10}{}{}\n", name, format_bytes(bytes), bar.empty() ? "" : "  ", bar);
   }
   const auto verdict = [](int64_t needed, int64_t free) {
-    return std::format(", of {}: {}", format_bytes(free), needed <= free ? "it fits" : "IT DOES NOT FIT");
+    return format_text(", of {}: {}", format_bytes(free), needed <= free ? "it fits" : "IT DOES NOT FIT");
   };
-  text += std::format("  {:<12}{:>10}  a rank{}\n", "peak", format_bytes(f.peak()), verdict(f.peak(), limit));
+  text += format_text("  {:<12}{:>10}  a rank{}\n", "peak", format_bytes(f.peak()), verdict(f.peak(), limit));
   if (f.host_memory > 0) {
-    text += std::format("  {:<12}{:>10}  a rank, pinned{}\n", "host memory", format_bytes(f.host_memory),
+    text += format_text("  {:<12}{:>10}  a rank, pinned{}\n", "host memory", format_bytes(f.host_memory),
                         hardware.host_memory == INT64_MAX ? "" : verdict(f.host_memory, hardware.host_memory));
   }
   if (f.disk > 0)
-    text += std::format("  {:<12}{:>10}  a rank, in {}\n", "disk", format_bytes(f.disk),
+    text += format_text("  {:<12}{:>10}  a rank, in {}\n", "disk", format_bytes(f.disk),
                         *plan.layout.placement.offload_folder);
-  if (const std::string links = links_text(hardware.links); !links.empty()) text += std::format("Links: {}.\n", links);
-  text += std::format("Each step a rank sends {} to others and moves {} of offloaded tensors.\n",
+  if (const std::string links = links_text(hardware.links); !links.empty()) text += format_text("Links: {}.\n", links);
+  text += format_text("Each step a rank sends {} to others and moves {} of offloaded tensors.\n",
                       format_bytes(f.sent_bytes), format_bytes(f.offloaded_bytes));
-  text += std::format("Estimated speed: {} tokens/s", speed_text(plan, recipe));
-  if (f.idle_share > 0) text += std::format(", with the pipeline idle {:.0f}% of the time", 100 * f.idle_share);
+  text += format_text("Estimated speed: {} tokens/s", speed_text(plan, recipe));
+  if (f.idle_share > 0) text += format_text(", with the pipeline idle {:.0f}% of the time", 100 * f.idle_share);
   return text + ".\n" + advice_text(plan, recipe, hardware);
 }
 
 std::string alternatives_text(std::span<const Plan> alternatives, const Recipe& recipe) {
-  std::string text = std::format("{:>18}{:>12}  {}", "estimated tokens/s", "peak", "settings");
+  std::string text = format_text("{:>18}{:>12}  {}", "estimated tokens/s", "peak", "settings");
   for (const Plan& plan : alternatives) {
-    text += std::format("\n{:>18}{:>12}  {}", speed_text(plan, recipe), format_bytes(plan.forecast.peak()),
+    text += format_text("\n{:>18}{:>12}  {}", speed_text(plan, recipe), format_bytes(plan.forecast.peak()),
                         settings_text(plan));
   }
   return text;
@@ -153,10 +153,10 @@ std::string remedy_text(const Plan& plan, std::span<const Plan> alternatives, co
   const std::string host =
       plan.forecast.host_memory <= hardware.host_memory || plan.forecast.peak() <= memory_limit(plan.config, hardware)
           ? ""
-          : std::format("It would offload {} to {} of free host memory. ", format_bytes(plan.forecast.host_memory),
+          : format_text("It would offload {} to {} of free host memory. ", format_bytes(plan.forecast.host_memory),
                         format_bytes(hardware.host_memory));
   if (alternatives.empty()) {
-    return std::format("{}No layout fits these ranks; use more ranks, {}lora or a shorter data.sequence_length", host,
+    return format_text("{}No layout fits these ranks; use more ranks, {}lora or a shorter data.sequence_length", host,
                        plan.config.memory.offload_path ? "" : "memory.offload_path, ");
   }
   // Of those that fit, the fastest that keeps the degrees, since those decide how the job is launched.
@@ -165,7 +165,7 @@ std::string remedy_text(const Plan& plan, std::span<const Plan> alternatives, co
            other.layout.mesh.pipeline == plan.layout.mesh.pipeline;
   });
   const Plan& nearest = same_degrees == alternatives.end() ? alternatives.front() : *same_degrees;
-  return std::format("{}It fits in {} with {}; `trainer plan` shows more", host, format_bytes(nearest.forecast.peak()),
+  return format_text("{}It fits in {} with {}; `trainer plan` shows more", host, format_bytes(nearest.forecast.peak()),
                      settings_text(nearest));
 }
 

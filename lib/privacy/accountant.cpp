@@ -39,7 +39,7 @@ double gaussian_epsilon(double distance, double delta) {
   return high;
 }
 
-double six_digits(double value) { return std::stod(std::format("{:.6g}", value)); }
+double six_digits(double value) { return std::stod(format_text("{:.6g}", value)); }
 
 }  // namespace
 

@@ -76,7 +76,7 @@ Ledger Ledger::from_json(const std::string& text, const std::string& origin) {
 }
 
 std::string Ledger::statement() const {
-  std::string text = std::format(
+  std::string text = format_text(
       "Trained with DP-SGD, and differentially private at **epsilon {}, delta {}**. The unit protected is a record: "
       "{}. "
       "Each of {} steps took each of {} records with probability {:.6g} (Poisson sampling), clipped each record's "
@@ -86,7 +86,7 @@ std::string Ledger::statement() const {
       format_epsilon(epsilon), delta, unit, format_count(steps), format_count(records), mechanism().rate, clip_norm,
       noise_multiplier, assumptions);
   if (earlier_runs.empty()) return text;
-  return text + std::format(
+  return text + format_text(
                     " With the runs that came before it in the same folder, the cost is at most epsilon {}, "
                     "delta {:.6g}.",
                     format_epsilon(total().epsilon), total().delta);

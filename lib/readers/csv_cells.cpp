@@ -20,7 +20,7 @@ std::optional<char> CsvCells::copy_until(std::string& cell, Predicate stops) {
     const size_t size = std::ranges::find_if(rest, stops) - rest.begin();
     row_size_ += static_cast<int64_t>(size) + 1;
     if (row_size_ > largest_row) {
-      fail(std::format("this row is larger than {}; split it, or close its open quote", format_bytes(largest_row)));
+      fail(format_text("this row is larger than {}; split it, or close its open quote", format_bytes(largest_row)));
     }
     cell += rest.substr(0, size);
     stream.skip(size);
@@ -37,7 +37,7 @@ bool CsvCells::read_row() {
     line = stream.line();
     row_size_ = 0;
     while (read_cell() == separator) {
-      if (cells.size() == most_columns) fail(std::format("this row has over {} cells", format_count(most_columns)));
+      if (cells.size() == most_columns) fail(format_text("this row has over {} cells", format_count(most_columns)));
     }
     if (!std::ranges::all_of(cells, is_blank)) return true;
   }
@@ -57,7 +57,7 @@ char CsvCells::read_cell() {
     std::string rest;
     end = copy_until(rest, ends_cell).value_or('\n');
     if (!is_blank(rest)) {
-      fail(std::format("{} follows a closing quote; inside quotes, write a quote twice", excerpt(rest)));
+      fail(format_text("{} follows a closing quote; inside quotes, write a quote twice", excerpt(rest)));
     }
   } else {
     end = copy_until(cell, ends_cell).value_or('\n');

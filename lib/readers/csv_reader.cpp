@@ -39,7 +39,7 @@ class CsvReader final : public RowReader {
     for (const std::string& name : cells) {
       wanted_.push_back(is_wanted(name, wanted));
       if (wanted_.back() && std::ranges::count(cells, name) > 1) {
-        file_.fail(std::format("the header has the column {} twice; rename one", excerpt(name)));
+        file_.fail(format_text("the header has the column {} twice; rename one", excerpt(name)));
       }
       append_json_string(keys_.emplace_back(), name);
     }
@@ -65,7 +65,7 @@ class CsvReader final : public RowReader {
     while (cells.size() > keys_.size() && is_blank(cells.back())) cells.pop_back();
     if (cells.size() <= keys_.size() && cells.size() >= named_columns_) return true;
     file_.fail(
-        std::format("this row has {} cells but the header has {}; the header must come first, and a cell with {} "
+        format_text("this row has {} cells but the header has {}; the header must come first, and a cell with {} "
                     "or a line break must be in double quotes",
                     cells.size(), keys_.size(), file_.separator == '\t' ? "a tab" : excerpt({&file_.separator, 1})));
   }
@@ -97,7 +97,7 @@ class CsvReader final : public RowReader {
       if (const std::optional<char> separator = separator_in(line, file_.separator, wanted)) {
         file_.separator = *separator;
         if (passed == 0 || std::count(start.begin(), line.begin(), '"') % 2 == 1) return;
-        file_.fail(std::format("the header must come first, but it is on line {}; remove the title or notes above it",
+        file_.fail(format_text("the header must come first, but it is on line {}; remove the title or notes above it",
                                std::count(start.begin(), line.begin(), '\n') + 1));
       }
       rest.remove_prefix(std::min(line.size() + 1, rest.size()));

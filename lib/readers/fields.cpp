@@ -24,8 +24,8 @@ std::optional<JsonValue> member(JsonValue parent, std::string_view name) {
 }
 
 std::string contents_of(JsonValue value) {
-  if (value.is_array()) return std::format("is a list of {}", simdjson::dom::array(value).size());
-  if (!value.is_object()) return std::format("is {}", kind_of(value));
+  if (value.is_array()) return format_text("is a list of {}", simdjson::dom::array(value).size());
+  if (!value.is_object()) return format_text("is {}", kind_of(value));
   constexpr size_t most_listed = 30;
   std::vector<std::string> names;
   for (const auto field : simdjson::dom::object(value)) {
@@ -66,7 +66,7 @@ std::optional<JsonValue> RowField::find(JsonValue row) const {
 
 std::string RowField::absence(JsonValue row) const {
   const size_t taken = descend(row);
-  return std::format("has no field \"{}\": {} {}", name_, taken == 0 ? "it" : excerpt(steps_[taken - 1]),
+  return format_text("has no field \"{}\": {} {}", name_, taken == 0 ? "it" : excerpt(steps_[taken - 1]),
                      contents_of(row));
 }
 

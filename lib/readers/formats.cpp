@@ -60,7 +60,7 @@ std::string true_nature(const fs::path& path, std::string_view start, const Data
   for (fs::path name = lower_case(path.filename().string()); name.has_extension(); name = name.stem()) {
     const std::string extension = name.extension();
     if (format_named(extension) || extension == ".tab" || extension == ".psv") {
-      return std::format("has {} in its name", extension);
+      return format_text("has {} in its name", extension);
     }
   }
   return "";

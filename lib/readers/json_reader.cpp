@@ -29,7 +29,7 @@ class JsonReader final : public RowReader {
     if (depth_ == 0 && !start_row()) return std::nullopt;
     do {
       if (std::ssize(row_.content) > largest_row) {
-        fail(std::format("is larger than {}; split it, or close its open bracket", format_bytes(largest_row)));
+        fail(format_text("is larger than {}; split it, or close its open bracket", format_bytes(largest_row)));
       }
       if (stream_.peek().empty()) fail("is not closed at the end of the file");
       if (!in_string_) {
@@ -137,7 +137,7 @@ class JsonReader final : public RowReader {
     }
     std::string_view decoded;
     try {
-      decoded = std::string_view(parse_json(parser_, std::format("\"{}\"", text.substr(0, size))));
+      decoded = std::string_view(parse_json(parser_, format_text("\"{}\"", text.substr(0, size))));
     } catch (const RowError& error) {
       fail(error.what());
     }

@@ -50,7 +50,7 @@ class Mender {
   void copy_string() {
     for (copy(1); !rest_.empty() && rest_[0] != '"' && fault.empty();) {
       if (static_cast<unsigned char>(rest_[0]) < ' ') {
-        fault = std::format("a string holds the control character {} unescaped", excerpt(rest_.substr(0, 1)));
+        fault = format_text("a string holds the control character {} unescaped", excerpt(rest_.substr(0, 1)));
       }
       copy(rest_[0] == '\\' ? escape_size() : 1);
     }
@@ -61,11 +61,11 @@ class Mender {
     if (rest_.substr(1, 1).find_first_of("\"\\/bfnrt") == 0) return 2;
     const int code = escaped_code(rest_);
     if (code < 0) {
-      fault = std::format("the backslash at {} starts no escape; write it twice", excerpt(rest_.substr(1, 12)));
+      fault = format_text("the backslash at {} starts no escape; write it twice", excerpt(rest_.substr(1, 12)));
     } else if (code >> 10 == 0xD800 >> 10 && escaped_code(rest_.substr(6)) >> 10 == 0xDC00 >> 10) {
       return 12;
     } else if (code >> 11 == 0xD800 >> 11) {
-      fault = std::format(
+      fault = format_text(
           "{} is a lone surrogate, half of a character such as an emoji, as is left when text is cut; remove it",
           rest_.substr(0, 6));
     }
@@ -82,7 +82,7 @@ class Mender {
     } else if (word.ends_with("Infinity") || (is_numeral && word.size() > 18)) {
       append_json_string(mended, word);
     } else {
-      fault = std::format("{} is no JSON value; JSON has double quotes, and true, false and null", excerpt(word));
+      fault = format_text("{} is no JSON value; JSON has double quotes, and true, false and null", excerpt(word));
     }
     rest_.remove_prefix(word.size());
   }
@@ -100,7 +100,7 @@ JsonValue parse_json(simdjson::dom::parser& parser, std::string_view json, std::
   if (mender.fault.empty()) {
     const simdjson::error_code error = parser.parse(mender.mended).get(value);
     if (error == simdjson::SUCCESS) return value;
-    mender.fault = error == simdjson::DEPTH_ERROR ? std::format("it is nested over {} deep", parser.max_depth())
+    mender.fault = error == simdjson::DEPTH_ERROR ? format_text("it is nested over {} deep", parser.max_depth())
                    : error == simdjson::UTF8_ERROR
                        ? "it is not UTF-8"
                        : "a comma, a colon, a quote or a bracket is missing or out of place";

@@ -51,14 +51,14 @@ Header read_header(const File& index) {
     return value;
   };
   if (std::memcmp(bytes.data(), "MMIDIDX\0\0", 9) != 0) refuse(index, "it does not begin with MMIDIDX");
-  if (number(9) != 1) refuse(index, std::format("its version is {} instead of 1", number(9)));
+  if (number(9) != 1) refuse(index, format_text("its version is {} instead of 1", number(9)));
   const auto* type = std::ranges::find(token_types, bytes[17], &TokenType::code);
-  if (type == token_types.end()) refuse(index, std::format("its type code {} names no integer type", +bytes[17]));
+  if (type == token_types.end()) refuse(index, format_text("its type code {} names no integer type", +bytes[17]));
   const uint64_t room = index.size() - header_size;
   const uint64_t sequences = number(18);
   const uint64_t boundaries = number(26);
   if (sequences > room / 12 || boundaries > (room - sequences * 12) / 8) {
-    refuse(index, std::format("it is too short for {} sequences and {} document starts", sequences, boundaries));
+    refuse(index, format_text("it is too short for {} sequences and {} document starts", sequences, boundaries));
   }
   return {*type, static_cast<int64_t>(sequences), static_cast<int64_t>(boundaries)};
 }
@@ -93,13 +93,13 @@ class MegatronReader final : public RowReader {
     while (sequences_ == document_end_) {
       document_end_ = boundaries_.done() ? header_.sequences : boundaries_.next();
       if (document_end_ < sequences_ || document_end_ > header_.sequences) {
-        refuse(index_, std::format("a document starts at sequence {}, out of order or past the end", document_end_));
+        refuse(index_, format_text("a document starts at sequence {}, out of order or past the end", document_end_));
       }
     }
     unread_ = sizes_.next();
     const int64_t offset = offsets_.next();
     if (unread_ < 0 || offset < offset_) {
-      refuse(index_, std::format("sequence {} has a negative size or overlaps the one before", sequences_));
+      refuse(index_, format_text("sequence {} has a negative size or overlaps the one before", sequences_));
     }
     if (offset > token_bytes_ || unread_ * header_.type.size > token_bytes_ - offset) {
       throw InputError("{} is cut short: sequence {} of its index lies past its {} bytes; copy it again",

@@ -86,7 +86,7 @@ class SplitTextReader final : public RowReader {
 }  // namespace
 
 std::string place_of(const fs::path& path, const Row& row) {
-  return std::format("{}{}: row {}", path.string(), row.line > 0 ? std::format(":{}", row.line) : "", row.number);
+  return format_text("{}{}: row {}", path.string(), row.line > 0 ? format_text(":{}", row.line) : "", row.number);
 }
 
 std::vector<fs::path> files_behind(const fs::path& path) {

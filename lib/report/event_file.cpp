@@ -1,8 +1,8 @@
 #include "report/event_file.h"
 
 #include <algorithm>
-#include <format>
 #include <vector>
+#include "base/format.h"
 
 #include "base/terminal.h"
 
@@ -54,7 +54,7 @@ std::string summary_value(std::string_view tag, const std::string& content) {
 std::string text_content(const Sample& sample) {
   std::string markdown;
   for (const auto& [title, text] : {std::pair{"Prompt", sample.prompt}, std::pair{"Completion", sample.completion}}) {
-    markdown += std::format("{}:\n\n    ", title);
+    markdown += format_text("{}:\n\n    ", title);
     for (const char c : terminal::printable(text, "\n"))
       markdown += c == '\n' ? std::string("\n    ") : std::string(1, c);
     markdown += "\n\n";
@@ -75,7 +75,7 @@ fs::path clear_for_next(const fs::path& folder) {
     last = std::max<int64_t>(last, std::strtol(&name[name_start.size()], nullptr, 10));
     fs::resize_file(path, 0);
   }
-  return folder / std::format("{}{:06}{}", name_start, last + 1, name_end);
+  return folder / format_text("{}{:06}{}", name_start, last + 1, name_end);
 }
 
 }  // namespace
@@ -96,7 +96,7 @@ void EventFile::add(const MetricsRow& row, double wall_time) {
   for (size_t i = 0; i < measures.size(); ++i) {
     if (row.values[i]) summary += summary_value(measures[i].tag, float_field(2, static_cast<float>(*row.values[i])));
   }
-  if (row.sample) summary += summary_value(std::format("samples/{}", row.sample->number), text_content(*row.sample));
+  if (row.sample) summary += summary_value(format_text("samples/{}", row.sample->number), text_content(*row.sample));
   add_event(wall_time, row.step, bytes_field(5, summary));
   if (buffer_.size() > 1 << 20) flush();
 }

@@ -1,7 +1,7 @@
 #include "report/facts.h"
 
-#include <format>
 #include <nlohmann/json.hpp>
+#include "base/format.h"
 
 namespace trainer {
 
@@ -11,9 +11,9 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(RunFacts, steps, ranks, device, 
 std::string RunFacts::utilisation(double tokens_per_second) const {
   const double flops = flops_per_token * tokens_per_second;
   if (flops <= 0) return "";
-  if (peak_flops > 0) return std::format("{:.0f}% MFU", 100 * flops / peak_flops);
+  if (peak_flops > 0) return format_text("{:.0f}% MFU", 100 * flops / peak_flops);
   const double value = flops / (flops < 1e12 ? 1e9 : 1e12);
-  return std::format("{:.{}f} {}FLOP/s", value, value < 10 ? 1 : 0, flops < 1e12 ? 'G' : 'T');
+  return format_text("{:.{}f} {}FLOP/s", value, value < 10 ? 1 : 0, flops < 1e12 ? 'G' : 'T');
 }
 
 void write_facts(const fs::path& path, const RunFacts& facts) {

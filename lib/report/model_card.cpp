@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <format>
 #include <iomanip>
 #include <sstream>
+#include "base/format.h"
 
 #include "base/sizes.h"
 
@@ -29,11 +29,11 @@ std::string yaml_string(const std::string& text) { return (std::ostringstream() 
 
 std::string front_matter(const ModelCard& card) {
   std::string yaml =
-      std::format("---\nlibrary_name: {}\npipeline_tag: text-generation\n", card.is_adapter ? "peft" : "transformers");
-  if (!card.base_model.empty()) yaml += std::format("base_model: {}\n", yaml_string(card.base_model));
+      format_text("---\nlibrary_name: {}\npipeline_tag: text-generation\n", card.is_adapter ? "peft" : "transformers");
+  if (!card.base_model.empty()) yaml += format_text("base_model: {}\n", yaml_string(card.base_model));
   if (!card.data_sets.empty()) yaml += "datasets:\n";
-  for (const std::string& id : card.data_sets) yaml += std::format("- {}\n", yaml_string(id));
-  yaml += std::format("tags:\n- {}\n", card.family);
+  for (const std::string& id : card.data_sets) yaml += format_text("- {}\n", yaml_string(id));
+  yaml += format_text("tags:\n- {}\n", card.family);
   if (card.is_adapter) yaml += "- lora\n";
   if (card.training.find(privacy_heading) != std::string::npos) yaml += "- differential-privacy\n";
   return yaml + "---\n";
@@ -41,42 +41,42 @@ std::string front_matter(const ModelCard& card) {
 
 std::string usage(const ModelCard& card) {
   const char* loader = card.is_adapter ? "AutoPeftModelForCausalLM" : "AutoModelForCausalLM";
-  std::string code = std::format("from {} import {}\n", card.is_adapter ? "peft" : "transformers", loader);
+  std::string code = format_text("from {} import {}\n", card.is_adapter ? "peft" : "transformers", loader);
   if (card.has_tokenizer) code += "from transformers import AutoTokenizer\n";
   code +=
-      std::format("\npath = \".\"  # this folder, or its id on the hub\nmodel = {}.from_pretrained(path)\n", loader);
+      format_text("\npath = \".\"  # this folder, or its id on the hub\nmodel = {}.from_pretrained(path)\n", loader);
   if (card.has_tokenizer) {
     std::string ends;
-    for (const int64_t token : card.end_tokens) ends += std::format("{}{}", ends.empty() ? "" : ", ", token);
-    code += std::format(R"(tokenizer = AutoTokenizer.from_pretrained(path)
+    for (const int64_t token : card.end_tokens) ends += format_text("{}{}", ends.empty() ? "" : ", ", token);
+    code += format_text(R"(tokenizer = AutoTokenizer.from_pretrained(path)
 ids = tokenizer("The", return_tensors="pt").input_ids
 print(tokenizer.decode(model.generate(input_ids=ids, max_new_tokens=12{})[0]))
 )",
-                        ends.empty() ? "" : std::format(", eos_token_id=[{}]", ends));
+                        ends.empty() ? "" : format_text(", eos_token_id=[{}]", ends));
   }
   const char* remark =
       card.has_nf4_base ? "\nThe adapter was trained on its base in NF4. For the same model, pass "
                           "`quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=\"nf4\")`.\n"
                         : "";
-  return std::format("\n## Use\n\n```python\n{}```\n{}", code, remark);
+  return format_text("\n## Use\n\n```python\n{}```\n{}", code, remark);
 }
 
 }  // namespace
 
 std::string training_section(const TrainingAccount& account) {
   const bool is_private = account.config.contains("privacy.delta");
-  std::string text = std::format("{}\nTrained for {} step{}", training_heading, format_count(account.steps),
+  std::string text = format_text("{}\nTrained for {} step{}", training_heading, format_count(account.steps),
                                  account.steps == 1 ? "" : "s");
   if (account.validation_loss && !is_private) {
-    text += std::format("{}{:.4f} (perplexity {:.2f})", loss_opening, *account.validation_loss,
+    text += format_text("{}{:.4f} (perplexity {:.2f})", loss_opening, *account.validation_loss,
                         std::exp(*account.validation_loss));
   }
   text += ", with these settings:\n\n```yaml\n";
   for (const auto& [key, value] : account.config) {
-    if (is_shown(key, is_private) && value != "[]" && value != "null") text += std::format("{}: {}\n", key, value);
+    if (is_shown(key, is_private) && value != "[]" && value != "null") text += format_text("{}: {}\n", key, value);
   }
   text += "```\n";
-  return account.privacy.empty() ? text : std::format("{}{}\n{}\n", text, privacy_heading, account.privacy);
+  return account.privacy.empty() ? text : format_text("{}{}\n{}\n", text, privacy_heading, account.privacy);
 }
 
 std::optional<std::string> training_section_of(const std::string& card) {
@@ -95,14 +95,14 @@ std::string without_validation_loss(std::string training_section) {
 std::string model_card(const ModelCard& card) {
   const std::string base = card.base_model.empty() ? "" : card.base_model.substr(card.base_model.find('/') + 1);
   const char* kind = card.is_adapter ? "LoRA adapter" : card.training.empty() ? "Model" : "Fine-tuned model";
-  std::string text = std::format("{}\n{}\n\n# {}\n\n", front_matter(card), signature,
-                                 !base.empty()     ? std::format("{} from {}", kind, base)
+  std::string text = format_text("{}\n{}\n\n# {}\n\n", front_matter(card), signature,
+                                 !base.empty()     ? format_text("{} from {}", kind, base)
                                  : card.is_adapter ? kind
                                                    : "Language model");
-  text += std::format("{} causal language model of the `{}` family, with {} parameters.",
+  text += format_text("{} causal language model of the `{}` family, with {} parameters.",
                       card.is_adapter ? "An adapter for a" : "A", card.family, format_count(card.parameters));
   if (!base.empty()) {
-    text += std::format(" It derives from `{}` at commit `{}`; see that model for its licence and its limits.",
+    text += format_text(" It derives from `{}` at commit `{}`; see that model for its licence and its limits.",
                         card.base_model, card.revision);
   }
   return text + '\n' + usage(card) + card.training;

@@ -1,8 +1,8 @@
 #include "report/page.h"
 
 #include <algorithm>
-#include <format>
 #include <set>
+#include "base/format.h"
 
 #include "base/epsilon.h"
 #include "base/meter.h"
@@ -23,13 +23,13 @@ constexpr std::string_view absent = "–";
 std::string escaped(std::string_view text) {
   std::string html;
   for (const char c : terminal::printable(text, "\n\t")) {
-    html += c == '<' || c == '>' || c == '&' || c == '"' ? std::format("&#{};", int{c}) : std::string(1, c);
+    html += c == '<' || c == '>' || c == '&' || c == '"' ? format_text("&#{};", int{c}) : std::string(1, c);
   }
   return html;
 }
 
 std::string run_label(Runs runs, size_t index) {
-  return std::format("<span class=run style='--run:{}'>{}</span>", index, escaped(runs[index].name));
+  return format_text("<span class=run style='--run:{}'>{}</span>", index, escaped(runs[index].name));
 }
 
 using Figures = std::vector<std::pair<std::string_view, std::string>>;
@@ -38,7 +38,7 @@ using Figures = std::vector<std::pair<std::string_view, std::string>>;
 Figures figures_of(const RunSummary& run) {
   const auto latest = [&](std::string_view key) {
     const std::optional<double> value = run.curve(key).latest();
-    return value ? std::format("{:#.4g}", *value) : "";
+    return value ? format_text("{:#.4g}", *value) : "";
   };
   const std::optional<double> epsilon = run.curve("epsilon").latest();
   const double speed = run.seconds > 0 ? run.tokens / run.seconds : 0;
@@ -61,7 +61,7 @@ std::string standing_of(const RunSummary& run) {
   const RunFacts& facts = run.facts;
   std::string text = "step " + format_count(run.step);
   if (facts.steps > 0) text += " of " + format_count(facts.steps);
-  if (facts.ranks > 0) text += std::format(" · {} rank{} on {}", facts.ranks, facts.ranks > 1 ? "s" : "", facts.device);
+  if (facts.ranks > 0) text += format_text(" · {} rank{} on {}", facts.ranks, facts.ranks > 1 ? "s" : "", facts.device);
   return escaped(text);
 }
 
@@ -71,12 +71,12 @@ std::string overview(Runs runs) {
   std::string html;
   for (size_t run = 0; run < runs.size(); ++run) {
     const char* box = runs.size() > 1 ? "<input type=checkbox checked autocomplete=off>" : "";
-    html += std::format("<section class='card overview'><header><label>{}{}</label><small>{}</small></header><dl>", box,
+    html += format_text("<section class='card overview'><header><label>{}{}</label><small>{}</small></header><dl>", box,
                         run_label(runs, run), standing_of(runs[run]));
     for (size_t i = 0; i < figures[run].size(); ++i) {
       if (std::ranges::all_of(figures, [&](const Figures& of) { return of[i].second.empty(); })) continue;
       const auto& [title, text] = figures[run][i];
-      html += std::format("<div><dt>{}<dd>{}</div>", title, text.empty() ? absent : text);
+      html += format_text("<div><dt>{}<dd>{}</div>", title, text.empty() ? absent : text);
     }
     html += "</dl></section>\n";
   }
@@ -87,12 +87,12 @@ std::string overview(Runs runs) {
 std::string plotted_data(Runs runs) {
   std::string json;
   for (const RunSummary& run : runs) {
-    json += std::format("{}{{\"planned\":{}", json.empty() ? "" : ",\n", run.facts.planned_memory);
+    json += format_text("{}{{\"planned\":{}", json.empty() ? "" : ",\n", run.facts.planned_memory);
     for (size_t i = 0; i < measures.size(); ++i) {
-      json += std::format(",\n\"{}\":[", measures[i].key);
+      json += format_text(",\n\"{}\":[", measures[i].key);
       for (const auto& [first, last, count, mean, low, high] : run.curves[i].stretches()) {
         json +=
-            std::format("{}[{},{},{:.6g},{:.6g},{:.6g}]", json.back() == '[' ? "" : ",", first, last, mean, low, high);
+            format_text("{}[{},{},{:.6g},{:.6g},{:.6g}]", json.back() == '[' ? "" : ",", first, last, mean, low, high);
       }
       json += ']';
     }
@@ -109,11 +109,11 @@ std::string completions_of(Runs runs, size_t run, const std::string& prompt) {
     const auto found = std::ranges::find_if(samples, [&](const auto& entry) { return entry.second.prompt == prompt; });
     if (found == samples.end()) continue;
     earlier.insert(0, latest);
-    latest = std::format("<div class=sample><small>{}step {}</small><p><b>{}</b>{}</div>",
+    latest = format_text("<div class=sample><small>{}step {}</small><p><b>{}</b>{}</div>",
                          runs.size() > 1 ? run_label(runs, run) + " · " : "", format_count(step), escaped(prompt),
                          escaped(found->second.completion));
   }
-  return earlier.empty() ? latest : std::format("{}<details><summary>Earlier</summary>{}</details>", latest, earlier);
+  return earlier.empty() ? latest : format_text("{}<details><summary>Earlier</summary>{}</details>", latest, earlier);
 }
 
 std::string samples(Runs runs) {
@@ -151,7 +151,7 @@ std::string settings(const RunSummary& run, const std::vector<std::string>& keys
   for (const std::string& key : keys) {
     const size_t dot = key.find('.');
     sections[dot == std::string::npos ? "" : key.substr(0, dot)] +=
-        std::format("<tr><th>{}<td>{}\n", escaped(key), setting_of(run, key));
+        format_text("<tr><th>{}<td>{}\n", escaped(key), setting_of(run, key));
   }
   std::string html = "<div class='card columns' id=config>";
   for (const auto& [section, rows] : sections) html += "<table>" + rows + "</table>";
@@ -175,15 +175,15 @@ std::string configs(Runs runs) {
   }
   std::string html = runs.size() > 1 && !keys.empty() ? differences(runs, differing) : "";
   if (shared.empty()) return html;
-  return html + std::format("<h2>{}</h2>", runs.size() > 1 ? "Shared settings" : "Config") +
+  return html + format_text("<h2>{}</h2>", runs.size() > 1 ? "Shared settings" : "Config") +
          settings(runs.front(), shared);
 }
 
 }  // namespace
 
 std::string report_page(Runs runs) {
-  const std::string title = runs.size() == 1 ? "Training report" : std::format("{} runs compared", runs.size());
-  return std::format(R"({0}<html lang=en><meta charset=utf-8>
+  const std::string title = runs.size() == 1 ? "Training report" : format_text("{} runs compared", runs.size());
+  return format_text(R"({0}<html lang=en><meta charset=utf-8>
 <meta name=viewport content="width=device-width, initial-scale=1">
 <meta http-equiv=Content-Security-Policy content="default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'">
 <title>{1} · {2}</title>

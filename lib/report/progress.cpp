@@ -1,6 +1,6 @@
 #include "report/progress.h"
 
-#include <format>
+#include "base/format.h"
 
 #include "base/epsilon.h"
 #include "base/sizes.h"
@@ -22,11 +22,11 @@ void Progress::Sums::add(const StepMetrics& metrics, double kept) {
 
 std::vector<std::string> Progress::fields(const StepMetrics& metrics, const Sums& sums,
                                           std::string_view speed_unit) const {
-  if (metrics.epsilon) return {std::format("lr {:.3g}", metrics.lr), "epsilon " + format_epsilon(*metrics.epsilon)};
+  if (metrics.epsilon) return {format_text("lr {:.3g}", metrics.lr), "epsilon " + format_epsilon(*metrics.epsilon)};
   const double taken = sums.steps - sums.skipped;
   const double speed = sums.tokens / sums.seconds;
-  std::vector<std::string> fields{std::format("loss {:.4f}", taken > 0.5 ? sums.loss / taken : metrics.loss),
-                                  std::format("{} {}", format_count(static_cast<int64_t>(speed)), speed_unit),
+  std::vector<std::string> fields{format_text("loss {:.4f}", taken > 0.5 ? sums.loss / taken : metrics.loss),
+                                  format_text("{} {}", format_count(static_cast<int64_t>(speed)), speed_unit),
                                   facts_.utilisation(speed), format_bytes(metrics.peak_memory)};
   std::erase(fields, "");
   if (seen_ > 1 && metrics.step < facts_.steps) {
@@ -49,11 +49,11 @@ Progress::Update Progress::add(const StepMetrics& metrics, int columns) {
   };
 
   Update update;
-  const std::string label = std::format("step {}/{}", metrics.step, facts_.steps);
+  const std::string label = format_text("step {}/{}", metrics.step, facts_.steps);
   if (is_due(since_line_.seconds, on_terminal ? 60 : 3, on_terminal ? 10 : 100)) {
     update.line = label;
     for (const std::string& field : fields(metrics, since_line_, "tokens/s")) *update.line += "  " + field;
-    if (since_line_.skipped > 0) *update.line += std::format("  {:.0f} skipped", since_line_.skipped);
+    if (since_line_.skipped > 0) *update.line += format_text("  {:.0f} skipped", since_line_.skipped);
     since_line_ = {};
   }
   if (on_terminal && is_due(seconds_since_bar_, 0.1, 10'000)) {

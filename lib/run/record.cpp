@@ -66,7 +66,7 @@ RunRecord record_of(const Run& run, const RunConfig& requested, const ModelIdent
   return {to_yaml(run.config),
           {{ModelIdentity::key, identity.to_json()},
            {"directory", fs::current_path()},
-           {"data.train", train.is_private() ? std::format("{} records", train.size()) : train.fingerprint()},
+           {"data.train", train.is_private() ? format_text("{} records", train.size()) : train.fingerprint()},
            {"data.validation", run.data.validation ? run.data.validation->fingerprint() : ""},
            {"steps", std::to_string(steps)},
            {"ranks", std::to_string(run.ranks.size())},
@@ -133,11 +133,11 @@ std::vector<std::string> record_differences(const RunRecord& recorded, const Run
   std::vector<std::string> lines = experiment_differences(recorded.parsed_config(), current.parsed_config());
   if (!lines.empty()) return lines;
   for (const std::string& part : changed_parts(recorded, run.model, *current.identity(), run.ranks)) {
-    lines.push_back(std::format("the model's {} {} changed", part == "config.json" ? "shape or config.json" : part,
+    lines.push_back(format_text("the model's {} {} changed", part == "config.json" ? "shape or config.json" : part,
                                 part.ends_with('s') ? "have" : "has"));
   }
   for (const char* key : {"data.train", "data.validation"}) {
-    if (recorded.note(key) != current.note(key)) lines.push_back(std::format("the tokens of {} have changed", key));
+    if (recorded.note(key) != current.note(key)) lines.push_back(format_text("the tokens of {} have changed", key));
   }
   return lines;
 }

@@ -252,8 +252,8 @@ std::string to_text(const Program& program) {
   std::string text;
   for (const auto& [action, subject, micro_batch] : program) {
     text += names.at(static_cast<size_t>(action));
-    if (action < Action::finish_send) text += std::format(" layer {} micro-batch {}", subject, micro_batch);
-    if (action > Action::finish_send && action < Action::sum_loss) text += std::format(" unit {}", subject);
+    if (action < Action::finish_send) text += format_text(" layer {} micro-batch {}", subject, micro_batch);
+    if (action > Action::finish_send && action < Action::sum_loss) text += format_text(" unit {}", subject);
     text += '\n';
   }
   return text;

@@ -145,7 +145,7 @@ std::string try_cudnn_attention(Device& device, const Backend& backend, const At
   for (const AttentionBackend& kernel : backend.attention) {
     if (kernel.state != AttentionBackend::State::untested) continue;
     const auto [refusal, fault] = try_attention(device, backend, kernel, shape);
-    if (!fault.empty() || !refusal.empty()) return std::format("{}: {}", kernel.name, fault.empty() ? refusal : fault);
+    if (!fault.empty() || !refusal.empty()) return format_text("{}: {}", kernel.name, fault.empty() ? refusal : fault);
   }
   return "";
 }

@@ -1,7 +1,6 @@
 #include "self_test/kernel_checks.h"
 
 #include <algorithm>
-#include <format>
 
 #include "base/error.h"
 #include "device/replayer.h"
@@ -42,7 +41,7 @@ std::string fault_in(Device& device, const Backend& backend, std::span<const Cas
 
 KernelCheck check_case(Device& device, const Backend& backend, const Case& of, std::span<const Shape> shapes) {
   const DType type = shapes.front().type;
-  KernelCheck check{std::format("{} in {}", of.name, name_of(type)), 0,
+  KernelCheck check{format_text("{} in {}", of.name, name_of(type)), 0,
                     type == DType::fp32   ? 2e-5
                     : type == DType::bf16 ? 2e-2
                                           : 3e-3};

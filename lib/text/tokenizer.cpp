@@ -42,7 +42,7 @@ struct Tokenizer::Loaded {
       if (!bos) throw InputError("the BOS token \"{}\" is not in the vocabulary", *definition.bos);
     }
     if (settings.add_bos && *settings.add_bos != bos.has_value()) {
-      bos_dispute = std::format(
+      bos_dispute = format_text(
           "tokenizer_config.json has add_bos_token: {}, but {} adds {} BOS. The trainer follows the latter, as "
           "Transformers 5 does and Transformers 4 may not",
           *settings.add_bos, files.path().string(), bos ? "a" : "no");

@@ -178,7 +178,7 @@ std::string TokenizerFiles::fingerprint() const {
   std::string summary;
   const auto hash = [](std::string_view content) {
     const XXH128_hash_t value = XXH3_128bits(content.data(), content.size());
-    return std::format("{:016x}{:016x}", value.high64, value.low64);
+    return format_text("{:016x}{:016x}", value.high64, value.low64);
   };
   for (const auto& [name, content] : contents_) summary += name + hash(content);
   return hash(summary);

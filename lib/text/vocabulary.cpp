@@ -102,7 +102,7 @@ std::string unspell_bytes(std::string_view token) {
   return bytes;
 }
 
-std::string fallback_token(uint8_t byte) { return std::format("<0x{:02X}>", byte); }
+std::string fallback_token(uint8_t byte) { return format_text("<0x{:02X}>", byte); }
 
 std::optional<char> fallback_byte(std::string_view token) {
   if (token.size() != 6 || !token.starts_with("<0x") || token[5] != '>') return std::nullopt;

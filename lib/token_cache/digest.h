@@ -4,10 +4,10 @@
 #include <xxhash.h>
 
 #include <cstdint>
-#include <format>
 #include <span>
 #include <string>
 #include <string_view>
+#include "base/format.h"
 
 namespace trainer {
 
@@ -36,7 +36,7 @@ class Digest {
   /// 32 hexadecimal digits.
   std::string hex() const {
     const XXH128_hash_t hash = XXH3_128bits_digest(&state_);
-    return std::format("{:016x}{:016x}", hash.high64, hash.low64);
+    return format_text("{:016x}{:016x}", hash.high64, hash.low64);
   }
 
  private:

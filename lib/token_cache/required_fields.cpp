@@ -55,7 +55,7 @@ class FieldSearch {
  private:
   static std::string absence(const Template& form, const RowField& field, const fs::path& file, const Row& row,
                              JsonValue value) {
-    return std::format("{} {}; no other row has it either, so correct the rows or {}", place_of(file, row),
+    return format_text("{} {}; no other row has it either, so correct the rows or {}", place_of(file, row),
                        field.absence(value), form.key());
   }
 

@@ -98,7 +98,7 @@ InputError without_content(std::string_view message, const fs::path& folder, con
     place = message.substr(0, message.find_first_not_of("0123456789", file.string().size() + 1));
     if (place.ends_with(':')) place.pop_back();
   }
-  write_atomically(folder / "error", std::format("{}\n", message));
+  write_atomically(folder / "error", format_text("{}\n", message));
   return InputError("{} cannot be used. The reason may quote a record, so it is in {}, which only you can read", place,
                     (folder / "error").string());
 }

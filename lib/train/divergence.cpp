@@ -22,17 +22,17 @@ double sample_loss(const Run& run, Engine& engine, const Batches& batches) {
 std::string lower_rate_advice(const RunConfig& config) {
   const OptimizerConfig& optimizer = config.optimizer;
   const double rate = std::min(optimizer.lr / 10, optimizer.name == OptimizerKind::adamw ? 1e-4 : 1e-2);
-  std::string flags = std::format("--restart --set optimizer.lr={:.3g}", rate);
+  std::string flags = format_text("--restart --set optimizer.lr={:.3g}", rate);
   if (optimizer.min_lr > 0)
-    flags += std::format(" --set optimizer.min_lr={:.3g}", optimizer.min_lr / optimizer.lr * rate);
+    flags += format_text(" --set optimizer.min_lr={:.3g}", optimizer.min_lr / optimizer.lr * rate);
   return "to start again with a lower learning rate, add to the same command: " + flags;
 }
 
 std::string wider_type_advice(const Run& run) {
   const char* type = run.hardware.has_bf16 ? "bf16" : "fp32";
-  std::string flags = std::format("--restart --set train.precision={}", type);
+  std::string flags = format_text("--restart --set train.precision={}", type);
   if (run.config.parallel.reduce_dtype == Precision::fp16) flags += " --set parallel.reduce_dtype=fp32";
-  return std::format("to start again in {}, add to the same command: {}", type, flags);
+  return format_text("to start again in {}, add to the same command: {}", type, flags);
 }
 
 }  // namespace trainer

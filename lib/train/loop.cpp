@@ -112,7 +112,7 @@ class Loop {
     const double start = loss ? *loss : sample_loss(run_, engine_, batches_);
     // A sound model may think little of made-up tokens.
     const bool is_made_up = !loss && ledger_;
-    if (!is_made_up) now_.notes[loss ? start_loss_note : start_sample_note] = std::format("{}", start);
+    if (!is_made_up) now_.notes[loss ? start_loss_note : start_sample_note] = format_text("{}", start);
     raise_limit(is_made_up ? 3 * start : start);
   }
 
@@ -134,7 +134,7 @@ class Loop {
     if (run_.ranks.largest({overwritten ? 1 : 0}).front() == 0) return;
     if (saved_step_ != now_.step) save();
     give_up(
-        std::format("the weights of {} were overwritten during the run, so nothing is exported. Step {} is saved: "
+        format_text("the weights of {} were overwritten during the run, so nothing is exported. Step {} is saved: "
                     "put those weights back, and run the same command again",
                     run_.model.location, now_.step));
   }
@@ -172,7 +172,7 @@ class Loop {
   /// For a loss of the starting weights. The leader's stands, so that all ranks give up together.
   void raise_limit(double start) {
     const double limit = std::max(this->limit(), loss_limit(start, run_.recipe.architecture.vocabulary));
-    now_.notes[loss_limit_note] = run_.ranks.broadcast(std::format("{}", limit));
+    now_.notes[loss_limit_note] = run_.ranks.broadcast(format_text("{}", limit));
   }
 
   /// Whether the last finished step was the first to change the weights.
@@ -183,7 +183,7 @@ class Loop {
     high_steps_ = loss > limit() ? high_steps_ + 1 : 0;
     if (high_steps_ < most_high_steps) return;
     give_up(
-        std::format("the run has diverged: step {} has loss {:.4g}, and the last {} steps were all above {:.3g}; {}",
+        format_text("the run has diverged: step {} has loss {:.4g}, and the last {} steps were all above {:.3g}; {}",
                     now_.step, loss, high_steps_, limit(), lower_rate_advice(config_)));
   }
 
@@ -194,11 +194,11 @@ class Loop {
     const bool is_untrained = now_.skipped_steps == now_.step;
     if (run_.recipe.type == DType::fp16) {
       if (result.state.loss_scale > 1) return;
-      give_up(std::format("step {} overflowed fp16 with the loss scale down to 1, after {} skipped steps; {}",
+      give_up(format_text("step {} overflowed fp16 with the loss scale down to 1, after {} skipped steps; {}",
                           now_.step, now_.skipped_steps,
                           is_untrained ? wider_type_advice(run_) : lower_rate_advice(config_)));
     }
-    give_up(std::format("step {} has loss {} and gradient norm {}; {}", now_.step, result.loss(),
+    give_up(format_text("step {} has loss {} and gradient norm {}; {}", now_.step, result.loss(),
                         double{result.state.gradient_norm},
                         is_untrained ? "nothing has been trained yet, so the fault lies in the starting weights"
                                      : lower_rate_advice(config_)));
@@ -230,7 +230,7 @@ class Loop {
     const bool is_last = now_.step == resume_plan_.last_step;
     if (!validation && !is_last) return {};
     const double loss = validation ? *validation : sample_loss(run_, engine_, batches_);
-    if (!validation && !ledger_) now_.notes[last_sample_note] = std::format("{}", loss);
+    if (!validation && !ledger_) now_.notes[last_sample_note] = format_text("{}", loss);
     Verdict verdict{.loss = validation, .is_finite = std::isfinite(loss)};
     // One step of SGD at a huge rate is how a gradient is read off the weights.
     const bool reads_gradient = !validation && now_.step == 1 && config_.optimizer.name == OptimizerKind::sgd;
@@ -238,10 +238,10 @@ class Loop {
       verdict.fault =
           "every step overflowed fp16, so nothing was trained; take more steps, or, " + wider_type_advice(run_);
     } else if (!verdict.is_finite || (loss > limit() && !reads_gradient)) {
-      verdict.fault = std::format(
+      verdict.fault = format_text(
           "the run has diverged: {} {} has {} {:.5g}{}; {}", validation ? "step" : "the model after step", now_.step,
           validation ? "validation loss" : "loss", loss,
-          verdict.is_finite ? std::format(", above the limit of {:.3g}", limit()) : "", lower_rate_advice(config_));
+          verdict.is_finite ? format_text(", above the limit of {:.3g}", limit()) : "", lower_rate_advice(config_));
       high_steps_ = most_high_steps;
     }
     return verdict;

@@ -81,9 +81,9 @@ void log_parameters(const Run& run, Engine& engine) {
       }
     }
   }
-  std::string line = std::format("Parameters: {} trained, {} frozen", format_count(all[1]), format_count(all[0]));
+  std::string line = format_text("Parameters: {} trained, {} frozen", format_count(all[1]), format_count(all[0]));
   if (run.ranks.size() > 1) {
-    line += std::format("; rank 0's shard has {} and {}", format_count(here[1]), format_count(here[0]));
+    line += format_text("; rank 0's shard has {} and {}", format_count(here[1]), format_count(here[0]));
   }
   log::info("{}", line);
 }
@@ -227,7 +227,7 @@ void announce_best(const Run& run, const RunFolder& folder, const CheckpointInfo
       const fs::path checkpoint = checkpoint_path(folder.checkpoints(), step);
       if (fs::exists(checkpoint)) {
         log::info("  Export it:  trainer export --from {} --to {}", terminal::shell_word(as_argument(checkpoint)),
-                  terminal::shell_word(as_argument(folder.path() / std::format("best-step-{}", step))));
+                  terminal::shell_word(as_argument(folder.path() / format_text("best-step-{}", step))));
       } else {
         log::info("  That step has no checkpoint. A run keeps its best unless checkpoint.every is never.");
       }

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t block_bytes = Checksums::block_bytes;
 
-std::string spelled(XXH64_hash_t hash) { return std::format("{:016x}", hash); }
+std::string spelled(XXH64_hash_t hash) { return format_text("{:016x}", hash); }
 
 }  // namespace
 

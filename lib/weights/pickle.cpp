@@ -164,7 +164,7 @@ std::string_view PickleValue::as_text() const {
 
 std::string PickleValue::as_global() const {
   if (kind != Kind::global) malformed();
-  return std::format("{}.{}", at(0).as_text(), at(1).as_text());
+  return format_text("{}.{}", at(0).as_text(), at(1).as_text());
 }
 
 Pickle::Pickle(ByteCursor& bytes) : root_(Machine(bytes, values_).run()) {}

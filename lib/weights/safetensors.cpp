@@ -61,7 +61,7 @@ std::pair<StoredTensor, Range> read_entry(const File& file, const Header& header
   }
   tensor.type = static_cast<DType>(known - type_names.begin());
   if (tensor.elements() * size_of(tensor.type) != bytes.size()) {
-    entry.refuse("shape", std::format("which does not match its {} bytes of {}", bytes.size(), *type));
+    entry.refuse("shape", format_text("which does not match its {} bytes of {}", bytes.size(), *type));
   }
   return {tensor, bytes};
 }
@@ -128,7 +128,7 @@ SafetensorsShards shard_safetensors(std::span<const TensorDeclaration> tensors, 
     SafetensorsShard& shard = shards[i];
     const auto held = tensors.subspan(shard.tensors.begin, shard.tensors.size());
     shard.file_name = shards.size() == 1 ? "model.safetensors"
-                                         : std::format("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
+                                         : format_text("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
     shard.layout = lay_out_safetensors(held, metadata);
     for (const TensorDeclaration& tensor : held) weight_map.set(tensor.name, shard.file_name);
   }

@@ -87,7 +87,7 @@ StoredTensor read_tensor(const File& file, std::string_view name, const PickleVa
   const bool names_its_type = maker == "torch._utils._rebuild_tensor_v3";
   if (maker != "torch._utils._rebuild_tensor" && maker != "torch._utils._rebuild_tensor_v2" && !names_its_type) {
     throw FormatError("holds \"{}\", which is not a dense tensor{}; save the model's state_dict() alone", name,
-                      maker.empty() ? "" : std::format(" but a call of {:.100}", maker));
+                      maker.empty() ? "" : format_text(" but a call of {:.100}", maker));
   }
   // The arguments are storage, offset, shape, strides, requires_grad, hooks, in version 3 the type, and maybe flags.
   const PickleValue& arguments = *found_arguments;
@@ -154,7 +154,7 @@ StoredTensors list_zip(const File& file) {
   const std::string bytes = zip.read(folder + "data.pkl", max_pickle_bytes);
   ByteCursor cursor(bytes, "pickle");
   return read_state_dict(file, Pickle(cursor).root(),
-                         [&](std::string_view key) { return zip.find(std::format("{}data/{}", folder, key)); });
+                         [&](std::string_view key) { return zip.find(format_text("{}data/{}", folder, key)); });
 }
 
 /// The storages follow each other from `offset` in the order of `keys`, each after its number of elements. One that the

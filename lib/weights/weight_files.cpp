@@ -55,7 +55,7 @@ std::map<std::string, fs::path> read_index(const fs::path& index) {
 std::string stamp_of(const File& file) {
   struct stat status{};
   if (::fstat(file.descriptor(), &status) != 0) return "gone";
-  return std::format("{} {}.{} {}.{}", status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
+  return format_text("{} {}.{} {}.{}", status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
                      status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
 }
 

@@ -266,8 +266,8 @@ TEST_CASE("the device's cuDNN agrees with its plain attention", "[cudnn]") {
                                       {DType::fp16, 1, length, 7, 1, 64}}) {
     for (const AttentionBackend& kernel : std::span(candidates.attention).first(2)) {
       const auto [refusal, fault] = try_attention(*device, backend, kernel, shape);
-      CAPTURE(kernel.name, shape.head_size);
-      CHECK(fault == "");
+      CAPTURE(kernel.name, shape.head_size, fault);
+      CHECK(fault.empty());
       if (!refusal.empty()) WARN("not supported here, which is no fault: " << refusal);
     }
   }

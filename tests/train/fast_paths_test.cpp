@@ -291,7 +291,7 @@ TEST_CASE("decoding passes its self-test, unless a kernel misses the keys' numbe
   if (!test::world().leads()) return;
   const auto device = test::device();
   const AttentionShape windowed{DType::fp16, 1, 300, 4, 2, 64, 70};
-  if (device->has_bf16()) CHECK(try_decoding(*device, backend_of(device->kind()), windowed) == "");
+  if (device->has_bf16()) CHECK(try_decoding(*device, backend_of(device->kind()), windowed).empty());
 
   Backend backend = backend_of(DeviceKind::cpu);
   backend.attention.front().forward = [](const Attention& attention) {

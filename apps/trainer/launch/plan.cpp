@@ -70,7 +70,7 @@ std::string dealt(const std::vector<Host>& hosts, int64_t ranks) {
   }
   std::string list;
   for (size_t i = 0; i < hosts.size(); ++i) {
-    if (counts[i] > 0) list += std::format("{}{}:{}", list.empty() ? "" : ",", hosts[i].name, counts[i]);
+    if (counts[i] > 0) list += format_text("{}{}:{}", list.empty() ? "" : ",", hosts[i].name, counts[i]);
   }
   return list;
 }
@@ -99,7 +99,7 @@ std::vector<Host> read_hostfile(const fs::path& file) {
   std::istringstream lines(read_text(file, /*limit=*/4 << 20));
   int number = 0;
   for (std::string line; getline(lines, line);) {
-    const auto host = parse_host(line, std::format("{}:{}", file.string(), ++number));
+    const auto host = parse_host(line, format_text("{}:{}", file.string(), ++number));
     if (!host) continue;
     if (const auto [position, fresh] = positions.emplace(host->name, hosts.size()); fresh) {
       hosts.push_back(*host);
@@ -123,7 +123,7 @@ std::vector<std::string> mpirun_command(const Launch& launch, const RunConfig& c
   const auto add = [&](std::initializer_list<std::string> words) { command.insert(command.end(), words); };
   if (!launch.hosts.empty()) add({"--host", dealt(launch.hosts, ranks)});
   // Left alone, mpirun would take its slots from Slurm's task count or the number of cores, and refuse more ranks.
-  const std::string mapping = launch.hosts.empty() ? std::format("ppr:{}:node", ceil_div(ranks, hosts)) : "slot";
+  const std::string mapping = launch.hosts.empty() ? format_text("ppr:{}:node", ceil_div(ranks, hosts)) : "slot";
   add({"--map-by", mapping + ":OVERSUBSCRIBE", "--bind-to", "none", "--stdin", "none"});
   if (launch.as_root) add({"--allow-run-as-root"});
   if (hosts == 1) add({"--mca", "pml", "ob1", "--mca", "btl", "self," + launch.shared_memory});
@@ -131,7 +131,7 @@ std::vector<std::string> mpirun_command(const Launch& launch, const RunConfig& c
     // By name alone, so that no token shows in the process list.
     if (is_forwarded(variable, launch) && variable != share_cores_variable) add({"-x", variable});
   }
-  add({"-x", std::format("{}=1", share_cores_variable)});
+  add({"-x", format_text("{}=1", share_cores_variable)});
   command.insert(command.end(), launch.rank_command.begin(), launch.rank_command.end());
   return command;
 }

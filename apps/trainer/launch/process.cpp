@@ -79,7 +79,7 @@ int count_gpus() {
 }
 
 int run_mpirun(std::vector<std::string> command) {
-  command.insert(command.begin() + 1, {"-x", std::format("{}={}", terminal::columns_variable, terminal::columns())});
+  command.insert(command.begin() + 1, {"-x", format_text("{}={}", terminal::columns_variable, terminal::columns())});
   sigset_t awaited;
   sigemptyset(&awaited);
   for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGUSR1}) sigaddset(&awaited, signal);

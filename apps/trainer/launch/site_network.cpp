@@ -32,7 +32,7 @@ std::string plugin_names() {
   if (std::getenv("NCCL_NET_PLUGIN") == nullptr) return "libnccl-net.so:libnccl-net-ofi.so";
   std::string names;
   std::istringstream chosen(variable("NCCL_NET_PLUGIN"));
-  for (std::string name; getline(chosen, name, ',');) names += std::format("{0}:libnccl-net-{0}.so:", name);
+  for (std::string name; getline(chosen, name, ',');) names += format_text("{0}:libnccl-net-{0}.so:", name);
   return names;
 }
 

@@ -20,7 +20,7 @@ std::string describe(ncclResult_t status) {
   std::string text = ncclGetErrorString(status);
   if (!detail.empty()) text += ": " + detail;
   if (detail.find("invalid device ordinal") != std::string::npos) {
-    text += std::format("; a rank may be unable to see its neighbours' GPUs: {}", hidden_gpus_remedy);
+    text += format_text("; a rank may be unable to see its neighbours' GPUs: {}", hidden_gpus_remedy);
   }
   return text;
 }

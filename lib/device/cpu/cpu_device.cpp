@@ -166,7 +166,7 @@ class CpuDevice : public Device {
   }
 
   DeviceKind kind() const override { return DeviceKind::cpu; }
-  std::string name() const override { return std::format("CPU, {} thread{}", threads_, threads_ == 1 ? "" : "s"); }
+  std::string name() const override { return format_text("CPU, {} thread{}", threads_, threads_ == 1 ? "" : "s"); }
   int threads() const override { return threads_; }
   bool poisons_released_memory() const override { return pacing_ != Pacing::threads; }
   int64_t allocations() const override { return allocations_; }

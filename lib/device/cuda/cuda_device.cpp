@@ -263,7 +263,7 @@ std::string why_no_gpu(cudaError_t status) {
   int version = 0;
   cudaDriverGetVersion(&version);
   if (version == 0) return "there is no NVIDIA driver";
-  return std::format("the driver is for CUDA {}, and this build needs {}: {}", version / 1000, CUDART_VERSION / 1000,
+  return format_text("the driver is for CUDA {}, and this build needs {}: {}", version / 1000, CUDART_VERSION / 1000,
                      version < 12000 ? "the oldest driver that any build runs on is 525" : use_cuda_12);
 }
 

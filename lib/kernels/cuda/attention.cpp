@@ -12,7 +12,7 @@
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAStream.h>
 
-#include <format>
+#include "base/format.h"
 
 #include "kernels/cuda/aten_view.h"
 #include "kernels/cuda/backend.h"
@@ -40,7 +40,7 @@ Support flash_supports(const AttentionBackward& work) {
   const int64_t size = a.head_size;
   if (a.q.type == DType::fp32 || size % head_alignment != 0 || size > 256 ||
       (is_small_card && size > 192 && size <= 224))
-    return {std::format("it has no heads of {} in {}", size, name_of(a.q.type))};
+    return {format_text("it has no heads of {} in {}", size, name_of(a.q.type))};
   return {};
 }
 

@@ -124,7 +124,7 @@ class Graphs {
   Support supports(const cudnn::Call& call) {
     const Built& built = find(call.shape);
     if (built.workspace_bytes <= call.workspace.bytes()) return {built.refusal};
-    return {std::format("cuDNN asks for a workspace of {}, where {} was planned", format_bytes(built.workspace_bytes),
+    return {format_text("cuDNN asks for a workspace of {}, where {} was planned", format_bytes(built.workspace_bytes),
                         format_bytes(call.workspace.bytes()))};
   }
 
