@@ -120,6 +120,9 @@ def test_the_page_is_rewritten_between_its_markers_with_a_plot_to_scale(tmp_path
     text = page.read_text()
     assert text.startswith(f"Before\n{BEGIN}\n") and text.endswith(f"\n{END}\nAfter\n")
     assert "stale" not in text and "(page.svg)" in text and "2.50x" in text
+    row = "| FSDP2 | 2 | 100 | (1) | 4.00x | 21% | 1,024 |"
+    assert row not in text and row in (tmp_path / "results.md").read_text()
+    assert MACHINE.name in text
     plot = ElementTree.parse(tmp_path / "page.svg")
     axis = {label.text: float(label.get("x")) for label in plot.iter(f"{SVG}text")}
     dots = [float(dot.get("cx")) for dot in plot.iter(f"{SVG}circle")]

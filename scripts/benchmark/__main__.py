@@ -164,6 +164,9 @@ def main() -> int:
         if not benchmark.records:
             sys.exit(f"{benchmark.path} holds no results to write; run a suite first")
         write_page(options.write, list(SUITES.values()), benchmark.records)
+        details = options.cache / "results.md"
+        details.write_text(markdown(list(SUITES.values()), benchmark.records))
+        say(f"The goals are in {options.write}, and each case's table is in {details}")
     return int(not went_well)
 
 

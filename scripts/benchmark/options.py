@@ -39,8 +39,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--estimate", action="store_true", help="prints how long each suite should take, and times nothing")
     add("--prepare", action="store_true", help="makes the models and data, and times nothing")
     add("--stored", action="store_true", help="shows the stored results, and times nothing")
-    add("--write", nargs="?", type=Path, const=PAGE, metavar="PAGE", help="puts all stored results in the docs' page")
-    add("--cache", type=Path, default=CACHE, help="for models, data and results.json; default: %(default)s")
+    add("--write", nargs="?", type=Path, const=PAGE, metavar="PAGE", help="goals to the docs, all tables to --cache")
+    add("--cache", type=Path, default=CACHE, help="for models, data and results.{json,md}; default: %(default)s")
     add("--scratch", type=Path, help="an existing folder for checkpoints and exports; default: the temporary folder")
     add("--json", action="store_true", help="print one JSON object instead of tables")
     return parser

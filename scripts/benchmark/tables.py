@@ -1,4 +1,4 @@
-"""Turns records into Markdown, and writes it with the plot into a page."""
+"""Turns records into Markdown: the goals and their plot for the manual, and every table for a file of details."""
 
 import itertools
 import textwrap
@@ -12,19 +12,6 @@ from benchmark.suites import Suite
 
 BEGIN, END = "<!-- benchmark: begin -->", "<!-- benchmark: end -->"
 ATTENTION_GOAL = 0.75
-METHOD = [
-    "Contenders take turns, and every other round runs backwards. They get the same random weights and tokens, AdamW "
-    "and clipping at norm 1, and each rank gets its own cores. A contender fails if its first loss, or a command's "
-    "answer, differs from the trainer's; models of over a billion parameters share no weights, so are not checked. A "
-    "figure is the median of the samples. A ratio's range pairs the least and the most favourable ones.",
-    "The peers use fused AdamW and SDPA where the family has it. On the CPU they get huge pages, and OpenBLAS where "
-    'that is faster than PyTorch\'s own library; "as installed" has neither. One step is not timed. A peer with long '
-    "steps takes that one on 8 tokens a row, unless it is compiled. Private runs take every record in every step, and "
-    "the trainer's are timed from outside. A command counts from its start, loading included, but a peer's Python "
-    "imports count only before the first step. Memory is the largest rank's peak: resident, or on the GPU.",
-    "Utilisation counts `6 x GEMM parameters + 6 x layers x sequence x width` operations a token (4 for the first 6 "
-    "under LoRA), against the best rate of any library in that type, measured before and after the run.",
-]
 
 
 def table(heading: list[str], rows: list[list[str]]) -> str:
@@ -130,13 +117,20 @@ def goal_table(verdicts: list[Verdict]) -> str:
     return table(["Case", "Set-up", "Against", "Speed", "Range", "Goal", "Result"], rows) if rows else ""
 
 
-def markdown(suites: list[Suite], records: dict[str, Record], plot: str | None = None) -> str:
+def machine_lines(suites: list[Suite], records: dict[str, Record]) -> list[str]:
     shown = [record.machine for suite in suites for record in records_of(suite, records).values()]
-    machines = [textwrap.fill(line, 120) for line in dict.fromkeys(map(machine_text, shown))]
-    parts = [f"![The goal table as a plot]({plot})" if plot else "", goal_table(verdicts_of(suites, records))]
-    parts += [part for suite in suites for part in suite_text(suite, records)]
-    parts += ["### Method", *machines, *(textwrap.fill(paragraph, 120) for paragraph in METHOD if plot)]
+    return [textwrap.fill(line, 120) for line in dict.fromkeys(map(machine_text, shown))]
+
+
+def paragraphs(parts: list[str]) -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def markdown(suites: list[Suite], records: dict[str, Record]) -> str:
+    """The goals, then a table for each case."""
+    cases = [part for suite in suites for part in suite_text(suite, records)]
+    goals = goal_table(verdicts_of(suites, records))
+    return paragraphs([goals, *cases, "### Machines", *machine_lines(suites, records)])
 
 
 def around_markers(page: Path) -> tuple[str, str]:
@@ -148,8 +142,10 @@ def around_markers(page: Path) -> tuple[str, str]:
 
 
 def write_page(page: Path, suites: list[Suite], records: dict[str, Record]) -> None:
-    """Replaces what stands between the markers, and puts the plot beside the page."""
+    """Replaces what stands between the markers with the goals and the machines, and puts the plot beside the page."""
     before, after = around_markers(page)
     plot = page.with_suffix(".svg")
-    plot.write_text(svg(verdicts_of(suites, records)))
-    page.write_text(f"{before}\n\n{markdown(suites, records, plot.name)}\n{after}")
+    verdicts = verdicts_of(suites, records)
+    plot.write_text(svg(verdicts))
+    parts = [f"![The goal table as a plot]({plot.name})", goal_table(verdicts), *machine_lines(suites, records)]
+    page.write_text(f"{before}\n\n{paragraphs(parts)}\n{after}")
