@@ -77,6 +77,8 @@ void File::write(int64_t offset, const void* data, int64_t bytes) const {
   }
 }
 
+void File::bypass_page_cache() const { fcntl(descriptor_, F_SETFL, O_DIRECT); }
+
 void File::sync() const {
   // Some network file systems cannot sync a folder, and say so with EINVAL.
   if (::fsync(descriptor_) != 0 && errno != EINVAL) fail("sync", path_);

@@ -33,6 +33,8 @@ class File {
   void read(int64_t offset, void* data, int64_t bytes) const;
   void write(int64_t offset, const void* data, int64_t bytes) const;
   void sync() const;
+  /// From now on, accesses must be in whole, aligned blocks. A file system that refuses this works as before.
+  void bypass_page_cache() const;
 
  private:
   fs::path path_;

@@ -6,7 +6,7 @@
 
 namespace trainer {
 
-/// One experiment. Only lib/train and the commands see all of it; everything else takes its section.
+/// One experiment. Only the commands and the folders that run them see all of it; everything else takes its section.
 struct RunConfig {
   std::string output;
   std::optional<DeviceKind> device;

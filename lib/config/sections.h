@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-/// The sections of a run config, as plain values. An empty optional stands for `auto` or `null`; lib/train fills those
+/// The sections of a run config, as plain values. An empty optional stands for `auto` or `null`; `resolve` fills those
 /// in once it knows the model, the data and the ranks. Keys, limits and help are declared in options.cpp.
 namespace trainer {
 

@@ -20,8 +20,7 @@ File open_nameless(const fs::path& folder, int64_t bytes) {
     throw SettingError("memory.offload_path", "is {}, which cannot hold this rank's {}: {}", folder.string(),
                        format_bytes(bytes), std::strerror(error));
   }
-  // A file system that lives in memory refuses this, and has no cache to bypass.
-  fcntl(file.descriptor(), F_SETFL, O_DIRECT);
+  file.bypass_page_cache();
   return file;
 }
 

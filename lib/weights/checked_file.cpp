@@ -21,8 +21,7 @@ std::string checksum(std::string_view bytes) { return spelled(XXH3_64bits(bytes.
 CheckedWriter::CheckedWriter(const fs::path& path)
     : file_(path, File::Mode::create), block_(static_cast<char*>(std::aligned_alloc(4096, block_bytes)), std::free) {
   if (!block_) throw std::bad_alloc();
-  // A file system that refuses this writes as usual.
-  fcntl(file_.descriptor(), F_SETFL, O_DIRECT);
+  file_.bypass_page_cache();
 }
 
 std::span<char> CheckedWriter::room() const {
