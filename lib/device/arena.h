@@ -2,6 +2,7 @@
 
 #include <set>
 #include <source_location>
+#include <span>
 #include <vector>
 
 #include "device/device.h"
@@ -70,6 +71,7 @@ class Arena {
 
   /// Allocates the memory, once, for the largest plan.
   void reserve(int64_t bytes);
+  std::span<std::byte> memory() const { return {memory_.get(), static_cast<size_t>(capacity_)}; }
   /// Starts a run. `plan` outlives its leases.
   void replay(const ArenaPlan& plan);
 

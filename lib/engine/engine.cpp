@@ -35,12 +35,17 @@ void Engine::train(std::span<const Sequence> sequences, int64_t step, double lr)
   end_step(counted);
 }
 
-void Engine::evaluate(std::span<const Sequence> sequences, const Decoding* decoding) {
+void Engine::evaluate(std::span<const Sequence> sequences, ForwardHooks* hooks) {
   const StepResult counted = count(sequences);
   if (late_) drain();
   queue({.goal = ScheduleOptions::Goal::evaluate, .targets = counted.targets}, sequences, {0, std::ssize(sequences)},
-        decoding);
+        hooks);
   end_step(counted);
+}
+
+std::span<std::byte> Engine::spare_memory() {
+  drain();
+  return executor_.arena().memory().subspan(footprint_.plan(ScheduleOptions::Goal::evaluate).bytes);
 }
 
 void Engine::drain() {
@@ -62,7 +67,7 @@ StepResult Engine::count(std::span<const Sequence> sequences) const {
   return counted;
 }
 
-void Engine::queue(Work work, std::span<const Sequence> sequences, Range part, const Decoding* decoding) {
+void Engine::queue(Work work, std::span<const Sequence> sequences, Range part, ForwardHooks* hooks) {
   const int micro_batches = rank_plan_.schedule_options(work.goal).micro_batches;
   ensure(part.size() <= mesh_.shape.data() * rank_plan_.layout.micro_batch_size * micro_batches,
          "a program has room for its sequences");
@@ -79,7 +84,7 @@ void Engine::queue(Work work, std::span<const Sequence> sequences, Range part, c
     const BatchMemory memory{reinterpret_cast<int32_t*>(words.memory.get()) + i * each,
                              reinterpret_cast<int32_t*>(device_words_.get()) + i * each};
     batches.push_back(pack_batch(sequences.subspan(own.begin, own.size()), own.begin * length, length,
-                                 rank_plan_.token_share, memory, decoding));
+                                 rank_plan_.token_share, memory, own.empty() ? nullptr : hooks));
   }
   work.batches = batches;
 

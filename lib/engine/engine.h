@@ -34,13 +34,16 @@ class Engine {
   /// Up to the recipe's batch size of sequences; with privacy any number, each a record, and the result then has no
   /// loss and no norm. `step` counts from 0.
   void train(std::span<const Sequence> sequences, int64_t step, double lr);
-  /// `decoding` lives until the step has finished.
-  void evaluate(std::span<const Sequence> sequences, const Decoding* decoding = nullptr);
+  /// `hooks` go with a single sequence, and are called only on the ranks that run it.
+  void evaluate(std::span<const Sequence> sequences, ForwardHooks* hooks = nullptr);
+  /// The part of the arena that evaluation leaves alone. It is the caller's until the next `train`. Drains.
+  std::span<std::byte> spare_memory();
 
   /// Makes the updates that offloading has put off until the next step, and waits for all streams. Call it before
   /// reading the store.
   void drain();
 
+  int64_t finished() const { return finished_; }
   int64_t unfinished() const { return queued_ - finished_; }
   /// Waits for the oldest unfinished step.
   StepResult finish();
@@ -61,7 +64,7 @@ class Engine {
 
   StepResult count(std::span<const Sequence> sequences) const;
   /// Queues one program, on `part` of the step's sequences.
-  void queue(Work work, std::span<const Sequence> sequences, Range part, const Decoding* decoding = nullptr);
+  void queue(Work work, std::span<const Sequence> sequences, Range part, ForwardHooks* hooks = nullptr);
   void end_step(const StepResult& counted);
 
   RankPlan rank_plan_;

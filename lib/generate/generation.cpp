@@ -38,26 +38,13 @@ Engine& start(Worker& worker, RunConfig config, const ModelInputs& model, const 
   worker.open_hardware(config.device);
   Hardware hardware = worker.hardware;
   const Architecture& shape = model.description.architecture;
-  hardware.memory -=
-      Continuation::Shape{shape, resolve_recipe(config, shape, hardware, false).type, length}.cache_bytes();
+  const DType type = resolve_recipe(config, shape, hardware, false).type;
+  hardware.memory -= 2 * shape.layers * length * shape.kv_heads * shape.head_size * size_of(type);  // the cache
   const ResolvedRun run = worker.admit(resolve(config, nullptr, model, hardware, false));
   // Replay spares the CPU too the work of queueing each step. A GPU's stream replays once its graphs are tested.
   if (Device& device = *worker.device; device.kind() == DeviceKind::cpu)
     device.interpose(Lane::compute, std::make_unique<Replayer>(device.compute(), [](const std::string&) {}));
   return worker.start(run, weights_of(subject, model, run.parameters, worker.ranks));
-}
-
-Continuation continuation_on(Engine& engine) {
-  const Recipe& recipe = engine.rank_plan().recipe;
-  const auto forward = [&engine](const Sequence& sequence, const Decoding& decoding) {
-    engine.evaluate({&sequence, 1}, &decoding);
-    engine.finish();
-  };
-  const AttentionShape shape = attention_shape(recipe, engine.rank_plan().layout);
-  return {engine.device(),
-          {recipe.architecture, recipe.type, recipe.sequence_length},
-          forward,
-          decoding_replayer(engine.device(), engine.kernels().backend(), shape)};
 }
 
 }  // namespace
@@ -85,6 +72,25 @@ std::string take_characters(std::string& bytes) {
   }
 }
 
+Generation decode(Continuation& continuation, const std::vector<int32_t>& prompt, const Decoding& decoding) {
+  Generation made{.prompt = prompt};
+  std::string pending;
+  const auto add = [&](const std::string& text) {
+    made.text += text;
+    decoding.show(text);
+  };
+  for (std::vector<int32_t> input = prompt; std::ssize(input) < continuation.room() && !made.ended;) {
+    input = {decoding.choose(continuation.append(input), std::ssize(made.tokens))};
+    made.ended = decoding.stops.contains(input.front());
+    const Piece piece = made.tokens.empty() ? decoding.opening : Piece::continuation;
+    made.tokens.push_back(input.front());
+    if (!made.ended) pending += decoding.tokenizer.decode(input, piece);
+    add(take_characters(pending));
+  }
+  if (!pending.empty()) add("\uFFFD");
+  return made;
+}
+
 Generation generate(const GenerationRequest& request, const std::function<void(std::string_view)>& show) {
   RunConfig config{
       .device = request.device, .model = {.tokenizer = request.tokenizer}, .train = {.precision = request.precision}};
@@ -93,29 +99,23 @@ Generation generate(const GenerationRequest& request, const std::function<void(s
   const ModelInputs model = open_subject(config, subject);
   if (!model.tokenizer) throw InputError("{} has no tokenizer; name one with --tokenizer", subject.name);
   const std::set<int64_t> stops = stop_tokens(model, request.stop_tokens);
-  Generation made{.prompt = encode_prompt(request.prompt, model)};
+  const std::vector<int32_t> prompt = encode_prompt(request.prompt, model);
   const int64_t context = model.description.architecture.context;
-  const int64_t limit = std::min(request.max_tokens, context - std::ssize(made.prompt));
+  const int64_t limit = std::min(request.max_tokens, context - std::ssize(prompt));
   if (limit < request.max_tokens) log::info("The model's context leaves room for {} new tokens.", limit);
 
   Worker worker(Ranks(), config.parallel.timeout);
-  Continuation continuation = continuation_on(start(worker, config, model, subject, std::ssize(made.prompt) + limit));
-  std::string pending;
-  const auto add = [&](const std::string& text) {
-    made.text += text;
-    show(text);
+  const int64_t length = std::ssize(prompt) + limit;
+  Engine& engine = start(worker, config, model, subject, length);
+  const AttentionShape shape = attention_shape(engine.rank_plan().recipe, engine.rank_plan().layout);
+  Continuation continuation(engine, worker.ranks, length,
+                            decoding_replayer(engine.device(), engine.kernels().backend(), shape));
+  const auto choose = [&](std::span<const float> logits, int64_t position) {
+    return choose_token(logits, request.sampling, position);
   };
   show(request.prompt);
-  for (std::vector<int32_t> input = made.prompt; std::ssize(made.tokens) < limit && !made.ended;) {
-    input = {choose_token(continuation.append(input), request.sampling, std::ssize(made.tokens))};
-    made.ended = stops.contains(input.front());
-    const bool opens = request.prompt.empty() && made.tokens.empty();
-    made.tokens.push_back(input.front());
-    if (!made.ended) pending += model.tokenizer->decode(input, opens ? Piece::first : Piece::continuation);
-    add(take_characters(pending));
-  }
-  if (!pending.empty()) add("\uFFFD");
-  return made;
+  return decode(continuation, prompt,
+                {*model.tokenizer, stops, request.prompt.empty() ? Piece::first : Piece::continuation, choose, show});
 }
 
 }  // namespace trainer

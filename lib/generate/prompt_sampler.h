@@ -7,8 +7,8 @@
 
 namespace trainer {
 
-/// Completes report.prompts with the likeliest tokens. Each token takes one evaluation step over all the text so far,
-/// so it works on every layout, needs no memory on the device, and leaves training as it was.
+/// Completes report.prompts with the likeliest tokens, one prompt at a time. It works on every layout, allocates no
+/// memory on the device, and leaves training as it was.
 class PromptSampler {
  public:
   /// A prompt that the run could not complete is a SettingError.
@@ -18,12 +18,9 @@ class PromptSampler {
   std::vector<Sample> complete() const;
 
  private:
-  using Tokens = std::vector<int32_t>;
-  std::vector<Tokens> continuations(std::span<const Tokens> prompts) const;
-
   const Run& run_;
   Engine& engine_;
-  std::vector<Tokens> prompts_;
+  std::vector<std::vector<int32_t>> prompts_;
   std::set<int64_t> ends_;
 };
 

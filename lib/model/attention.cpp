@@ -66,14 +66,7 @@ void SelfAttention::forward(const Pass& pass, const Saved& saved, const Tensor& 
   rotate(pass, saved.qk, 1, rotated_bias);
 
   Attention attention = describe(pass, saved, qkv, out);
-  if (const Decoding* decoding = pass.batch.decoding; decoding != nullptr && !decoding->watch) {
-    const auto remember = [&](const Tensor& cache, const Tensor& fresh) {
-      pass.kernels.run(op::Scatter{.table = cache, .x = fresh, .groups = pass.batch.by_position});
-      return cache.row_range({0, pass.batch.keys.longest});
-    };
-    attention.k = remember(decoding->keys[block], attention.k);
-    attention.v = remember(decoding->values[block], attention.v);
-  }
+  if (pass.batch.hooks != nullptr) pass.batch.hooks->on_attention(pass.batch, block, attention);
   pass.kernels.attend(with_workspace(pass, {attention}).forward);
 }
 

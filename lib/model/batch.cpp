@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "base/error.h"
-
 namespace trainer {
 namespace {
 
@@ -61,29 +59,15 @@ Words own_rows(TokenShare share, int64_t tokens) {
   return rows;
 }
 
-/// No operand of any kernel then depends on the token, its position or another batch's words.
-void read_step_on_device(Batch& batch, const Decoding& decoding) {
-  ensure(batch.tokens == 1, "a decoding step has one token");
-  const auto words = [&](size_t offset, int64_t count) {
-    return Tensor::dense(reinterpret_cast<std::byte*>(decoding.step) + offset, DType::int32, 1, count);
-  };
-  const Tensor rows = words(offsetof(Decoding::Step, rows), 2);
-  batch.ids = words(offsetof(Decoding::Step, id), 1);
-  batch.positions = words(offsetof(Decoding::Step, position), 1);
-  batch.by_position = {batch.positions, rows.col_range({0, 1}), rows};
-  batch.sequences.on_device = rows;
-  batch.keys = {words(offsetof(Decoding::Step, keys), 2), nullptr, decoding.keys.front().rows};
-}
-
 }  // namespace
 
 int64_t batch_words(int64_t tokens) { return 17 * (tokens + 1); }
 
 Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int64_t serial_step, TokenShare share,
-                 BatchMemory memory, const Decoding* decoding) {
+                 BatchMemory memory, ForwardHooks* hooks) {
   Words ids, positions, serials, starts, scored, targets, scored_serials, score_of_row;
   Words records{0};
-  const auto past = static_cast<int32_t>(decoding != nullptr ? decoding->past : 0);
+  const auto past = static_cast<int32_t>(hooks != nullptr ? hooks->past() : 0);
   const auto append = [&](int32_t id, int32_t target, int64_t serial, bool starts_afresh) {
     const auto row = static_cast<int32_t>(ids.size());
     if (starts_afresh) starts.push_back(row);
@@ -108,13 +92,13 @@ Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int6
   starts.push_back(static_cast<int32_t>(ids.size()));
 
   Packer packer(memory);
-  Batch batch{.tokens = std::ssize(ids), .share = share, .decoding = decoding};
+  Batch batch{.tokens = std::ssize(ids), .share = share, .hooks = hooks};
   // What varies in length with the tokens comes last, so the rest keeps its addresses and its kernels can be replayed.
   batch.by_position = packer.put_grouped(positions);
   batch.positions = batch.by_position.indices;
   batch.serials = packer.put(serials);
   batch.sequences = packer.put_boundaries(starts);
-  starts.back() += past;
+  for (int32_t& end : std::span(starts).subspan(1)) end += past;
   batch.keys = packer.put_boundaries(starts);
   Words own = own_rows(share, batch.tokens);
   batch.records = packer.put_boundaries(records);
@@ -128,7 +112,7 @@ Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int6
   batch.score_of_row = packer.put(score_of_row);
   batch.by_id = packer.put_grouped(ids);
   batch.ids = batch.by_id.indices;
-  if (decoding != nullptr && decoding->step != nullptr) read_step_on_device(batch, *decoding);
+  if (hooks != nullptr) hooks->on_batch(batch);
   return batch;
 }
 

@@ -9,22 +9,21 @@
 
 namespace trainer {
 
-/// What generation adds to a batch: a cache for one sequence on one rank, or else `watch`, on any layout.
-struct Decoding {
-  /// All the indices that the kernels of one token's step read.
-  struct Step {
-    int32_t id, position;
-    std::array<int32_t, 2> keys;  ///< their boundaries
-    std::array<int32_t, 2> rows{0, 1};
-  };
+struct Batch;
 
-  std::vector<Tensor> keys, values;  ///< per block, [context, key heads * head size]; zero beyond the past
-  int64_t past = 0;                  ///< tokens that are already there
-  Step* step = nullptr;              ///< on the device; if present, a batch of one token reads it and not its own words
-  Tensor logits;                     ///< receives the last token's, as fp32 [1, vocabulary]
-  /// Gets this tensor rank's logits of the tokens that have a target, a chunk at a time, with those tokens' serials.
-  /// It may queue reads of them on the compute stream.
-  std::function<void(const op::Logits&, const Tensor& serials)> watch;
+/// Where the caller of an evaluation takes part in the forward pass of one sequence.
+class ForwardHooks {
+ public:
+  virtual ~ForwardHooks() = default;
+
+  /// The sequence's tokens that came before the batch. Positions and `Batch::keys` count them.
+  virtual int64_t past() const = 0;
+  /// May point the packed batch at other indices.
+  virtual void on_batch(Batch& batch) = 0;
+  /// May give a block's attention other keys and values than the batch's own.
+  virtual void on_attention(const Batch& batch, int64_t block, Attention& attention) = 0;
+  /// Takes the loss's place. The logits are scratch, and last for the work that this call queues.
+  virtual void on_logits(const op::Logits& logits) = 0;
 };
 
 /// How tensor ranks share a micro-batch's tokens between layers. The tokens are cut into pieces, each of which is
@@ -61,7 +60,7 @@ struct Batch {
   /// Where each `Sequence` lies: among all rows, this tensor rank's own, and those that are scored.
   Boundaries records, own_records, scored_records;
 
-  const Decoding* decoding = nullptr;
+  ForwardHooks* hooks = nullptr;
 };
 
 /// The int32 words that a batch of up to `tokens` tokens takes.
@@ -74,6 +73,6 @@ struct BatchMemory {
 
 /// Writes the batch into host memory. The tokens of `sequences[i]` are numbered from `first_serial + i * serial_step`.
 Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int64_t serial_step, TokenShare share,
-                 BatchMemory memory, const Decoding* decoding = nullptr);
+                 BatchMemory memory, ForwardHooks* hooks = nullptr);
 
 }  // namespace trainer

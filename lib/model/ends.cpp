@@ -90,7 +90,10 @@ Tensor Head::score(const Pass& pass, const Tensor& normed, Goal goal) const {
     const Tensor serials = batch.scored_serials.col_range(rows);
     const op::Logits logits{part(buffer, rows), pass.weight(bias), batch.targets.col_range(rows), first};
     projection.forward(pass, input(rows), serials, logits.values);
-    if (batch.decoding != nullptr) batch.decoding->watch(logits, serials);
+    if (batch.hooks != nullptr) {
+      batch.hooks->on_logits(logits);
+      continue;
+    }
     const Tensor joined = join(pass, logits);
     if (goal != Goal::loss) {
       pass.kernels.run(op::CrossEntropyBackward{
@@ -117,17 +120,7 @@ Tensor Head::normalize(const Pass& pass, const Tensor& x, const Tensor& statisti
 }
 
 void Head::forward(const Pass& pass, const Tensor& x, const Tensor& /*y*/) const {
-  const Tensor normed = normalize(pass, x, norm.take_statistics(pass.scratch, x.rows, x.cols));
-  if (pass.batch.decoding == nullptr || pass.batch.decoding->watch) {
-    score(pass, normed, Goal::loss);
-    return;
-  }
-
-  const Tensor logits = pass.scratch.take(DType::fp32, 1, vocabulary);
-  LinearInput last(normed.row_range({normed.rows - 1, normed.rows}));
-  last.kept = projection.take_kept(pass, pass.scratch, 1);
-  projection.forward(pass, last, {}, logits);
-  pass.kernels.run(op::Combine{.out = pass.batch.decoding->logits, .x = logits, .bias = pass.weight(bias)});
+  score(pass, normalize(pass, x, norm.take_statistics(pass.scratch, x.rows, x.cols)), Goal::loss);
 }
 
 void Head::backward(const Pass& pass, const Tensor& x, const Tensor& /*d_y*/, const Tensor& d_x) const {

@@ -40,6 +40,7 @@ def known(texts):
         ("gptj", 2, {"parallel": {"sharding": "zero3"}, "memory": {"offload": "all"}}),
         ("gptj", 4, {"parallel": {"tensor": 2, "pipeline": 2}}),
         ("llama", 2, {"parallel": {"tensor": 2}, "lora": {"rank": 2}}),
+        ("gpt2", 2, {"parallel": {"pipeline": 2}, "memory": {"recompute": "full"}}),
     ],
 )
 def test_completions_are_those_of_transformers(tmp_path, family, ranks, sections):

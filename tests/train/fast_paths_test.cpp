@@ -316,28 +316,38 @@ TEST_CASE("from the third token on, a decoding step is one launch, with the logi
       const Layout layout{.placement = offloads ? Placement{true, true, DType::fp32, Offload::all} : Placement{}};
       Rig rig(recipe, layout, {}, 32768, Pacing::threads);
       if (!rig.device->has_bf16()) SKIP("this GPU has no flash attention");
-      int passes = 0;
-      const auto forward = [&](const Sequence& sequence, const Decoding& decoding) {
-        rig.engine->evaluate({&sequence, 1}, &decoding);
-        rig.engine->finish();
-        ++passes;
-      };
-      const Continuation::Shape sizes{recipe.architecture, recipe.type, recipe.sequence_length};
-      Continuation continuation(*rig.device, sizes, forward, rig.replayer);
+      Continuation continuation(*rig.engine, {}, recipe.sequence_length, rig.replayer);
       std::vector<int32_t> text{7, 3, 50};
       continuation.append(text);
       while (std::ssize(text) < recipe.sequence_length) {
         text.push_back(static_cast<int32_t>(text.size() * 11 % 53));
         CAPTURE(family, offloads, text.size());
-        passes = 0;
-        const std::span found = continuation.append({text.back()});
+        const int64_t before = rig.engine->finished();
+        const std::vector found = continuation.append({text.back()});
+        const int64_t passes = rig.engine->finished() - before;
         CHECK(passes == (offloads || text.size() <= 5 ? 1 : 0));
-        Continuation afresh(*rig.device, sizes, forward, nullptr);
+        Continuation afresh(*rig.engine, {}, recipe.sequence_length);
         const float tolerance = on_gpu ? 0.05F : 1e-4F;
         CHECK(std::ranges::equal(found, afresh.append(text),
                                  [&](float a, float b) { return std::abs(a - b) < tolerance; }));
       }
     }
+  }
+}
+
+TEST_CASE("decoding between steps gives the logits of a whole pass, with room for a cache or without", "[fast-paths]") {
+  if (!test::world().leads() || on_gpu) return;
+  const Recipe recipe = test::small_recipe("qwen3");
+  Rig rig(recipe, {}, {}, 0, Pacing::hold_compute);
+  rig.train(1);
+  const std::vector whole = Continuation(*rig.engine, {}, 4).append({7, 3, 50, 9});
+  for (const int64_t length : {4, 1 << 30}) {
+    Continuation continuation(*rig.engine, {}, length);
+    CHECK(continuation.is_cached() == (length == 4));
+    continuation.append({7, 3});
+    continuation.append({50});
+    CHECK(
+        std::ranges::equal(whole, continuation.append({9}), [](float a, float b) { return std::abs(a - b) < 1e-4F; }));
   }
 }
 
