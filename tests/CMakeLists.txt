@@ -16,7 +16,7 @@ function(trainer_test name)
   endif()
 endfunction()
 
-foreach(name apps base config hub text data report device comm model state checkpoint schedule privacy)
+foreach(name apps base config hub text data report device comm model state checkpoint schedule privacy output)
   trainer_test(${name})
 endforeach()
 add_subdirectory(apps)

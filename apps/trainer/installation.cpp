@@ -6,8 +6,8 @@
 
 #include <array>
 #include <cstdlib>
-#include "base/format.h"
 
+#include "base/format.h"
 #include "launch/site_network.h"
 
 namespace trainer {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <string>
+
 #include "base/format.h"
 
 namespace trainer {

@@ -7,9 +7,9 @@
 #include <fstream>
 #include <optional>
 #include <set>
-#include "base/format.h"
 
 #include "base/files.h"
+#include "base/format.h"
 #include "base/sizes.h"
 
 namespace trainer::machine {

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cmath>
+
 #include "base/format.h"
 
 namespace trainer {

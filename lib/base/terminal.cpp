@@ -6,9 +6,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include "base/format.h"
 
 #include "base/files.h"
+#include "base/format.h"
 
 namespace trainer::terminal {
 namespace {

@@ -6,8 +6,8 @@
 #include <cstdlib>
 #include <map>
 #include <set>
-#include "base/format.h"
 
+#include "base/format.h"
 #include "base/machine.h"
 #include "device/cores.h"
 #include "device/gpus.h"

@@ -5,6 +5,7 @@
 #include <charconv>
 #include <cmath>
 #include <span>
+
 #include "base/format.h"
 
 namespace trainer {

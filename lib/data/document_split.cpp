@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <ranges>
-#include "base/format.h"
 
+#include "base/format.h"
 #include "base/random.h"
 
 namespace trainer {

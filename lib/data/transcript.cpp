@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+
 #include "base/format.h"
 
 namespace trainer {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <map>
+
 #include "base/format.h"
 
 namespace trainer {

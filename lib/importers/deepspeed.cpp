@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <array>
-#include "base/format.h"
 
+#include "base/format.h"
 #include "config/spelling.h"
 #include "importers/translation.h"
 

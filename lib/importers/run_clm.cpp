@@ -2,8 +2,8 @@
 #include <array>
 #include <cmath>
 #include <numeric>
-#include "base/format.h"
 
+#include "base/format.h"
 #include "config/spelling.h"
 #include "importers/translation.h"
 

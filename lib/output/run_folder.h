@@ -1,7 +1,7 @@
 #pragma once
 
-#include "base/folder_lock.h"
 #include "checkpoint/checkpoint.h"
+#include "output/folder_lock.h"
 #include "output/run_files.h"
 
 namespace trainer {

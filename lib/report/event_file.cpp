@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <vector>
-#include "base/format.h"
 
+#include "base/format.h"
 #include "base/terminal.h"
 
 namespace trainer {

@@ -1,6 +1,7 @@
 #include "report/facts.h"
 
 #include <nlohmann/json.hpp>
+
 #include "base/format.h"
 
 namespace trainer {

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <iomanip>
 #include <sstream>
-#include "base/format.h"
 
+#include "base/format.h"
 #include "base/sizes.h"
 
 namespace trainer {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <set>
-#include "base/format.h"
 
 #include "base/epsilon.h"
 #include "base/meter.h"
@@ -12,6 +11,7 @@
 namespace trainer {
 namespace {
 
+#include "base/format.h"
 #include "page_assets.inc"
 
 using Runs = std::span<const RunSummary>;

@@ -1,4 +1,4 @@
-#include "base/folder_lock.h"
+#include "output/folder_lock.h"
 
 #include <sys/file.h>
 #include <unistd.h>
