@@ -65,7 +65,10 @@ def folder(tmp_path_factory):
     """A config that learns lines of this repository's headers."""
     folder = tmp_path_factory.mktemp("gpu")
     lines = [line for file in sorted(ROOT.glob("lib/*/*.h")) for line in file.read_text().splitlines() if line]
-    for name, part in {"train": lines, "validation": lines[::100]}.items():
+    held_out = lines[::100]
+    # A private run refuses validation rows that it also trains on.
+    lines = [line for line in lines if line not in held_out]
+    for name, part in {"train": lines, "validation": held_out}.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps({"text": line}) + "\n" for line in part))
     config = {
         "output": "run",
