@@ -3,7 +3,7 @@ project(trainer VERSION 0.3.0 LANGUAGES C CXX)
 
 option(TRAINER_CUDA "Build the CUDA back end" OFF)
 option(TRAINER_PARQUET "Read Parquet data sets, with Arrow" ON)
-option(TRAINER_ONEDNN "Use oneDNN for the CPU's products where it is the faster" ON)
+option(TRAINER_ONEDNN "Use oneDNN for the CPU's bf16 GEMMs" ON)
 option(TRAINER_TESTS "Build the tests" ON)
 option(TRAINER_SANITIZERS "Test the GPU drivers under AddressSanitizer and UBSan" ON)
 option(TRAINER_WERROR "Treat compiler warnings as errors" OFF)

@@ -51,19 +51,19 @@ environment() (
 
 # Prints the build that this host's GPUs call for: cuda13, cuda12, or cpu where there is no NVIDIA driver.
 kind_for_driver() {
-  local cards driver capability kind=cuda13
-  if ! cards=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2> /dev/null); then
+  local gpus driver capability kind=cuda13
+  if ! gpus=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2> /dev/null); then
     if [[ -e /proc/driver/nvidia/version ]]; then echo cuda12; else echo cpu; fi
     return
   fi
-  driver=${cards%%.*}
+  driver=${gpus%%.*}
   if ((driver < 525)); then
     echo "NVIDIA's driver here is $driver, and the trainer needs 525 or later. Update it, or build for other hosts" \
       "with --cuda12, or without GPUs with --cpu." >&2
     return 2
   fi
   ((driver >= 580)) || kind=cuda12
-  # CUDA 13 has no code for cards before Turing, although driver 580 still runs them.
+  # CUDA 13 has no code for GPUs before Turing, although driver 580 still runs them.
   for capability in $(nvidia-smi --query-gpu=compute_cap --format=csv,noheader); do
     [[ $capability != [1-6].* && $capability != 7.[0-4] ]] || kind=cuda12
   done

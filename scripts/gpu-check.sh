@@ -94,7 +94,7 @@ check memory pytest run_pytest -rfEP device/gpu_cases.py -k test_memory
 suite=(apps checkpoint comm device privacy report train test_programs.py)
 ! has_package xdist || suite+=(--numprocesses "$((($(nproc) + 1) / 2))")
 OMP_NUM_THREADS=2 check suite pytest run_pytest "${suite[@]}" -k "not real_model"
-# Ranks that share a card wait for each other's turns on it, and would wait for those of any other part too.
+# Ranks that share a GPU wait for each other's turns on it, and would wait for those of any other part too.
 check ranks "" "$python" -m support.two_ranks
 
 check gptj transformers benchmark --case gpu-gptj-6b --contender trainer-single trainer-fp8 tuned

@@ -27,7 +27,7 @@ benchmark() {
   ../scripts/benchmark.sh --rounds 1 "${size[@]}" "$@"
 }
 
-# Every kernel against its reference, whole runs on the fast paths, and then one speed with the card to itself.
+# Every kernel against its reference, whole runs on the fast paths, and then one speed with the GPU to itself.
 check_quickly() {
   local status=0 kernels
   test_kernels "the device's kernels match the references,[cudnn]" &

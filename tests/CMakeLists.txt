@@ -39,7 +39,6 @@ trainer_probe(checkpoint weights_probe)
 
 # The GPU's drivers run on host threads, under the sanitizers. CUDA cannot start in AddressSanitizer's address space.
 trainer_test(kernels trainer_self_test)
-target_compile_definitions(test_kernels PRIVATE $<$<BOOL:${TRAINER_ONEDNN}>:TRAINER_ONEDNN>)
 target_sources(test_kernels PRIVATE kernels/host_block.cpp)
 set_source_files_properties(kernels/fp8_test.cpp PROPERTIES COMPILE_OPTIONS "-idirafter;${TORCH_INCLUDE}")
 if(TRAINER_SANITIZERS AND NOT TRAINER_CUDA)

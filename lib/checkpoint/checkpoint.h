@@ -17,8 +17,6 @@ class Checkpoint {
 
   const fs::path& folder() const { return folder_; }
   const CheckpointInfo& info() const;
-  /// The file with the text of `info().config`.
-  fs::path config_file() const { return folder_ / Manifest::config_name; }
 
   /// Only trained parameters are saved.
   bool holds(const ParamSpec& spec) const;

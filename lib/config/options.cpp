@@ -133,7 +133,7 @@ std::vector<Option> train_options() {
     row("train.micro_batch_size", FIELD(train.micro_batch_size), or_auto(whole(1, millions)), run,
         "Sequences that a rank runs at once."),
     row("train.precision", FIELD(train.precision), or_auto(precision(Precision::fp8)), experiment,
-        "auto is bf16 on a GPU that has it, fp16 on other GPUs and fp32 on the CPU. fp8 is bf16 with the blocks' products in fp8."),
+        "auto is bf16 on a GPU that has it, fp16 on other GPUs and fp32 on the CPU. fp8 is bf16 with the blocks' GEMMs in fp8."),
     row("train.clip_norm", FIELD(train.clip_norm), non_negative(), experiment, "The largest gradient norm; 0 turns clipping off."),
     row("train.seed", FIELD(train.seed), seed(), experiment, "Decides new weights, the order of the data and dropout."),
     row("train.freeze", FIELD(train.freeze), texts(), experiment,

@@ -67,7 +67,7 @@ void adopt_data(DataConfig& config, const DataConfig& recorded) {
   if (!config.version) config.version = recorded.version;
 }
 
-void settle_data(DataConfig& config, const DataSets& data) {
+void resolve_data(DataConfig& config, const DataSets& data) {
   config.packing = data.packing;
   if (!config.version) config.version = DataConfig::newest_version;
 }

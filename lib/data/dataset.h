@@ -91,7 +91,7 @@ void refuse_private_fraction(const DataConfig& config);
 void adopt_data(DataConfig& config, const DataConfig& recorded);
 
 /// Fills in what `config` left open when `data` was opened with it.
-void settle_data(DataConfig& config, const DataSets& data);
+void resolve_data(DataConfig& config, const DataSets& data);
 
 /// Builds the token cache if need be, and logs a summary. A data set that is returned has at least one target.
 DataSets open_data(const DataConfig& config, const DataRequest& request);

@@ -87,7 +87,7 @@ Profiler::Profiler(Device& device) : device_(device), log_(std::make_shared<Log>
   for (const Lane lane : lanes) device.interpose(lane, std::make_unique<Tap>(device.stream(lane), lane, log_));
 }
 
-Profile Profiler::measure(const std::function<void()>& queue) {
+Profile Profiler::profile(const std::function<void()>& queue) {
   for (const Lane lane : lanes) device_.stream(lane).synchronize();
   const Event origin = device_.compute().stamp();
   origin.synchronize();

@@ -28,7 +28,7 @@ class Profiler {
   explicit Profiler(Device& device);
 
   /// Waits for earlier work, calls `queue`, and waits for what that has queued.
-  Profile measure(const std::function<void()>& queue);
+  Profile profile(const std::function<void()>& queue);
 
  private:
   struct Log;

@@ -63,9 +63,9 @@ class FullBatches {
 }  // namespace
 
 Profile profile_together(Profiler& profiler, const Ranks& ranks, const std::function<void()>& queue) {
-  profiler.measure([] {});
+  profiler.profile([] {});
   ranks.barrier();
-  return profiler.measure(queue);
+  return profiler.profile(queue);
 }
 
 std::string profile_report(const Profile& profile, const Ranks& ranks, int64_t step) {
@@ -93,7 +93,7 @@ std::string dry_run_profile(const Recipe& recipe, const Layout& layout, const Ha
 
   FullBatches full(rank_plan);
   executor.arena().begin_dry_run();
-  const Profile profile = profiler.measure([&] {
+  const Profile profile = profiler.profile([&] {
     const int64_t rounds = recipe.privacy ? rank_plan.rounds(recipe.batch_size) : 1;
     for (int64_t round = 0; round < rounds; ++round) {
       const auto goal = round + 1 < rounds ? ScheduleOptions::Goal::accumulate : ScheduleOptions::Goal::train;

@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "base/error.h"
-
 namespace trainer {
 namespace {
 
@@ -23,14 +21,12 @@ int64_t input_place(const RankPlan& rank_plan, int layer, int micro_batch) {
   return offset;
 }
 
-// A private run clips each record instead of the sum, so it takes no norm of that, and no loss scale may depend on it.
-Optimizer optimizer_of(const Recipe& recipe, Device& device, const Kernels& kernels) {
-  if (recipe.privacy) return {recipe.optimizer, 0, LossScale::none, device, kernels};
-  return {recipe.optimizer, recipe.clip_norm, recipe.type == DType::fp16 ? LossScale::dynamic : LossScale::none, device,
-          kernels};
+Optimizer optimizer_of(const Recipe& recipe, const GradientRule& rule, Device& device, const Kernels& kernels) {
+  const LossScale scale = rule.sums() && recipe.type == DType::fp16 ? LossScale::dynamic : LossScale::none;
+  return {recipe.optimizer, rule.sums() ? recipe.clip_norm : 0, scale, device, kernels};
 }
 
-Store::Setup store_setup(const RankPlan& rank_plan, op::StepState& state) {
+Store::Setup store_setup(const RankPlan& rank_plan, const GradientRule& rule, op::StepState& state) {
   const Recipe& recipe = rank_plan.recipe;
   return {.parameters = rank_plan.decoder.parameters,
           .units = rank_plan.units,
@@ -39,7 +35,7 @@ Store::Setup store_setup(const RankPlan& rank_plan, op::StepState& state) {
           .type = recipe.type,
           .moments = moments_of(recipe.optimizer),
           .state_type = recipe.optimizer.state,
-          .gradient_squares = recipe.privacy ? nullptr : &state.gradient_squares};
+          .gradient_squares = rule.sums() ? &state.gradient_squares : nullptr};
 }
 
 }  // namespace
@@ -51,18 +47,13 @@ Executor::Executor(const RankPlan& rank_plan, Device& device, const Mesh& mesh, 
       mesh_(mesh),
       kernels_(kernels),
       arena_(device),
-      optimizer_(optimizer_of(rank_plan.recipe, device, kernels)),
-      store_(store_setup(rank_plan, *optimizer_.state()), device, mesh, kernels, arena_),
+      rule_(make_gradient_rule(rank_plan, device, mesh, kernels, arena_, secret)),
+      optimizer_(optimizer_of(rank_plan.recipe, *rule_, device, kernels)),
+      store_(store_setup(rank_plan, *rule_, *optimizer_.state()), device, mesh, kernels, arena_),
       inputs_(device, input_place(rank_plan, static_cast<int>(rank_plan.layers.end), 0),
               rank_plan.layout.placement.offload_folder),
       step_{.type = rank_plan.recipe.type, .state = optimizer_.state(), .logit_bytes = rank_plan.layout.logit_bytes} {
   const Recipe& recipe = rank_plan.recipe;
-  if (const auto& privacy = recipe.privacy) {
-    ensure(privacy->noise_multiplier || device.is_dry(), "a private run knows its noise");
-    const double deviation = privacy->noise_multiplier.value_or(0) * privacy->clip_norm;
-    clipping_.emplace(rank_plan.decoder, rank_plan.units, rank_plan.layers, rank_plan.layout.clipping, recipe.type);
-    noise_.emplace(secret, deviation / static_cast<double>(recipe.batch_size), device, kernels);
-  }
   const int64_t width = 2 * std::ssize(recipe.architecture.rotary_frequencies);
   rotary_memory_ = device.allocate(recipe.sequence_length * width * size_of(DType::fp32), Tier::device);
   step_.rotary_table = Tensor::dense(rotary_memory_.get(), DType::fp32, recipe.sequence_length, width);
@@ -78,7 +69,7 @@ void Executor::run(const Work& work) {
   step_.target_weight = 1 / static_cast<float>(std::max<int64_t>(work.targets, 1));
   step_.dropout.reset();
   if (trains) step_.dropout = Random(rank_plan_.recipe.seed, Purpose::dropout).fork(work.step);
-  if (trains && clipping_) prepare_private_round();
+  if (trains) rule_->begin_round(step_, work.step, work.batches);
   step_.fp8 =
       trains && rank_plan_.recipe.fp8 ? &fp8_.emplace(arena_, kernels_, rank_plan_.layout.fp8_weights) : nullptr;
   if (work.goal != ScheduleOptions::Goal::drain) optimizer_.begin_step();
@@ -86,18 +77,7 @@ void Executor::run(const Work& work) {
     device_.compute().perform([&] { return to_text({instruction}); }, [&] { execute(instruction); });
   frames_.clear();
   fp8_.reset();
-  clipper_.reset();
-}
-
-/// Nothing that one record's gradient depends on may depend on the others.
-void Executor::prepare_private_round() {
-  const Recipe& recipe = rank_plan_.recipe;
-  step_.target_weight = 1;
-  step_.dropout = noise_->dropout(work_.step);
-  const PairSums::Sizes sizes{recipe.sequence_length, rank_plan_.layout.clipping_tile,
-                              rank_plan_.layout.clipping_tiles};
-  clipper_.emplace(ClippingSink::Setup{*clipping_, kernels_, arena_, sizes, mesh_.tensor->rank()}, work_.batches,
-                   recipe.privacy->clip_norm, recipe.batch_size, device_, mesh_);
+  rule_->end_round();
 }
 
 void Executor::execute(const Instruction& instruction) {
@@ -109,8 +89,10 @@ void Executor::execute(const Instruction& instruction) {
       return backward(subject, micro_batch);
     case Action::weight_gradient:
       return weight_gradient(subject, micro_batch);
-    case Action::measure:
-      return measure(subject, micro_batch);
+    case Action::example_norms:
+      if (!rule_->take_norms(subject, micro_batch)) drop_operands(subject, micro_batch);
+      frame(subject, micro_batch).input = {};
+      return;
     case Action::send_value:
       return send(frame(subject, micro_batch).input, 1);
     case Action::receive_value:
@@ -149,10 +131,10 @@ void Executor::execute(const Instruction& instruction) {
     case Action::sum_loss:
       return optimizer_.sum_loss(*mesh_.all);
     case Action::clip:
-      if (clipper_) optimizer_.begin_step();  // The loss is private, and must not decide whether to skip the step.
+      if (!rule_->sums()) optimizer_.begin_step();  // Forgets the loss, which must not decide to skip the step.
       return optimizer_.clip(*mesh_.all);
     case Action::clip_records:
-      return clipper_->choose_factors();
+      return rule_->join_norms();
   }
 }
 
@@ -173,13 +155,13 @@ Tensor Executor::await(Carried& carried) {
   return carried.tensor;
 }
 
-Pass Executor::begin_pass(int layer, int micro_batch, GradientSink* sink) {
+Pass Executor::begin_pass(int layer, int micro_batch, bool is_backward) {
   Frame& own = frame(layer, micro_batch);
   if (!own.saved) own.saved = arena_.open();
   own.saved.rewind();
   own.scratch.close();
   own.scratch = arena_.open();
-  if (sink == nullptr) sink = &own.sink.emplace(rank_plan_.decoder.parameters);
+  own.sink.emplace(rank_plan_.decoder.parameters);
   const Keep keep = rank_plan_.recompute(layer) == Recompute::light ? Keep::gemms : Keep::all;
   return {step_,
           work_.batches[micro_batch],
@@ -187,7 +169,7 @@ Pass Executor::begin_pass(int layer, int micro_batch, GradientSink* sink) {
           *mesh_.tensor,
           device_.exchange(),
           store_.views(),
-          *sink,
+          is_backward ? rule_->sink(*own.sink, micro_batch) : *own.sink,
           keep,
           own.saved,
           own.scratch};
@@ -216,7 +198,7 @@ void Executor::backward(int layer, int micro_batch) {
   for (const int unit : rank_plan_.stage_map.units_of[layer]) {
     if (layer > 0) store_.acquire(unit);
   }
-  if (layer == rank_plan_.stage_map.head() && !clipper_) open_gradients(layer);
+  if (layer == rank_plan_.stage_map.head() && rule_->sums()) open_gradients(layer);
   const Layer& code = *rank_plan_.decoder.layers[layer];
   Frame& own = frame(layer, micro_batch);
   const Tensor x = await(own.input);
@@ -224,23 +206,12 @@ void Executor::backward(int layer, int micro_batch) {
   if (fp8_) fp8_->prepare(code, store_.views(), {.forward = recomputes, .backward = true});
   if (recomputes) code.forward(begin_pass(layer, micro_batch), x, {});
   const Tensor d_x = has_backward(layer - 1) ? make(own.input_gradient, layer, micro_batch) : Tensor{};
-  GradientSink* sink = clipper_ ? &clipper_->sink(micro_batch) : nullptr;
-  code.backward(begin_pass(layer, micro_batch, sink), x, await(frame(layer + 1, micro_batch).input_gradient), d_x);
-}
-
-void Executor::measure(int layer, int micro_batch) {
-  if (!clipper_->sink(micro_batch).measure(layer)) drop_operands(layer, micro_batch);
-  frame(layer, micro_batch).input = {};
+  code.backward(begin_pass(layer, micro_batch, true), x, await(frame(layer + 1, micro_batch).input_gradient), d_x);
 }
 
 void Executor::weight_gradient(int layer, int micro_batch) {
   open_gradients(layer);
-  if (clipper_) {
-    clipper_->sink(micro_batch)
-        .apply(layer, rank_plan_.decoder.layers[layer]->parameters, clipper_->factors(micro_batch), store_.views());
-  } else {
-    frame(layer, micro_batch).sink->flush(kernels_, store_.views());
-  }
+  rule_->flush(*frame(layer, micro_batch).sink, layer, micro_batch, kernels_, store_.views());
   drop_operands(layer, micro_batch);
 }
 
@@ -255,9 +226,7 @@ void Executor::drop_operands(int layer, int micro_batch) {
 void Executor::update(int unit) {
   const auto of = rank_plan_.stage_map.units[unit].updates_late ? work_.late : Work::Late{work_.step, work_.lr};
   if (!of) return;
-  if (noise_) {
-    for (const Slice& slice : store_.begin_change(unit)) noise_->add(slice, of->step);
-  }
+  rule_->before_update(store_, unit, of->step);
   const Random rounding = Random(rank_plan_.recipe.seed, Purpose::rounding).fork(of->step);
   optimizer_.update(store_, rank_plan_.decoder.parameters, unit, of->lr, rounding);
 }

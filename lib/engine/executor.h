@@ -3,9 +3,7 @@
 #include <deque>
 #include <map>
 
-#include "privacy/clipper.h"
-#include "privacy/noise.h"
-#include "schedule/rank_plan.h"
+#include "engine/gradient_rule.h"
 #include "state/optimizer.h"
 
 namespace trainer {
@@ -59,7 +57,6 @@ class Executor {
   void execute(const Instruction& instruction);
   void forward(int layer, int micro_batch);
   void backward(int layer, int micro_batch);
-  void measure(int layer, int micro_batch);
   void weight_gradient(int layer, int micro_batch);
   void update(int unit);
   void stow_input(int layer, int micro_batch);
@@ -69,9 +66,8 @@ class Executor {
   void receive(Carried& carried, int layer, int micro_batch, int direction);
 
   Frame& frame(int layer, int micro_batch) { return frames_[{layer, micro_batch}]; }
-  Pass begin_pass(int layer, int micro_batch, GradientSink* sink = nullptr);
+  Pass begin_pass(int layer, int micro_batch, bool is_backward = false);
   void drop_operands(int layer, int micro_batch);
-  void prepare_private_round();
   void open_gradients(int layer);
   Tensor make(Carried& carried, int layer, int micro_batch);
   Tensor await(Carried& carried);
@@ -82,6 +78,7 @@ class Executor {
   const Mesh& mesh_;
   Kernels kernels_;
   Arena arena_;
+  std::unique_ptr<GradientRule> rule_;
   Optimizer optimizer_;
   Store store_;
   OffloadBuffer inputs_;
@@ -91,11 +88,6 @@ class Executor {
   std::map<std::pair<int, int>, Frame> frames_;
   std::deque<Carried> sending_;
   std::optional<Fp8Weights> fp8_;  ///< during a step
-
-  // With privacy.
-  std::optional<ClippingPlan> clipping_;
-  std::optional<Noise> noise_;
-  std::optional<Clipper> clipper_;  ///< during a round
 };
 
 }  // namespace trainer

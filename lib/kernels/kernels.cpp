@@ -33,7 +33,7 @@ std::string fused_name(const Op& op) {
 
 /// As BLAS has it: M x N x K, and for each factor whether it is transposed.
 std::string gemm_name(const Gemm& p) {
-  return format_text("product {}x{}x{} {}{} {}{}", p.out.rows, p.out.cols, p.left.cols(), p.left.transposed ? 'T' : 'N',
+  return format_text("GEMM {}x{}x{} {}{} {}{}", p.out.rows, p.out.cols, p.left.cols(), p.left.transposed ? 'T' : 'N',
                      p.right.transposed ? 'T' : 'N', name_of(p.left.matrix.type), p.accumulate ? " +=" : "");
 }
 
@@ -124,9 +124,8 @@ void Kernels::multiply(Gemm gemm) const {
   const Tensor& out = gemm.out;
   const GemmOperand& left = gemm.left;
   const GemmOperand& right = gemm.right;
-  ensure(left.rows() == out.rows && right.cols() == out.cols && left.cols() == right.rows(),
-         "a product's shapes agree");
-  ensure(left.matrix.type == right.matrix.type, "a product's factors have one type");
+  ensure(left.rows() == out.rows && right.cols() == out.cols && left.cols() == right.rows(), "a GEMM's shapes agree");
+  ensure(left.matrix.type == right.matrix.type, "a GEMM's operands have one type");
   if (out.size() == 0) return;
   if (left.cols() > 0) {
     const auto operands = [&] { return bytes_of(backend_.gemm) + bytes_of(gemm); };

@@ -29,7 +29,7 @@ inline Range piece_of(int64_t whole, int64_t first, int64_t size) {
   return {std::min(first, whole), std::min(first + size, whole)};
 }
 
-/// An operand of a matrix GEMM.
+/// An operand of a GEMM.
 struct GemmOperand {
   Tensor matrix;
   bool transposed = false;

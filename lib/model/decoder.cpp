@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "model/attention.h"
 #include "model/catalogue.h"
 #include "model/ends.h"
+#include "model/mlp.h"
 #include "model/sublayer.h"
 
 namespace trainer {
@@ -117,7 +119,7 @@ class Builder {
   }
 
   void add_attention(Sublayer& sublayer) {
-    SelfAttention& attention = sublayer.attention;
+    auto& attention = sublayer.add_mixer<SelfAttention>();
     attention.block = sublayer.block;
     attention.heads = model_.heads / cut_.tensor_degree;
     attention.kv_heads = model_.kv_heads / cut_.tensor_degree;
@@ -137,7 +139,7 @@ class Builder {
   }
 
   void add_mlp(Sublayer& sublayer) {
-    Mlp& mlp = sublayer.mlp;
+    auto& mlp = sublayer.add_mixer<Mlp>();
     Linear& entry = sublayer.entries.back().projection;
     mlp.gated = model_.activation == Activation::swiglu;
     mlp.curve = mlp.gated                                   ? op::Curve::silu

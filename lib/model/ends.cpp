@@ -79,17 +79,12 @@ Tensor Head::score(const Pass& pass, const Tensor& normed, Goal goal) const {
     return of.row_range(rows.shifted(rows.begin % of.rows - rows.begin));
   };
   const KeptInput kept = projection.take_kept(pass, pass.scratch, count);
-  const auto input = [&](Range rows) {
-    LinearInput operand(hidden, rows, nullptr);
-    operand.kept = kept;
-    return operand;
-  };
   const int64_t mark = pass.scratch.mark();
   for (int64_t begin = 0; begin < count; begin += size) {
     const Range rows{begin, std::min(begin + size, count)};
     const Tensor serials = batch.scored_serials.col_range(rows);
     const op::Logits logits{part(buffer, rows), pass.weight(bias), batch.targets.col_range(rows), first};
-    projection.forward(pass, input(rows), serials, logits.values);
+    projection.forward(pass, {hidden, rows, kept}, serials, logits.values);
     if (batch.hooks != nullptr) {
       batch.hooks->on_logits(logits);
       continue;
@@ -103,7 +98,7 @@ Tensor Head::score(const Pass& pass, const Tensor& normed, Goal goal) const {
       const Range waiting{begin - begin % (chunks * size), rows.end};
       const Tensor d_logits = part(d_buffer, waiting);
       pass.sink.cover(batch.scored_records, waiting.begin);
-      projection.backward(pass, input(waiting), batch.scored_serials.col_range(waiting), d_logits,
+      projection.backward(pass, {hidden, waiting, kept}, batch.scored_serials.col_range(waiting), {d_logits},
                           d_hidden.row_range(waiting));
       pass.add_bias_gradients(d_logits, {{bias, {0, d_logits.cols}}});
       pass.sink.flush(pass.kernels, pass.views);

@@ -32,12 +32,12 @@ void Fp8Weights::prepare(const Layer& layer, const ParamViews& views, Passes pas
   }
   for (const Linear* linear : layer.projections()) {
     Copies& copies = copies_[linear];
-    if (copies.scale == nullptr) copies.scale = measure(*linear, views);
+    if (copies.scale == nullptr) copies.scale = find_scale(*linear, views);
     cast(*linear, views, {passes.forward && !copies.forward.matrix, passes.backward && !copies.backward.matrix});
   }
 }
 
-op::Fp8Scale* Fp8Weights::measure(const Linear& linear, const ParamViews& views) {
+op::Fp8Scale* Fp8Weights::find_scale(const Linear& linear, const ParamViews& views) {
   if (!scales_) scales_ = arena_.open(Use::buffers);
   const Tensor memory = scales_.take(DType::uint8, 1, sizeof(op::Fp8Scale));
   auto* scale = reinterpret_cast<op::Fp8Scale*>(memory.data);

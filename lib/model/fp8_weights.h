@@ -36,7 +36,7 @@ class Fp8Weights {
   const Copies& of(const Linear& linear) const { return copies_.at(&linear); }
 
  private:
-  op::Fp8Scale* measure(const Linear& linear, const ParamViews& views);
+  op::Fp8Scale* find_scale(const Linear& linear, const ParamViews& views);
   void cast(const Linear& linear, const ParamViews& views, Passes passes);
 
   Arena& arena_;

@@ -21,24 +21,24 @@ void narrow(const Linear& linear, const Pass& pass, const Tensor& wide, const Te
   }
 }
 
-/// `GEMM.out` = the operand's rows * `GEMM.right`, unless that result is absent. With the last piece it also
+/// `gemm.out` = the operand's rows * `gemm.right`, unless that result is absent. With the last piece it also
 /// fills `transposed`, if that is present, with all the rows; in the same cast, if it can. A piece has the scale of all
 /// the pieces so far.
-void multiply_in_fp8(const Pass& pass, const LinearInput& operand, Gemm gemm, const Tensor& transposed) {
+void multiply_in_fp8(const Pass& pass, const LinearInput& operand, op::Fp8Scale* scale, Gemm gemm,
+                     const Tensor& transposed) {
   if (operand.rows.empty()) return;
   const Tensor values = operand.values();
   const bool is_whole = values.rows == operand.all.rows;
-  if (operand.measured == LinearInput::AmaxState::not_yet)
-    pass.kernels.run(op::Amax{{}, values, &operand.scale->largest});
+  if (!operand.has_amax) pass.kernels.run(op::Amax{{}, values, &scale->largest});
   const int64_t mark = pass.scratch.mark();
   const Tensor codes = gemm.out ? pass.scratch.take(DType::e4m3, values.rows, values.cols) : Tensor{};
   if (codes || (transposed && is_whole))
-    pass.kernels.run(op::CastFp8{values, operand.scale, codes, is_whole ? transposed : Tensor{}});
-  gemm.left = {codes, false, &operand.scale->unit};
+    pass.kernels.run(op::CastFp8{values, scale, codes, is_whole ? transposed : Tensor{}});
+  gemm.left = {codes, false, &scale->unit};
   if (codes) pass.kernels.multiply(gemm);
   pass.scratch.rewind(mark);
   if (transposed && !is_whole && operand.rows.end == operand.all.rows)
-    pass.kernels.run(op::CastFp8{operand.all, operand.scale, {}, transposed});
+    pass.kernels.run(op::CastFp8{operand.all, scale, {}, transposed});
 }
 
 Tensor take_transposed(Lease& from, int64_t rows, int64_t cols) {
@@ -50,14 +50,15 @@ void backward_in_fp8(const Linear& linear, const Pass& pass, const LinearInput& 
                      const Tensor& d_x) {
   const bool flushes = !d_y.rows.empty() && d_y.rows.end == d_y.all.rows && linear.trains_weights(pass.sink);
   const GemmOperand gradient{flushes ? take_transposed(pass.scratch, d_y.all.rows, d_y.all.cols) : Tensor{}, false,
-                             &d_y.scale->unit};
-  multiply_in_fp8(pass, d_y, {.out = d_x, .right = pass.step.fp8->of(linear).backward}, gradient.matrix);
+                             &x.kept.scales[1].unit};
+  multiply_in_fp8(pass, d_y, &x.kept.scales[1], {.out = d_x, .right = pass.step.fp8->of(linear).backward},
+                  gradient.matrix);
   if (!flushes) return;
 
-  GemmOperand input{x.kept.codes, false, &x.scale->unit};
+  GemmOperand input{x.kept.codes, false, &x.kept.scales->unit};
   if (!input.matrix) {
     input.matrix = take_transposed(pass.scratch, x.all.rows, x.all.cols);
-    pass.kernels.run(op::CastFp8{x.all, x.scale, {}, input.matrix});
+    pass.kernels.run(op::CastFp8{x.all, x.kept.scales, {}, input.matrix});
   }
   const auto [wide, narrow] =
       linear.way == Linear::Way::widens ? std::pair(gradient, input) : std::pair(input, gradient);
@@ -103,10 +104,22 @@ int64_t Linear::padding(const Pass& pass) const {
   return weights.stride - weights.cols;
 }
 
-KeptInput Linear::take_kept(const Pass& pass, Lease& from, int64_t rows, bool in_fp8) const {
-  if (!adapters.empty()) return {.bottleneck = from.take(pass.step.type, rows, ranks())};
-  if (!in_fp8 || !trains_weights(pass.sink)) return {};
-  return {.codes = take_transposed(from, rows, way == Way::widens ? pass.weight(segments[0].weight).cols : width())};
+KeptInput Linear::take_kept(const Pass& pass, Lease& from, int64_t rows) const {
+  return {.bottleneck = adapters.empty() ? Tensor{} : from.take(pass.step.type, rows, ranks())};
+}
+
+KeptInput Linear::save(const Pass& pass, bool input_is_spare, bool begins) const {
+  KeptInput kept = take_kept(pass, pass.saved, pass.batch.tokens);
+  if (pass.step.fp8 == nullptr) return kept;
+  const Tensor scales = pass.saved.take(DType::uint8, 2, sizeof(op::Fp8Scale));
+  if (begins) pass.kernels.zero(scales);
+  kept.scales = reinterpret_cast<op::Fp8Scale*>(scales.data);
+  // The weights' gradients want only codes, which take half the memory, and come from the forward pass's cast.
+  if (input_is_spare && pass.keep == Keep::all && adapters.empty() && trains_weights(pass.sink)) {
+    const int64_t cols = way == Way::widens ? pass.weight(segments[0].weight).cols : width();
+    kept.codes = take_transposed(pass.saved, pass.batch.tokens, cols);
+  }
+  return kept;
 }
 
 void Linear::forward(const Pass& pass, const LinearInput& input, const Tensor& serials, const Tensor& y,
@@ -115,9 +128,10 @@ void Linear::forward(const Pass& pass, const LinearInput& input, const Tensor& s
   const lora::Input adapted{*this, pass, x, serials};
   const Tensor bottleneck = input.kept.bottleneck.row_range(input.rows);
   lora::fill_bottleneck(adapted, bottleneck);
-  if (input.scale != nullptr) {
+  if (input.kept.scales != nullptr) {
     const GemmOperand& weights = pass.step.fp8->of(*this).forward;
-    multiply_in_fp8(pass, input, {.out = y, .right = weights, .accumulate = accumulate, .fast_accumulation = true},
+    multiply_in_fp8(pass, input, input.kept.scales,
+                    {.out = y, .right = weights, .accumulate = accumulate, .fast_accumulation = true},
                     input.kept.codes);
   } else if (y && way == Way::widens && lora::joins_gemm(*this, pass, x.rows)) {
     return lora::widen_with_adapters(*this, pass, input, bottleneck, y, accumulate);
@@ -137,7 +151,7 @@ void Linear::backward(const Pass& pass, const LinearInput& input, const Tensor& 
   const Tensor d_bottleneck =
       adapters.empty() ? Tensor{}
                        : lora::backward_to_bottleneck(adapted, input.kept.bottleneck.row_range(input.rows), d_y);
-  if (d_output.scale != nullptr) {
+  if (input.kept.scales != nullptr) {
     backward_in_fp8(*this, pass, input, d_output, d_x);
   } else {
     for (const auto& [weight, span] : segments) {

@@ -4,29 +4,26 @@
 
 namespace trainer {
 
-/// What a projection's forward pass keeps for its backward pass. Either may be absent.
+/// What a projection's forward pass keeps for its backward pass. Each may be absent.
 struct KeptInput {
   Tensor bottleneck;  ///< [rows, the adapters' ranks]: scale * dropout(input) * A', side by side
   Tensor codes;       ///< the input in e4m3, transposed, which the weights' gradient then takes in its place
+  op::Fp8Scale* scales = nullptr;  ///< of the input and of the output's gradient; they make the GEMMs fp8 ones
+
+  /// For the kernels that write those two to raise, unless null.
+  float* input_amax() const { return scales != nullptr ? &scales[0].largest : nullptr; }
+  float* gradient_amax() const { return scales != nullptr ? &scales[1].largest : nullptr; }
 };
 
 /// Rows of a matrix that a projection multiplies. Where it goes piece by piece, the pieces come in order.
 struct LinearInput {
-  /// Who raises the scale's maximum: the kernels that wrote the rows, or the projection in a pass of its own.
-  enum class AmaxState { already, not_yet };
-
-  LinearInput(const Tensor& whole) : all(whole), rows{0, whole.rows} {}
-  LinearInput(const Tensor& whole, Range piece, op::Fp8Scale* own_scale, AmaxState state = AmaxState::already)
-      : all(whole), rows(piece), scale(own_scale), measured(state) {}
+  Tensor all;
+  Range rows{0, all.rows};
+  KeptInput kept;            ///< of all the rows; not for a gradient
+  bool has_amax = true;      ///< whether the kernels that wrote the rows have raised it
+  bool has_padding = false;  ///< the projection may use `Linear::padding` columns after the last
 
   Tensor values() const { return all.row_range(rows); }
-
-  Tensor all;
-  Range rows;
-  op::Fp8Scale* scale = nullptr;  ///< makes the GEMM an fp8 one; lives until the sink has been flushed
-  AmaxState measured = AmaxState::already;
-  KeptInput kept;            ///< of all the rows
-  bool has_padding = false;  ///< the projection may use `Linear::padding` columns after the last
 };
 
 /// A projection between the hidden width and a wide side made of segments, such as Q, K, V and the MLP. Each segment's
@@ -73,8 +70,11 @@ struct Linear {
   std::vector<Run> runs(const ParamViews& views) const;
   bool trains_weights(const GradientSink& sink) const;
 
-  /// Takes room for what is kept of `rows` rows. `in_fp8` asks for their codes, where those can replace them.
-  KeptInput take_kept(const Pass& pass, Lease& from, int64_t rows, bool in_fp8 = false) const;
+  /// Takes room for what is kept of `rows` rows, for GEMMs in the step's type.
+  KeptInput take_kept(const Pass& pass, Lease& from, int64_t rows) const;
+  /// The same for a block's projection, which multiplies in fp8 where the step does. If the caller can do without the
+  /// input, codes may be kept in its place. A forward pass `begins` what is kept.
+  KeptInput save(const Pass& pass, bool input_is_spare, bool begins) const;
   /// Whether `backward` reads its input. If not, the caller need not keep it.
   bool reads_input(const GradientSink& sink, const KeptInput& kept) const {
     return !adapters.empty() || (trains_weights(sink) && !kept.codes);
@@ -83,8 +83,7 @@ struct Linear {
   /// `serials` numbers the rows, for the adapters' dropout. With `y` absent it only fills `input.kept`.
   void forward(const Pass& pass, const LinearInput& input, const Tensor& serials, const Tensor& y,
                bool accumulate = false) const;
-  /// Computes `d_x` unless it is absent, and hands the weights' gradients to the sink. In fp8, `input` has
-  /// been measured.
+  /// Computes `d_x` unless it is absent, and hands the weights' gradients to the sink.
   void backward(const Pass& pass, const LinearInput& input, const Tensor& serials, const LinearInput& d_output,
                 const Tensor& d_x) const;
 };

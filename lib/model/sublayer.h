@@ -1,8 +1,10 @@
 #pragma once
 
-#include "model/attention.h"
+#include <memory>
+
 #include "model/linear.h"
-#include "model/mlp.h"
+#include "model/mixer.h"
+#include "model/normalizer.h"
 
 namespace trainer {
 
@@ -25,10 +27,14 @@ class Sublayer : public Layer {
   void backward(const Pass& pass, const Tensor& x, const Tensor& d_y, const Tensor& d_x) const override;
   std::vector<const Linear*> projections() const override;
 
+  template <class Kind>
+  Kind& add_mixer() {
+    return static_cast<Kind&>(*mixers.emplace_back(std::make_unique<Kind>()));
+  }
+
   int input_planes = 1;
   std::vector<Entry> entries;
-  SelfAttention attention;  ///< with no heads in an MLP's sublayer
-  Mlp mlp;                  ///< of no width in attention's
+  std::vector<std::unique_ptr<Mixer>> mixers;  ///< one for each entry, or all behind a single entry
   Linear exit{.way = Linear::Way::narrows};
   std::array<int, 2> exit_biases{-1, -1};
   float dropout = 0;
@@ -36,14 +42,14 @@ class Sublayer : public Layer {
 
  private:
   struct Activations;
-  Activations carve(const Pass& pass) const;
+  Activations carve(const Pass& pass, bool is_forward) const;
   Range columns_of(size_t entry) const;
   bool shares_norm(const Pass& pass) const { return entries.size() == 2 && pass.splits_tokens(); }
   /// Those that run on this rank's own tokens.
   std::vector<Normalizer> own_norms(const Pass& pass) const;
   Pass::Arrivals start_norms(const Pass& pass, const Activations& a, const Tensor& input, const op::Combine& sum) const;
   LinearInput finish_norm(const Pass& pass, const Activations& a, size_t entry, Range rows) const;
-  void fill_mixed(const Pass& pass, const Activations& a, op::Fp8Scale* scale) const;
+  void fill_mixed(const Pass& pass, const Activations& a, float* amax) const;
   Tensor backward_to_update(const Pass& pass, const Tensor& d_result) const;
   Tensor backward_to_projected(const Pass& pass, const Activations& a, const Tensor& d_mixed) const;
   /// The gradients of the results of `own_norms`, where `needed`.

@@ -2,7 +2,7 @@
 
 #include "base/log.h"
 #include "checkpoint/history.h"
-#include "privacy/accountant.h"
+#include "output/results.h"
 #include "run/batches.h"
 
 namespace trainer {
@@ -120,6 +120,32 @@ void announce_privacy(const Ledger& ledger, int64_t steps) {
     log::warning("An epsilon of {} guarantees next to nothing; set privacy.epsilon to 10 or less for protection.",
                  format_epsilon(epsilon));
   }
+}
+
+Account::Account(std::optional<Ledger> ledger, int64_t steps, const Ranks& ranks, const RunFolder& folder)
+    : ledger_(std::move(ledger)), folder_(folder) {
+  ranks.together([&] {
+    if (ledger_ && ranks.leads()) epsilon_.emplace(ledger_->mechanism(), ledger_->steps + steps, ledger_->delta);
+  });
+}
+
+double Account::spend() {
+  ++ledger_->steps;
+  return epsilon_ ? ledger_->epsilon = epsilon_->after(ledger_->steps) : ledger_->epsilon;
+}
+
+void Account::note(CheckpointInfo& info) const {
+  if (!ledger_) return;
+  info.notes[ledger_note] = ledger_->to_json();
+  info.notes[privacy_statement_note] = ledger_->statement();
+}
+
+void Account::pay() const {
+  if (ledger_) folder_.on_leader([&] { folder_.write_ledger(ledger_->to_json()); });
+}
+
+void Account::pay_for(const CheckpointInfo& info) const {
+  if (ledger_) folder_.write_ledger(info.notes.at(ledger_note));
 }
 
 }  // namespace trainer

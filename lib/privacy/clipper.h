@@ -14,7 +14,7 @@ class Clipper {
           Device& device, const Mesh& mesh);
 
   ClippingSink& sink(int micro_batch);
-  /// After every layer of every stage has been measured.
+  /// After every layer of every stage has taken its norms.
   void choose_factors();
   Tensor factors(int micro_batch) const { return factors_.row_range({micro_batch, micro_batch + 1}); }
 

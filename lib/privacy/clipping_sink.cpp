@@ -152,7 +152,7 @@ void ClippingSink::find_tied_rows(int layer, Lease& scratch) {
                    batch_.scored_records, &records);
 }
 
-bool ClippingSink::measure(int layer) {
+bool ClippingSink::take_norms(int layer) {
   ParamViews none;
   flush(setup_.kernels, none);
   held_[layer] = std::exchange(pending_, {});

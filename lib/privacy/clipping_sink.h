@@ -41,7 +41,7 @@ class ClippingSink : public GradientSink {
   /// Forms the records' gradients of all that it does not hold.
   void flush(const Kernels& kernels, ParamViews& views) override;
   /// Ends the layer's backward pass. Returns whether the operands must live until `apply`.
-  bool measure(int layer);
+  bool take_norms(int layer);
 
   /// Each record's part of the gradients that every tensor rank has a part of. The caller sums them in place.
   Tensor replicated();

@@ -65,7 +65,7 @@ Run prepare_run(Worker& worker, RunConfig config, const RunRecord* recorded, Spl
     data = open_data(config, model, splits);
   });
   agree_on_inputs(ranks, model, data);
-  settle_data(config.data, data);
+  resolve_data(config.data, data);
   // The plan stands, unless the tokenizer has grown the vocabulary or the weights have untied the head.
   planned = ranks.broadcast(planned_shape == fingerprint_of(model.description.architecture) ? planned : "");
   if (!planned.empty()) copy_layout(config, parse_config(planned, "the plan"));

@@ -245,10 +245,10 @@ Program make_program(const StageMap& stage_map, const ScheduleOptions& schedule_
 
 std::string to_text(const Program& program) {
   constexpr std::array names{
-      "forward",       "backward",         "weight_gradient", "measure",     "send_value",    "receive_value",
-      "send_gradient", "receive_gradient", "stow_input",      "drop_input",  "restore_input", "finish_send",
-      "fetch",         "release",          "reduce",          "reduce_last", "tie",           "retire",
-      "load",          "update",           "unload",          "sum_loss",    "clip",          "clip_records"};
+      "forward",       "backward",         "weight_gradient", "example_norms", "send_value",    "receive_value",
+      "send_gradient", "receive_gradient", "stow_input",      "drop_input",    "restore_input", "finish_send",
+      "fetch",         "release",          "reduce",          "reduce_last",   "tie",           "retire",
+      "load",          "update",           "unload",          "sum_loss",      "clip",          "clip_records"};
   std::string text;
   for (const auto& [action, subject, micro_batch] : program) {
     text += names.at(static_cast<size_t>(action));

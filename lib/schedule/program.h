@@ -11,8 +11,8 @@ enum class Action {
   // On a layer and a micro-batch.
   forward,
   backward,         ///< the input's gradient; the head's also computes the loss
-  weight_gradient,  ///< settles what `backward` gave to the sink
-  measure,          ///< with privacy, before that: the layer's part of each record's norm
+  weight_gradient,  ///< flushes what `backward` gave to the sink
+  example_norms,    ///< with privacy, before that: the layer's part of each record's norm
   send_value,       ///< the layer's input, to the next stage
   receive_value,
   send_gradient,  ///< the gradient of the layer's input, to the stage before
@@ -36,7 +36,7 @@ enum class Action {
   // On the whole step.
   sum_loss,
   clip,
-  clip_records,  ///< joins what all stages have measured
+  clip_records,  ///< joins the stages' parts of each record's norm
 };
 
 struct Instruction {

@@ -115,7 +115,7 @@ class Emitter {
         // The head has done nearly all of its weight gradients by now, and its scratch is large.
         const bool at_once = task.kind == Task::backward_with_weights || layer == stage_map_.head();
         if (schedule_options_.clips_records) {
-          add(task.wave, layer, {Action::backward, Action::measure});
+          add(task.wave, layer, {Action::backward, Action::example_norms});
         } else if (task.kind == Task::weights) {
           if (!at_once) add(task.wave, layer, {Action::weight_gradient});
         } else if (at_once) {

@@ -119,7 +119,7 @@ AttentionBench::Results AttentionBench::results() {
     }
   }
   return {read("output", work_.forward.out), read("log-sums", work_.forward.log_sums), read("gradient of Q", work_.d_q),
-          read("gradient of K", work_.d_k),  read("gradient of V", work_.d_v),         read("product", gemm_)};
+          read("gradient of K", work_.d_k),  read("gradient of V", work_.d_v),         read("GEMM", gemm_)};
 }
 
 void require_close(const AttentionBench::Results& found, const AttentionBench::Results& expected) {

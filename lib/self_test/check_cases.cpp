@@ -287,11 +287,11 @@ const std::array<Case, 7> untyped_cases{{{"embeddings", embeddings},
                                          {"NF4", nf4},
                                          {"clipping", clipping},
                                          {"noise", noise}}};
-const Case gemm_case{"products", gemms};
-const Case batched_gemm_case{"batched products", tile_gemms};
+const Case gemm_case{"GEMMs", gemms};
+const Case batched_gemm_case{"batched GEMMs", tile_gemms};
 const Case attention_case{"attention", attention};
 const Case fp8_cast_case{"fp8 casts", fp8_casts};
-const Case fp8_gemm_case{"fp8 products", fp8_gemms};
-const Case fast_accumulation_case{"fp8 products with fast accumulation", fast_fp8_gemm};
+const Case fp8_gemm_case{"fp8 GEMMs", fp8_gemms};
+const Case fast_accumulation_case{"fp8 GEMMs with fast accumulation", fast_fp8_gemm};
 
 }  // namespace trainer::check

@@ -11,7 +11,6 @@
 #include "inputs/identifying.h"
 #include "output/budget.h"
 #include "output/results.h"
-#include "privacy/accountant.h"
 #include "run/batches.h"
 #include "train/divergence.h"
 #include "train/reporter.h"
@@ -38,7 +37,7 @@ class Loop {
         folder_(folder),
         resume_plan_(resume_plan),
         batches_(resume_plan.ledger ? poisson_batches(run, resume_plan.ledger->mechanism().rate) : epoch_batches(run)),
-        ledger_(resume_plan.ledger),
+        account_(resume_plan.ledger, resume_plan.last_step - resume_plan.steps_done(), run.ranks, folder),
         now_(resume_plan.checkpoint ? resume_plan.checkpoint->info() : CheckpointInfo{}),
         began_(began),
         reporter_(run, engine_, folder, resume_plan),
@@ -53,10 +52,6 @@ class Loop {
     raise_limit(0);
     run.ranks.together([&] {
       if (!run.ranks.leads()) return;
-      if (ledger_) {
-        const int64_t last = ledger_->steps + resume_plan.last_step - now_.step;
-        epsilon_.emplace(ledger_->mechanism(), last, ledger_->delta);
-      }
       const auto history = read_history(folder.checkpoints());
       if (const ListedCheckpoint* best = best_of(history)) best_loss_ = *best->info.validation_loss;
     });
@@ -111,7 +106,7 @@ class Loop {
     if (config_.train.eval_every) reporter_.evaluation(0, loss);
     const double start = loss ? *loss : sample_loss(run_, engine_, batches_);
     // A sound model may think little of made-up tokens.
-    const bool is_made_up = !loss && ledger_;
+    const bool is_made_up = !loss && account_;
     if (!is_made_up) now_.notes[loss ? start_loss_note : start_sample_note] = format_text("{}", start);
     raise_limit(is_made_up ? 3 * start : start);
   }
@@ -124,7 +119,7 @@ class Loop {
     if (now_.skipped_steps > 0) {
       log::info("{} of {} steps overflowed fp16 and were skipped.", now_.skipped_steps, now_.step);
     }
-    note_ledger();
+    account_.note(now_);
   }
 
   /// The result takes its frozen tensors from the base's files.
@@ -158,11 +153,7 @@ class Loop {
     ++now_.step;
     now_.state = result.state;
     now_.validation_loss.reset();
-    if (ledger_) {
-      ++ledger_->steps;
-      if (epsilon_) ledger_->epsilon = epsilon_->after(ledger_->steps);
-      return reporter_.private_step(now_.step, rate(now_.step), ledger_->epsilon);
-    }
+    if (account_) return reporter_.private_step(now_.step, rate(now_.step), account_.spend());
     reporter_.step(now_.step, rate(now_.step), result);
     result.state.skipped != 0 ? note_skipped(result) : watch(result.loss());
   }
@@ -230,7 +221,7 @@ class Loop {
     const bool is_last = now_.step == resume_plan_.last_step;
     if (!validation && !is_last) return {};
     const double loss = validation ? *validation : sample_loss(run_, engine_, batches_);
-    if (!validation && !ledger_) now_.notes[last_sample_note] = format_text("{}", loss);
+    if (!validation && !account_) now_.notes[last_sample_note] = format_text("{}", loss);
     Verdict verdict{.loss = validation, .is_finite = std::isfinite(loss)};
     // One step of SGD at a huge rate is how a gradient is read off the weights.
     const bool reads_gradient = !validation && now_.step == 1 && config_.optimizer.name == OptimizerKind::sgd;
@@ -250,12 +241,13 @@ class Loop {
   /// A private run tells nothing until the steps behind it are saved and paid for.
   void evaluate_and_save(int64_t step) {
     const Verdict verdict = evaluate();
-    if (ledger_) {
+    if (account_) {
       save_if_due(step, Occasion::release);
-      pay();
+      saver_.finish();
+      account_.pay();
     }
     reporter_.evaluation(now_.step, verdict.loss);
-    if (!ledger_ && verdict.is_finite) save_if_due(step, verdict.is_best ? Occasion::best_loss : Occasion::plain);
+    if (!account_ && verdict.is_finite) save_if_due(step, verdict.is_best ? Occasion::best_loss : Occasion::plain);
     if (!verdict.fault.empty()) give_up(verdict.fault);
   }
 
@@ -286,7 +278,7 @@ class Loop {
     engine_.drain();
     // The checkpoint before may still be reading the notes.
     saver_.finish();
-    note_ledger();
+    account_.note(now_);
     CheckpointInfo info = now_;
     if (high_steps_ > 0) info.notes[diverged_note] = "yes";
     saver_.start(std::move(info));
@@ -294,24 +286,12 @@ class Loop {
     last_save_ = Clock::now();
   }
 
-  void note_ledger() {
-    if (!ledger_) return;
-    now_.notes[ledger_note] = ledger_->to_json();
-    now_.notes[privacy_statement_note] = ledger_->statement();
-  }
-
-  /// Makes the cost of the steps so far durable, before anything that depends on them is told or exported.
-  void pay() {
-    saver_.finish();
-    folder_.on_leader([&] { folder_.write_ledger(ledger_->to_json()); });
-  }
-
   /// No checkpoint may outlast the metrics of its steps, or appear before they are paid for. A kill between the payment
   /// and the checkpoint loses steps, so the payment comes last.
   void before_commit() const {
     folder_.check_lock();
     reporter_.sync();
-    if (resume_plan_.ledger) folder_.write_ledger(now_.notes.at(ledger_note));
+    account_.pay_for(now_);
   }
 
   const Run& run_;
@@ -321,9 +301,8 @@ class Loop {
   const RunFolder& folder_;
   const ResumePlan& resume_plan_;
   Batches batches_;
-  std::optional<Ledger> ledger_;           ///< of a private run, up to the last finished step
-  std::optional<RunningEpsilon> epsilon_;  ///< on its leader
-  CheckpointInfo now_;                     ///< after the last finished step
+  Account account_;
+  CheckpointInfo now_;  ///< after the last finished step
   double best_loss_ = INFINITY;
   int64_t high_steps_ = 0;  ///< how many in a row have had a loss above the limit
   int64_t saved_step_ = resume_plan_.steps_done();

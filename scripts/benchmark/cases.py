@@ -72,7 +72,7 @@ class Case:
         return 6 * self.model.layers * self.sequence * self.model.width
 
     def flops_per_token(self, lora: bool) -> int:
-        """Recomputation earns no credit. A frozen weight has two products where a trained one has three."""
+        """Recomputation earns no credit. A frozen weight has two GEMMs where a trained one has three."""
         return (4 if lora else 6) * self.model.gemm_parameters() + self.attention_flops_per_token()
 
     def unit(self) -> str:

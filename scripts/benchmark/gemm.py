@@ -14,10 +14,10 @@ from torch.nn.functional import linear
 # Rows, columns and depth. Small results keep the allocator out of the timing.
 CPU_SHAPES = [(1024, 1024, 1024), (2048, 1024, 2048), (1024, 4096, 1024)]
 GPU_SHAPES = [(8192, 8192, 8192), (8192, 16384, 4096)]
-Product = tuple[str, str, Callable[[], object]]  # type, library, and a call that multiplies
+Gemm = tuple[str, str, Callable[[], object]]  # type, library, and a call that multiplies
 
 
-def cpu_products(rows: torch.Tensor, weight: torch.Tensor, library: str) -> Iterator[Product]:
+def cpu_gemms(rows: torch.Tensor, weight: torch.Tensor, library: str) -> Iterator[Gemm]:
     yield "fp32", library, partial(linear, rows, weight)
     if library == "PyTorch":
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, len(rows))
@@ -26,7 +26,7 @@ def cpu_products(rows: torch.Tensor, weight: torch.Tensor, library: str) -> Iter
             yield "bf16", "oneDNN", partial(linear, rows.bfloat16(), weight.bfloat16())
 
 
-def gpu_products(rows: torch.Tensor, weight: torch.Tensor, library: str) -> Iterator[Product]:
+def gpu_gemms(rows: torch.Tensor, weight: torch.Tensor, library: str) -> Iterator[Gemm]:
     yield "bf16", library, partial(linear, rows.bfloat16(), weight.bfloat16())
     if torch.cuda.get_device_capability() >= (8, 9):
         factors, one = (rows.to(torch.float8_e4m3fn), weight.to(torch.float8_e4m3fn).t()), rows.new_ones(())
@@ -34,7 +34,7 @@ def gpu_products(rows: torch.Tensor, weight: torch.Tensor, library: str) -> Iter
 
 
 def shortest(multiply: Callable[[], object], on_gpu: bool, seconds: float) -> float:
-    """Other work on the machine can only lengthen a product, so the shortest is the truest."""
+    """Other work on the machine can only lengthen a GEMM, so the shortest is the truest."""
     repeats = 20 if on_gpu else 1
     timings: list[float] = []
     while len(timings) < 2 or sum(timings) < seconds:
@@ -54,7 +54,7 @@ def main(device: str, library: str, seconds: str, result: str) -> None:
     rates = []
     for rows, columns, depth in GPU_SHAPES if on_gpu else CPU_SHAPES:
         factors = torch.randn(rows, depth, device=device), torch.randn(columns, depth, device=device)
-        for kind, name, multiply in (gpu_products if on_gpu else cpu_products)(*factors, library):
+        for kind, name, multiply in (gpu_gemms if on_gpu else cpu_gemms)(*factors, library):
             rates.append((kind, name, 2 * rows * columns * depth / shortest(multiply, on_gpu, float(seconds))))
     if on_gpu:
         name, devices = torch.cuda.get_device_name(), torch.cuda.device_count()

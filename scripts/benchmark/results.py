@@ -98,7 +98,7 @@ class Record:
         return min(timed, key=lambda each: each[1].median, default=None)
 
     def judge_rate(self, rate: Rate) -> tuple[str, Ratio] | None:
-        """Only on the card that the rate was set for."""
+        """Only on the GPU that the rate was set for."""
         if "H100" not in self.machine.name or not self.has(rate.ours):
             return None
         figures, goal = self.contenders[rate.ours], rate.tokens_per_second

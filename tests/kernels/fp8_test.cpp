@@ -109,7 +109,7 @@ TEST_CASE("the start-up check passes a sound back end, and names the fault of an
     overwriting.accumulate = gemm.accumulate && gemm.out.type != DType::fp32;
     cpu::multiply(overwriting);
   };
-  CHECK(fp8_fault(*host, backend).starts_with("the check of fp8 products"));
+  CHECK(fp8_fault(*host, backend).starts_with("the check of fp8 GEMMs"));
   backend.gemm = [](const Gemm&) { throw Error("not supported"); };
   CHECK(fp8_fault(*host, backend) == "not supported");
 }

@@ -4,7 +4,6 @@
 #include <deque>
 
 #include "kernels/cpu/backend.h"
-#include "kernels/cpu/onednn_gemm.h"
 #include "self_test/reference.h"
 
 /// The OpenMP runtime loses a few kilobytes when a team changes its size.
@@ -29,7 +28,7 @@ class Draws {
     convert(values.data(), DType::fp32, memory, type, std::ssize(values));
     return {memory, type, rows, cols, stride};
   }
-  GemmOperand factor(DType type, int64_t rows, int64_t cols) {
+  GemmOperand operand(DType type, int64_t rows, int64_t cols) {
     return flip() ? GemmOperand{integers(type, rows, cols)} : transposed(integers(type, cols, rows));
   }
 
@@ -53,7 +52,7 @@ std::vector<float> after(const Tensor& tensor, const std::function<void()>& work
 
 }  // namespace
 
-TEST_CASE("every instruction set's products are exact on small integers") {
+TEST_CASE("every instruction set's GEMMs are exact on small integers") {
   Draws draws;
   for (int trial = 0; trial < 300; ++trial) {
     const auto edge = [&](int which) {
@@ -61,17 +60,14 @@ TEST_CASE("every instruction set's products are exact on small integers") {
     };
     const int64_t rows = edge(0), cols = edge(1), terms = edge(2);
     const DType type = draws.flip() ? DType::fp32 : draws.flip() ? DType::bf16 : DType::fp16;
-    const Gemm p{draws.integers(draws.flip() ? type : DType::fp32, rows, cols), draws.factor(type, rows, terms),
-                 draws.factor(type, terms, cols), draws.flip(), draws.flip() ? 1 : 0.5F};
+    const Gemm p{draws.integers(draws.flip() ? type : DType::fp32, rows, cols), draws.operand(type, rows, terms),
+                 draws.operand(type, terms, cols), draws.flip(), draws.flip() ? 1 : 0.5F};
     CAPTURE(trial, rows, cols, terms, name_of(type), p.left.transposed, p.right.transposed);
     const std::vector<float> expected = after(p.out, [&] { reference_backend().gemm(p); });
     for (const cpu::Drivers& drivers : cpu::supported_drivers()) {
       CAPTURE(drivers.name);
       REQUIRE((after(p.out, [&] { cpu::multiply_alone(drivers, p); }) == expected));
     }
-#ifdef TRAINER_ONEDNN
-    if (type == DType::fp32) REQUIRE((after(p.out, [&] { cpu::onednn_multiply(p); }) == expected));
-#endif
     const auto device = open_cpu(static_cast<int>(draws.among({2, 3, 7})));
     const auto with_threads = [&] {
       Kernels(*device).multiply(p);

@@ -58,7 +58,7 @@ std::optional<double> error_between(const Recipe& recipe, const Layout& layout, 
   const auto one_step = [](const Recipe& of, const Layout& on) {
     const std::optional<Ranks> ranks = test::first_ranks(on.mesh.ranks());
     if (!ranks) return test::Outcome{};
-    return test::run_trial(of, on, *ranks, Pacing::hold_compute, {{test::sequences_for(of, of.batch_size, 1)}});
+    return test::run_on_layout(of, on, *ranks, Pacing::hold_compute, {{test::sequences_for(of, of.batch_size, 1)}});
   };
   if (layout.mesh.ranks() > test::world().size() || !test::device(1)->has_fp8()) return {};
   const test::Outcome found = one_step(recipe, layout);
@@ -111,10 +111,10 @@ TEST_CASE("in fp8, recomputing, offloading and keeping the cast weights change n
       layouts[0].fp8_weights = Lifetime::step;
       layouts[1].recompute = layouts[2].recompute = Recompute::full;
       layouts[2].placement = {.offload = Offload::all, .offloaded_units = 99};
-      const test::Outcome expected = test::run_trial(recipe, plain, *ranks, Pacing::hold_all);
+      const test::Outcome expected = test::run_on_layout(recipe, plain, *ranks, Pacing::hold_all);
       for (const Layout& layout : layouts) {
         CAPTURE(tensor, &layout - layouts.data());
-        const test::Outcome found = test::run_trial(recipe, layout, *ranks, Pacing::hold_all);
+        const test::Outcome found = test::run_on_layout(recipe, layout, *ranks, Pacing::hold_all);
         if (ranks->leads()) CHECK(found.weights == expected.weights);
       }
     }

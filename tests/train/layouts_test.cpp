@@ -135,10 +135,10 @@ void check_layout(const Recipe& recipe, const Layout& layout, Pacing pacing, dou
   if (recipe.architecture.kv_heads % layout.mesh.tensor != 0) return;
   const std::optional<Ranks> ranks = test::first_ranks(layout.mesh.ranks());
   if (!ranks) return;
-  const test::Outcome found = test::run_trial(recipe, layout, *ranks, pacing);
+  const test::Outcome found = test::run_on_layout(recipe, layout, *ranks, pacing);
   if (!ranks->leads()) return;
 
-  const test::Outcome expected = test::run_trial(recipe, {.micro_batch_size = recipe.batch_size}, {});
+  const test::Outcome expected = test::run_on_layout(recipe, {.micro_batch_size = recipe.batch_size}, {});
   const auto [gradient_error, gradient] = test::worst_difference(found.gradients, expected.gradients);
   const auto [weight_error, weight] = test::worst_difference(found.weights, expected.weights);
   CAPTURE(describe(layout), pacing, gradient, weight);
@@ -171,7 +171,7 @@ std::map<std::string, std::vector<float>> one_record_at_a_time(Recipe recipe, st
   std::map<std::string, std::vector<double>> sums;
   int clipped = 0;
   for (const Sequence& record : records) {
-    const test::Outcome alone = test::run_trial(recipe, {}, {}, Pacing::hold_all, {.steps = {{record}}});
+    const test::Outcome alone = test::run_on_layout(recipe, {}, {}, Pacing::hold_all, {.steps = {{record}}});
     double square = 0;
     for (const auto& [name, values] : alone.gradients) {
       for (const double value : values) square += value * value;
@@ -242,7 +242,7 @@ TEST_CASE("private sums equal those of one record at a time, on every layout") {
       layout.clipping = turn % 4 == 1 ? Clipping::defer : Clipping::keep;
       const std::optional<Ranks> ranks = test::first_ranks(layout.mesh.ranks());
       if (!ranks) continue;
-      const test::Outcome found = test::run_trial(recipe, layout, *ranks, pacings[turn % 3], drill);
+      const test::Outcome found = test::run_on_layout(recipe, layout, *ranks, pacings[turn % 3], drill);
       if (!ranks->leads()) continue;
       const auto [error, tensor] = test::worst_difference(found.gradients, expected);
       CAPTURE(feature.family, feature.name, describe(layout), layout.clipping, tensor);
@@ -300,13 +300,13 @@ TEST_CASE("offloading, to host memory or disk, changes no bit") {
       recipe.type = std::array{DType::fp32, DType::bf16, DType::fp16}[turn++ % 3];
       Layout layout{.mesh = mesh, .placement = zero3, .recompute = Recompute::full, .wave = mesh.pipeline > 1 ? 1 : 2};
       if (turn % 4 == 0) layout.placement = zero1;
-      const test::Outcome resident = test::run_trial(recipe, layout, ranks);
+      const test::Outcome resident = test::run_on_layout(recipe, layout, ranks);
       for (const Pacing pacing : pacings) {
         const bool all = layout.placement.shard_weights && pacing != pacings[turn % 3];
         layout.placement.offload = all ? Offload::all : Offload::optimizer;
         layout.placement.offloaded_units = pacing == Pacing::hold_all && turn % 2 == 0 ? 2 : 99;
         layout.placement.offload_folder = turn % 5 < 2 ? std::optional(folder.path().string()) : std::nullopt;
-        const test::Outcome offloaded = test::run_trial(recipe, layout, ranks, pacing);
+        const test::Outcome offloaded = test::run_on_layout(recipe, layout, ranks, pacing);
         if (!ranks.leads()) continue;
         CAPTURE(feature.family, feature.name, describe(layout), pacing, recipe.type, all);
         CHECK(test::worst_difference(offloaded.weights, resident.weights).first <= (on_gpu ? 0.1 : 0));
@@ -334,7 +334,7 @@ TEST_CASE("long sequences, whose sums take two stages or GEMMs of their own, giv
     const auto expected = one_record_at_a_time(recipe, drill.steps[0]);
     for (const Clipping clipping : {Clipping::defer, Clipping::keep}) {
       const Layout layout{.micro_batch_size = 4, .clipping = clipping};
-      const test::Outcome found = test::run_trial(recipe, layout, {}, Pacing::hold_all, drill);
+      const test::Outcome found = test::run_on_layout(recipe, layout, {}, Pacing::hold_all, drill);
       CHECK(test::worst_difference(found.gradients, expected).first < 1e-4);
     }
   }
@@ -358,10 +358,10 @@ TEST_CASE("with batched GEMMs, a private step's launches do not grow with its re
         const Layout layout{
             .micro_batch_size = records, .clipping = clipping, .clipping_tile = 8, .clipping_tiles = 512};
         test::Drill drill{.steps = {test::sequences_for(recipe, records, 4)}};
-        const test::Outcome plain = test::run_trial(recipe, layout, {}, Pacing::hold_all, drill);
+        const test::Outcome plain = test::run_on_layout(recipe, layout, {}, Pacing::hold_all, drill);
         drill.backend = counting;
         launches = 0;
-        const test::Outcome batched = test::run_trial(recipe, layout, {}, Pacing::hold_all, drill);
+        const test::Outcome batched = test::run_on_layout(recipe, layout, {}, Pacing::hold_all, drill);
         counts.push_back(launches);
         CHECK(test::worst_difference(batched.gradients, plain.gradients).first < 1e-5);
       }
@@ -374,10 +374,10 @@ TEST_CASE("with batched GEMMs, a private step's launches do not grow with its re
 TEST_CASE("recomputation changes no bit") {
   if (!test::world().leads() || on_gpu) return;
   for (const Feature& feature : features) {
-    const test::Outcome kept = test::run_trial(recipe_for(feature), {}, {});
+    const test::Outcome kept = test::run_on_layout(recipe_for(feature), {}, {});
     for (const Recompute recompute : {Recompute::light, Recompute::full}) {
       CAPTURE(feature.family, feature.name, recompute);
-      CHECK(test::run_trial(recipe_for(feature), {.recompute = recompute}, {}).gradients == kept.gradients);
+      CHECK(test::run_on_layout(recipe_for(feature), {.recompute = recompute}, {}).gradients == kept.gradients);
     }
   }
 }

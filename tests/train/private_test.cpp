@@ -5,6 +5,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <numbers>
 
+#include "privacy/clipper.h"
 #include "support/devices.h"
 #include "train/trial.h"
 
@@ -67,8 +68,8 @@ TEST_CASE("adding any record moves the sum by at most the clip norm") {
       std::vector<Sequence> records = test::sequences_for(recipe, 7, 9);
       for (Sequence& record : records) std::ranges::replace(record.tokens, poison, 1);
       const auto sum_of = [&](const std::vector<Sequence>& step) {
-        std::vector<double> sum = flattened(
-            test::run_trial(recipe, layout, *ranks, Pacing::hold_compute, {.steps = {step}, .poisoned_token = poison}));
+        std::vector<double> sum = flattened(test::run_on_layout(recipe, layout, *ranks, Pacing::hold_compute,
+                                                                {.steps = {step}, .poisoned_token = poison}));
         for (double& value : sum) value *= static_cast<double>(recipe.batch_size);
         return sum;
       };
@@ -123,7 +124,7 @@ TEST_CASE("rounding scaled operands to bf16 keeps a record within the clip norm,
     ClippingSink& sink = clipper.sink(0);
     sink.cover(batch.records);
     sink.add(param, GradientSink::Outer{left, right});
-    sink.measure(plan.head);
+    sink.take_norms(plan.head);
     clipper.choose_factors();
     views.written.assign(plan.parameters.size(), false);
     sink.apply(plan.head, {}, clipper.factors(0), views);
@@ -175,7 +176,7 @@ TEST_CASE("an empty step gives every element noise of the right variance, unrela
     recipe.privacy = {.noise_multiplier = 1.5, .clip_norm = 0.2};
     const auto noise_after = [&](size_t steps, std::optional<SecretKey> secret) {
       const test::Drill drill{std::vector<std::vector<Sequence>>(steps), secret};
-      std::vector<double> noise = flattened(test::run_trial(recipe, layout, *ranks, Pacing::threads, drill));
+      std::vector<double> noise = flattened(test::run_on_layout(recipe, layout, *ranks, Pacing::threads, drill));
       for (double& value : noise) value /= 1.5 * 0.2 / static_cast<double>(recipe.batch_size);
       return noise;
     };

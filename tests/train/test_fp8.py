@@ -34,7 +34,7 @@ class Stored(torch.autograd.Function):
         return in_bf16(gradient)
 
 
-class Product(torch.autograd.Function):
+class Gemm(torch.autograd.Function):
     @staticmethod
     def forward(context, x, weight, cast):
         context.operands = cast(x), cast(weight), cast
@@ -63,7 +63,7 @@ class Attention(torch.autograd.Function):
 
 
 def emulated_gradients(model, blocks, cast):
-    """Those of a Llama on one micro-batch, with `cast` applied to the factors of the blocks' products."""
+    """Those of a Llama on one micro-batch, with `cast` applied to the operands of the blocks' GEMMs."""
     stored = Stored.apply
     ids = torch.tensor([token for block in blocks for token in block])
     positions = torch.cat([torch.arange(len(block)) for block in blocks])
@@ -72,7 +72,7 @@ def emulated_gradients(model, blocks, cast):
     cos, sin = (table[0, :, : SIZE // 2] for table in model.model.rotary_emb(torch.zeros(1), positions[None]))
 
     def project(x, *modules):
-        return Product.apply(stored(x), torch.cat([module.weight for module in modules]), cast)
+        return Gemm.apply(stored(x), torch.cat([module.weight for module in modules]), cast)
 
     def rotated(x):
         a, b = x.chunk(2, -1)
@@ -117,7 +117,7 @@ def test_gradients_follow_the_recipe(tmp_path):
 
 
 def test_an_overflow_is_not_saturated_away(tmp_path):
-    """The infinity reaches the loss only through an fp8 product."""
+    """The infinity reaches the loss only through an fp8 GEMM."""
     model = make_llama(tmp_path)
     with torch.no_grad():
         model.model.layers[1].mlp.gate_proj.weight[0] *= 1e21

@@ -43,7 +43,7 @@ std::vector<Sequence> sequences_for(const Recipe& recipe, int64_t count, uint64_
   return sequences;
 }
 
-Outcome run_trial(const Recipe& recipe, const Layout& layout, const Ranks& ranks, Pacing pacing, Drill drill) {
+Outcome run_on_layout(const Recipe& recipe, const Layout& layout, const Ranks& ranks, Pacing pacing, Drill drill) {
   const auto device = test::device(1, pacing);
   Engine engine(RankPlan(recipe, layout, ranks.rank()), *device, open_mesh(ranks, layout.mesh, device->kind()),
                 Kernels(device->compute(), drill.backend.value_or(backend_of(device->kind()))),

@@ -32,8 +32,8 @@ struct Outcome {
   std::map<std::string, std::vector<float>> weights;
 };
 
-Outcome run_trial(const Recipe& recipe, const Layout& layout, const Ranks& ranks, Pacing pacing = Pacing::threads,
-                  Drill drill = {});
+Outcome run_on_layout(const Recipe& recipe, const Layout& layout, const Ranks& ranks, Pacing pacing = Pacing::threads,
+                      Drill drill = {});
 
 /// The first `count` ranks of the job, for those that are among them.
 std::optional<Ranks> first_ranks(int count);

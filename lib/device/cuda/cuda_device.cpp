@@ -171,7 +171,7 @@ class CudaDevice : public Device {
     // LibTorch starts its allocator with the first tensor that it owns, but cuBLAS's workspace is needed before that.
     at::globalContext().lazyInitDevice(at::kCUDA);
     // This undoes the environment's max_split_size_mb, under which LibTorch would not cut temporaries from the reserved
-    // block, and on a full card would free blocks whose addresses graphs hold.
+    // block, and on a full GPU would free blocks whose addresses graphs hold.
     c10::CachingAllocator::AcceleratorAllocatorConfig::instance().parseArgs("");
     for (size_t i = 0; i < streams_.size(); ++i) {
       const auto lane = static_cast<Lane>(i);
@@ -233,7 +233,7 @@ class CudaDevice : public Device {
     return free_memory();
   }
 
-  /// Nothing is freed during a run, by us or by LibTorch's cache, so what the card holds now is its peak.
+  /// Nothing is freed during a run, by us or by LibTorch's cache, so what the GPU holds now is its peak.
   int64_t peak_memory() const override { return static_cast<int64_t>(properties_.totalGlobalMem) - available_memory(); }
 
  private:
@@ -248,13 +248,13 @@ constexpr const char* use_cuda_12 = "build with scripts/setup.sh --cuda12";
 
 /// Without this, the first kernel would fail with "no kernel image is available".
 void require_generation(int gpu) {
-  cudaDeviceProp card{};
-  check_cuda(cudaGetDeviceProperties(&card, gpu), "query the GPU");
-  const int capability = card.major * 10 + card.minor;
+  cudaDeviceProp properties{};
+  check_cuda(cudaGetDeviceProperties(&properties, gpu), "query the GPU");
+  const int capability = properties.major * 10 + properties.minor;
   if (capability >= (CUDART_VERSION >= 13000 ? 75 : 70)) return;
   throw SettingError("device", "is a {} of compute capability {}.{}, which this build has no code for; {}",
-                     std::string(card.name), card.major, card.minor,
-                     capability >= 70 ? use_cuda_12 : "use a V100 or a later card, or set device: cpu");
+                     std::string(properties.name), properties.major, properties.minor,
+                     capability >= 70 ? use_cuda_12 : "use a V100 or a later GPU, or set device: cpu");
 }
 
 /// CUDA's own message is the same for a missing driver and an old one.

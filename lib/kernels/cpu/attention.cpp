@@ -1,4 +1,4 @@
-// Attention as matrix GEMMs. A block of keys stays in the second-level cache while the queries that see it pass by,
+// Attention as GEMMs. A block of keys stays in the second-level cache while the queries that see it pass by,
 // a tile at a time. So masked work is skipped, and memory is linear in the length.
 
 #include <omp.h>

@@ -12,20 +12,12 @@
 namespace trainer::cpu {
 namespace {
 
-#ifdef TRAINER_ONEDNN
-/// In fp32 our kernels beat oneDNN on AMD with AVX-512. They do not with AVX2, and were never timed on Intel.
-bool onednn_takes(DType type) {
-  if (type != DType::fp32) return type == DType::bf16 && onednn_has_bf16();
-  return !__builtin_cpu_is("amd") || !__builtin_cpu_supports("x86-64-v4");
-}
-#endif
-
 /// A code times its unit, a power of two, is exact in bf16.
-GemmOperand decoded(Tile& tile, const GemmOperand& factor) {
-  const Tensor& codes = factor.matrix;
+GemmOperand decoded(Tile& tile, const GemmOperand& operand) {
+  const Tensor& codes = operand.matrix;
   std::array<uint16_t, 256> table;
   for (int code = 0; code < std::ssize(table); ++code) {
-    const float value = op::fp8_value(code) * *factor.unit;
+    const float value = op::fp8_value(code) * *operand.unit;
     convert(&value, DType::fp32, &table[code], DType::bf16, 1);
   }
   Tensor wide = tile.shaped(codes.rows, codes.cols);
@@ -35,7 +27,7 @@ GemmOperand decoded(Tile& tile, const GemmOperand& factor) {
     const uint8_t* from = &codes.at<uint8_t>(row, 0);
     std::transform(from, from + codes.cols, &wide.at<uint16_t>(row, 0), [&](uint8_t code) { return table[code]; });
   }
-  return {wide, factor.transposed};
+  return {wide, operand.transposed};
 }
 
 /// The CPU could do without these rules. It keeps them so that its tests find a GEMM that a GPU would refuse.
@@ -44,7 +36,7 @@ void check_fp8_rules(const Gemm& gemm) {
   for (const Tensor& matrix : {gemm.out, gemm.left.matrix, gemm.right.matrix}) {
     const int64_t places =
         reinterpret_cast<intptr_t>(matrix.data) | (matrix.stride | matrix.cols) * size_of(matrix.type);
-    ensure(places % op::fp8_alignment == 0, "the matrices of an fp8 product are aligned");
+    ensure(places % op::fp8_alignment == 0, "the matrices of an fp8 GEMM are aligned");
   }
 }
 
@@ -127,7 +119,7 @@ void multiply(const Gemm& gemm) {
   if (gemm.left.matrix.type == DType::e4m3) return multiply_fp8(gemm);
   const bool is_square = is_small_square(gemm);
 #ifdef TRAINER_ONEDNN
-  if (!is_square && onednn_takes(gemm.left.matrix.type)) return onednn_multiply(gemm);
+  if (!is_square && gemm.left.matrix.type == DType::bf16 && onednn_has_bf16()) return onednn_multiply(gemm);
 #endif
   constexpr int64_t least_terms_for_threads = 1 << 16;
 #pragma omp parallel if (gemm.out.size() * gemm.left.cols() >= least_terms_for_threads)

@@ -2,20 +2,26 @@
 
 #include <oneapi/dnnl/dnnl.hpp>
 
-#include "base/error.h"
-
 namespace trainer::cpu {
 namespace {
 
-dnnl::memory::desc described(const GemmOperand& factor) {
-  const Tensor& matrix = factor.matrix;
+dnnl::memory::desc described(const GemmOperand& operand) {
+  const Tensor& matrix = operand.matrix;
   const auto type = matrix.type == DType::bf16 ? dnnl::memory::data_type::bf16 : dnnl::memory::data_type::f32;
-  const auto strides = factor.transposed ? dnnl::memory::dims{1, matrix.stride} : dnnl::memory::dims{matrix.stride, 1};
-  return {{factor.rows(), factor.cols()}, type, strides};
+  const auto strides = operand.transposed ? dnnl::memory::dims{1, matrix.stride} : dnnl::memory::dims{matrix.stride, 1};
+  return {{operand.rows(), operand.cols()}, type, strides};
+}
+
+}  // namespace
+
+bool onednn_has_bf16() {
+  constexpr auto needed = static_cast<unsigned>(dnnl::cpu_isa::avx512_core_bf16);
+  static const bool has_bf16 = (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & needed) == needed;
+  return has_bf16;
 }
 
 /// oneDNN caches the primitives that it generates.
-void multiply_with_primitive(const Gemm& gemm) {
+void onednn_multiply(const Gemm& gemm) {
   static const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
   thread_local dnnl::stream stream(engine);
   const dnnl::memory left(described(gemm.left), engine, gemm.left.matrix.data);
@@ -29,24 +35,6 @@ void multiply_with_primitive(const Gemm& gemm) {
   const dnnl::matmul matmul({engine, left.get_desc(), right.get_desc(), out.get_desc(), attributes});
   matmul.execute(stream, {{DNNL_ARG_SRC, left}, {DNNL_ARG_WEIGHTS, right}, {DNNL_ARG_DST, out}});
   stream.wait();
-}
-
-}  // namespace
-
-bool onednn_has_bf16() {
-  constexpr auto needed = static_cast<unsigned>(dnnl::cpu_isa::avx512_core_bf16);
-  static const bool has_bf16 = (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & needed) == needed;
-  return has_bf16;
-}
-
-void onednn_multiply(const Gemm& gemm) {
-  const auto& [out, left, right, accumulate, scale, fast] = gemm;
-  if (left.matrix.type != DType::fp32) return multiply_with_primitive(gemm);
-  const dnnl_status_t status =
-      dnnl_sgemm(left.transposed ? 'T' : 'N', right.transposed ? 'T' : 'N', out.rows, out.cols, left.cols(), scale,
-                 &left.matrix.at<float>(0, 0), left.matrix.stride, &right.matrix.at<float>(0, 0), right.matrix.stride,
-                 accumulate ? 1.0F : 0.0F, &out.at<float>(0, 0), out.stride);
-  if (status != dnnl_success) throw Error("oneDNN failed to multiply, with status {}", static_cast<int>(status));
 }
 
 }  // namespace trainer::cpu

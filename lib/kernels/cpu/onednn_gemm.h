@@ -4,7 +4,7 @@
 
 namespace trainer::cpu {
 
-/// Takes fp32, and bf16 if `onednn_has_bf16`.
+/// Of bf16 operands, if `onednn_has_bf16`.
 void onednn_multiply(const Gemm& gemm);
 /// Whether the processor multiplies bf16 itself, and `ONEDNN_MAX_CPU_ISA` allows it.
 bool onednn_has_bf16();

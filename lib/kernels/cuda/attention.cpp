@@ -1,5 +1,5 @@
 // LibTorch's flash attention takes all sequences in one call. Its memory-efficient kernel, called per sequence, serves
-// what flash cannot: fp32, cards before Ampere, and odd head sizes. Both return new tensors, which are copied out.
+// what flash cannot: fp32, GPUs before Ampere, and odd head sizes. Both return new tensors, which are copied out.
 
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/ops/_efficient_attention_backward.h>
@@ -35,7 +35,7 @@ Support flash_supports(const AttentionBackward& work) {
   const Attention& a = work.forward;
   const cudaDeviceProp& gpu = *at::cuda::getCurrentDeviceProperties();
   if (gpu.major < 8) return {"it needs Ampere or a later GPU"};
-  // LibTorch itself does not train these head sizes with flash on the cards that have less shared memory.
+  // LibTorch itself does not train these head sizes with flash on the GPUs that have less shared memory.
   const bool is_small_card = (gpu.major == 8 && gpu.minor >= 6) || gpu.major == 12;
   const int64_t size = a.head_size;
   if (a.q.type == DType::fp32 || size % head_alignment != 0 || size > 256 ||
