@@ -179,6 +179,22 @@ def test_the_planned_peak_is_just_above_the_measured_one(tmp_path):
     assert re.search(r"Peak memory: \d+ MiB measured, \d+ MiB planned", log)
 
 
+@pytest.mark.skipif(ON_GPU, reason="the shapes' code is oneDNN's")
+def test_examples_of_many_lengths_stay_within_the_plan_in_bf16(tmp_path):
+    rows = ({"prompt": "a" * (5 + i % 97), "completion": "b" * (5 + i % 193)} for i in range(400))
+    (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    config = {
+        "output": str(tmp_path / "run"),
+        "model": {"family": "llama", "layers": 1, "hidden": 128, "heads": 4, "context": 512, "tokenizer": "bytes"},
+        "data": {"train": str(tmp_path / "train.jsonl"), "prompt": "{prompt}", "completion": "{completion}"},
+        "train": {"steps": 40, "batch_size": 2, "precision": "bf16"},
+    }
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    train(tmp_path / "config.yaml")
+    measured = read_metrics(tmp_path / "run")[-1]["peak_memory_bytes"]
+    assert measured <= plan(tmp_path / "run/config.yaml", 1, "cpu")["peak_memory_bytes"]
+
+
 def test_the_manuals_example_is_what_its_command_prints(public_data):
     command, shown = re.findall(r"```(?:sh)?\n(.*?)```", (ROOT / "docs/memory.md").read_text(), re.DOTALL)[:2]
     model = public_data / "model-configs/gpt-j-6b"

@@ -20,9 +20,12 @@ bool onednn_has_bf16() {
   return has_bf16;
 }
 
-/// oneDNN caches the primitives that it generates.
 void onednn_multiply(const Gemm& gemm) {
-  static const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
+  static const dnnl::engine engine = [] {
+    // oneDNN caches the code that it generates, 0.4 MiB a shape, and packed examples give new shapes in every step.
+    dnnl::set_primitive_cache_capacity(96);
+    return dnnl::engine(dnnl::engine::kind::cpu, 0);
+  }();
   thread_local dnnl::stream stream(engine);
   const dnnl::memory left(described(gemm.left), engine, gemm.left.matrix.data);
   const dnnl::memory right(described(gemm.right), engine, gemm.right.matrix.data);
