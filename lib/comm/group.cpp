@@ -17,6 +17,7 @@ class GroupOfOne : public Group {
     if (whole.data != part.data) stream.copy(part.data, whole.data, part.bytes());
   }
   void all_reduce(Stream& /*stream*/, const Tensor& /*tensor*/) override {}
+  void all_to_all(Stream& stream, const Tensor& out, const Tensor& in) override { all_gather(stream, out, in); }
   void send(Stream& /*stream*/, const Tensor& /*tensor*/, int /*peer*/) override { ensure(false, "a send has a peer"); }
   void receive(Stream& stream, const Tensor& tensor, int peer) override { send(stream, tensor, peer); }
 };
@@ -34,6 +35,9 @@ class DryGroup : public Group {
   }
   void all_reduce(Stream& stream, const Tensor& tensor) override {
     note(stream, {Call::Kind::all_reduce, this, tensor.bytes()}, 2 * others_share(tensor));
+  }
+  void all_to_all(Stream& stream, const Tensor& /*out*/, const Tensor& in) override {
+    note(stream, {Call::Kind::all_to_all, this, in.bytes()}, others_share(in));
   }
   void send(Stream& stream, const Tensor& tensor, int peer) override {
     note(stream, {Call::Kind::send, this, tensor.bytes(), peer}, tensor.bytes());

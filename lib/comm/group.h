@@ -22,10 +22,19 @@ class Group {
   /// `part` becomes this rank's part of the sum of the members' `whole`s. It may be this rank's place in `whole`.
   virtual void reduce_scatter(Stream& stream, const Tensor& part, const Tensor& whole) = 0;
   virtual void all_reduce(Stream& stream, const Tensor& tensor) = 0;
+  /// `in` and `out` have the same size on every member, do not overlap, and are each `size()` equal parts end to end.
+  /// Part i of `in` goes to member i, and part i of `out` comes from it.
+  virtual void all_to_all(Stream& stream, const Tensor& out, const Tensor& in) = 0;
 
   /// A send may hold up its stream until the peer receives.
   virtual void send(Stream& stream, const Tensor& tensor, int peer) = 0;
   virtual void receive(Stream& stream, const Tensor& tensor, int peer) = 0;
+
+ protected:
+  /// A member's run of the elements of `whole`.
+  Tensor part_of(const Tensor& whole, int member) const {
+    return whole.flat().col_range(even_part(whole.size(), size(), member));
+  }
 
  private:
   int rank_;
@@ -45,7 +54,7 @@ std::unique_ptr<Group> open_mpi_group(const Ranks& ranks);
 
 /// One call of a dry group.
 struct Call {
-  enum class Kind { all_gather, reduce_scatter, all_reduce, send, receive };
+  enum class Kind { all_gather, reduce_scatter, all_reduce, all_to_all, send, receive };
   Kind kind;
   const Group* group;
   int64_t bytes;

@@ -1,45 +1,56 @@
 #include "comm/mesh.h"
 
+#include <array>
+
 #include "base/error.h"
 
 namespace trainer {
 namespace {
 
-/// `open(leader, rank, size, stride)` makes a group, whose members are `leader` and every `stride`th rank after it.
+Members along(int rank, int size, int stride) { return {rank / stride % size, size, stride}; }
+
+Members ends_of(const Axes& shape, int rank) {
+  const int stage = rank / shape.stage_ranks();
+  if (shape.pipeline == 1 || (stage > 0 && stage < shape.pipeline - 1)) return {};
+  return {stage > 0 ? 1 : 0, 2, shape.ranks() - shape.stage_ranks()};
+}
+
+constexpr auto axes = std::to_array<MeshAxis>({
+    {"tensor", &Mesh::tensor, [](const Axes& s, int rank) { return along(rank, s.tensor, 1); }},
+    {"context", &Mesh::context, [](const Axes& s, int rank) { return along(rank, s.context, s.tensor); }},
+    {"shard", &Mesh::shard, [](const Axes& s, int rank) { return along(rank, s.shard, s.tensor); }},
+    {"replica", &Mesh::replica, [](const Axes& s, int rank) { return along(rank, s.replica, s.tensor * s.shard); }},
+    {"pipeline", &Mesh::pipeline, [](const Axes& s, int rank) { return along(rank, s.pipeline, s.stage_ranks()); }},
+    {"ends", &Mesh::ends, ends_of},
+    {"all", &Mesh::all, [](const Axes& s, int rank) { return along(rank, s.ranks(), 1); }},
+});
+
+/// `open(leader, members)` makes a group whose first member is the rank `leader`.
 template <class Open>
 Mesh assemble(int rank, Axes shape, Open open) {
-  const Axes place = shape.place_of(rank);
-  const auto along = [&](int index, int length, int stride) {
-    return open(rank - index * stride, index, length, stride);
-  };
-  const int stage_stride = shape.data() * shape.tensor;
-  const bool last = place.pipeline == shape.pipeline - 1;
-  const bool at_an_end = shape.pipeline > 1 && (place.pipeline == 0 || last);
-
-  Mesh mesh{shape, place};
-  mesh.tensor = along(place.tensor, shape.tensor, 1);
-  mesh.shard = along(place.shard, shape.shard, shape.tensor);
-  mesh.replica = along(place.replica, shape.replica, shape.tensor * shape.shard);
-  mesh.pipeline = along(place.pipeline, shape.pipeline, stage_stride);
-  mesh.ends =
-      at_an_end ? open(rank % stage_stride, last ? 1 : 0, 2, shape.ranks() - stage_stride) : open(rank, 0, 1, 1);
-  mesh.all = open(0, rank, shape.ranks(), 1);
+  ensure(shape.replica * shape.shard % shape.context == 0, "context groups divide the ranks that share weights");
+  Mesh mesh{shape, shape.place_of(rank)};
+  for (const MeshAxis& axis : axes) {
+    const Members members = axis.members(shape, rank);
+    mesh.*axis.group = open(rank - members.index * members.stride, members);
+  }
   return mesh;
 }
 
 }  // namespace
 
+std::span<const MeshAxis> mesh_axes() { return axes; }
+
 Mesh open_mesh(const Ranks& ranks, Axes shape, DeviceKind kind) {
   ensure(shape.ranks() == ranks.size(), "the mesh has as many places as there are ranks");
-  return assemble(ranks.rank(), shape, [&](int leader, int rank, int /*size*/, int /*stride*/) {
-    return open_group(ranks.split(leader, rank), kind);
-  });
+  return assemble(ranks.rank(), shape,
+                  [&](int leader, Members members) { return open_group(ranks.split(leader, members.index), kind); });
 }
 
 Mesh open_dry_mesh(int rank, Axes shape, int ranks_per_host, std::vector<Call>* calls) {
-  return assemble(rank, shape, [&](int leader, int index, int size, int stride) {
-    const bool one_host = leader / ranks_per_host == (leader + (size - 1) * stride) / ranks_per_host;
-    return open_dry_group(index, size, one_host ? Reach::host : Reach::network, calls);
+  return assemble(rank, shape, [&](int leader, Members members) {
+    const bool one_host = leader / ranks_per_host == (leader + (members.size - 1) * members.stride) / ranks_per_host;
+    return open_dry_group(members.index, members.size, one_host ? Reach::host : Reach::network, calls);
   });
 }
 

@@ -1,36 +1,61 @@
 #pragma once
 
+#include <span>
+
 #include "comm/group.h"
 
 namespace trainer {
 
-/// A number along each of the four axes: their lengths, or one rank's place. Neighbouring ranks differ in `tensor`,
-/// then in `shard`, so that the groups which talk most share a host.
+/// A number along each axis: their lengths, or one rank's place. Neighbouring ranks differ in `tensor`, then in
+/// `shard`, so that the groups which talk most share a host.
 struct Axes {
   int pipeline = 1;
   int replica = 1;
   int shard = 1;
   int tensor = 1;
+  /// It adds no ranks: of the `replica * shard` that hold the same weights, so many neighbours split each sequence.
+  int context = 1;
 
-  int ranks() const { return pipeline * replica * shard * tensor; }
-  /// The ranks that see different data.
-  int data() const { return replica * shard; }
+  int stage_ranks() const { return replica * shard * tensor; }
+  int ranks() const { return pipeline * stage_ranks(); }
+  /// How many groups of ranks see different sequences.
+  int data() const { return replica * shard / context; }
   Axes place_of(int rank) const {
-    return {rank / (tensor * shard * replica), rank / (tensor * shard) % replica, rank / tensor % shard, rank % tensor};
+    return {.pipeline = rank / stage_ranks(),
+            .replica = rank / (tensor * shard) % replica,
+            .shard = rank / tensor % shard,
+            .tensor = rank % tensor,
+            .context = rank / tensor % context};
   }
 };
 
-/// One rank's groups. `tensor` is used on the exchange stream, `all` on the compute stream, the others on the transfer
-/// stream.
+/// One rank's groups. `tensor` and `context` are used on the exchange stream, `all` on the compute stream, the others
+/// on the transfer stream.
 struct Mesh {
   Axes shape;
   Axes place;
-  std::unique_ptr<Group> tensor, shard, replica, pipeline;
+  std::unique_ptr<Group> tensor, context, shard, replica, pipeline;
   std::unique_ptr<Group> ends;  ///< the first stage with the last, for a tied head; other stages are alone in it
   std::unique_ptr<Group> all;
 
-  int data_rank() const { return place.replica * shape.shard + place.shard; }
+  int data_rank() const { return (place.replica * shape.shard + place.shard) / shape.context; }
 };
+
+/// A rank's group along an axis: it is member `index` of `size`, and they are `stride` ranks apart.
+struct Members {
+  int index = 0;
+  int size = 1;
+  int stride = 1;
+};
+
+/// A row of the table from which a mesh's groups are opened, and counted in the forecast.
+struct MeshAxis {
+  const char* name;
+  std::unique_ptr<Group> Mesh::* group;
+  Members (*members)(const Axes& shape, int rank);
+};
+
+std::span<const MeshAxis> mesh_axes();
 
 /// Collective over `ranks`.
 Mesh open_mesh(const Ranks& ranks, Axes shape, DeviceKind kind);

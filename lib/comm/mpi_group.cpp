@@ -54,16 +54,16 @@ class MpiGroup : public Group {
       gather(whole, part_of(whole, rank()));
     });
   }
+  void all_to_all(Stream& stream, const Tensor& out, const Tensor& in) override {
+    stream.launch(collective("all_to_all", in),
+                  [=, this] { collect(out, [&](int member) { return part_of(in, member); }); });
+  }
   void send(Stream& stream, const Tensor& tensor, int peer) override { move(stream, Message::Way::out, tensor, peer); }
   void receive(Stream& stream, const Tensor& tensor, int peer) override {
     move(stream, Message::Way::in, tensor, peer);
   }
 
  private:
-  Tensor part_of(const Tensor& whole, int member) const {
-    return whole.col_range(even_part(whole.cols, size(), member));
-  }
-
   void move(Stream& stream, Message::Way way, const Tensor& tensor, int peer) {
     stream.launch(
         collective(way == Message::Way::out ? "send" : "receive", tensor),
@@ -71,13 +71,20 @@ class MpiGroup : public Group {
   }
 
   void gather(const Tensor& whole, const Tensor& part) {
+    collect(whole, [&](int /*member*/) { return part; });
+  }
+
+  /// Each member's part of `whole` becomes what that member has for this rank.
+  void collect(const Tensor& whole, const std::function<Tensor(int member)>& meant_for) {
     std::vector<Message> messages;
     for (int step = 1; step < size(); ++step) {
       const int from = (rank() + size() - step) % size();
+      const int to = (rank() + step) % size();
       messages.push_back({Message::Way::in, from, part_of(whole, from).data, part_of(whole, from).bytes()});
-      messages.push_back({Message::Way::out, (rank() + step) % size(), part.data, part.bytes()});
+      messages.push_back({Message::Way::out, to, meant_for(to).data, meant_for(to).bytes()});
     }
     ranks_.exchange(messages);
+    const Tensor part = meant_for(rank());
     const Tensor place = part_of(whole, rank());
     if (place.data != part.data && part.size() > 0) std::memcpy(place.data, part.data, part.bytes());
   }

@@ -10,8 +10,8 @@ namespace {
 struct Operation {
   const char* name;
   double traffic;  ///< in tensors
-  std::function<void(const Tensor& whole, const Tensor& part)> queue;
-  std::function<float(int64_t index, int64_t owner)> expected;  ///< NaN where anything may be left
+  std::function<void(const Tensor& whole, const Tensor& part, const Tensor& copy_of_whole)> queue;
+  std::function<float(int64_t index, int64_t part_size)> expected;  ///< NaN where anything may be left
 };
 
 /// What a member starts with. Every member contributes, and any sum fits the 8 bits of a bf16.
@@ -23,23 +23,25 @@ std::vector<Operation> operations(Group& group, Stream& stream) {
   const int me = group.rank();
   const int size = group.size();
   const double others = 1 - 1.0 / size;
-  const auto sum = [size](int64_t index, int64_t /*owner*/) {
+  const auto sum = [size](int64_t index, int64_t /*part_size*/) {
     float total = 0;
     for (int member = 0; member < size; ++member) total += value(member, index, size);
     return total;
   };
-  return {{"all-gather", others, [&](auto& whole, auto& part) { group.all_gather(stream, whole, part); },
-           [=](int64_t index, int64_t owner) { return value(owner, index, size); }},
-          {"reduce-scatter", others, [&](auto& whole, auto& part) { group.reduce_scatter(stream, part, whole); },
-           [=](int64_t index, int64_t owner) { return owner == me ? sum(index, owner) : NAN; }},
-          {"all-reduce", 2 * others, [&](auto& whole, auto&) { group.all_reduce(stream, whole); }, sum},
+  return {{"all-gather", others, [&](auto& whole, auto& part, auto&) { group.all_gather(stream, whole, part); },
+           [=](int64_t index, int64_t each) { return value(index / each, index, size); }},
+          {"reduce-scatter", others, [&](auto& whole, auto& part, auto&) { group.reduce_scatter(stream, part, whole); },
+           [=](int64_t index, int64_t each) { return index / each == me ? sum(index, each) : NAN; }},
+          {"all-reduce", 2 * others, [&](auto& whole, auto&, auto&) { group.all_reduce(stream, whole); }, sum},
+          {"all-to-all", others, [&](auto& whole, auto&, auto& copy) { group.all_to_all(stream, whole, copy); },
+           [=](int64_t index, int64_t each) { return value(index / each, me * each + index % each, size); }},
           // From the last member down to the first, as along a pipeline.
           {"send", size - 1.0,
-           [&group, &stream, me, size](auto& whole, auto&) {
+           [&group, &stream, me, size](auto& whole, auto&, auto&) {
              if (me + 1 < size) group.receive(stream, whole, me + 1);
              if (me > 0) group.send(stream, whole, me - 1);
            },
-           [=](int64_t index, int64_t /*owner*/) { return value(size - 1, index, size); }}};
+           [=](int64_t index, int64_t /*part_size*/) { return value(size - 1, index, size); }}};
 }
 
 struct Outcome {
@@ -50,8 +52,9 @@ struct Outcome {
 Outcome attempt(const Operation& operation, Group& group, Device& device, DType type, int64_t part_size, int runs) {
   Stream& stream = device.transfer();
   const int64_t count = part_size * group.size();
-  const Buffer memory = device.allocate(count * size_of(type), Tier::device);
+  const Buffer memory = device.allocate(2 * count * size_of(type), Tier::device);
   const Tensor whole = Tensor::dense(memory.get(), type, 1, count);
+  const Tensor copy = Tensor::dense(whole.address(1), type, 1, count);
   std::vector<float> values(count);
   std::vector<std::byte> stored(whole.bytes());
   for (int64_t i = 0; i < count; ++i) values[i] = value(group.rank(), i, group.size());
@@ -60,10 +63,10 @@ Outcome attempt(const Operation& operation, Group& group, Device& device, DType 
   Outcome outcome;
   for (int run = 0; run < runs; ++run) {
     group.all_reduce(stream, whole.col_range({0, group.size()}));  // so that all start together
-    stream.copy(whole.data, stored.data(), whole.bytes());
+    for (const Tensor& to : {whole, copy}) stream.copy(to.data, stored.data(), to.bytes());
     stream.synchronize();
     const auto start = std::chrono::steady_clock::now();
-    operation.queue(whole, whole.col_range(even_part(count, group.size(), group.rank())));
+    operation.queue(whole, whole.col_range(even_part(count, group.size(), group.rank())), copy);
     stream.synchronize();
     const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
     outcome.seconds = std::min(outcome.seconds, took.count());
@@ -74,7 +77,7 @@ Outcome attempt(const Operation& operation, Group& group, Device& device, DType 
   convert(stored.data(), type, values.data(), DType::fp32, count);
   // The expected sums cost a term for each member, so a large group checks a sample.
   for (int64_t i = 0; i < count; i += 1 + 2 * (group.size() / 8)) {
-    const float expected = operation.expected(i, i / part_size);
+    const float expected = operation.expected(i, part_size);
     outcome.wrong += !std::isnan(expected) && values[i] != expected ? 1 : 0;
   }
   return outcome;

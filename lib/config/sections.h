@@ -125,6 +125,7 @@ struct ParallelConfig {
   UnitSize unit;
   Precision reduce_dtype = Precision::fp32;
   int64_t tensor = 1;
+  int64_t context = 1;
   int64_t pipeline = 1;
   std::optional<PipelineSchedule> schedule;
   double timeout = 600;  ///< seconds that a rank may stay silent
@@ -137,6 +138,7 @@ struct MemoryConfig {
   std::optional<int64_t> offloaded_units;
   std::optional<std::string> offload_path;
   std::optional<int64_t> wave;
+  std::optional<int64_t> mlp_chunk;  ///< tokens; 0 for all
   std::optional<int64_t> logits;  ///< bytes of the head's logits that are held at once
   std::optional<int64_t> limit;   ///< bytes per rank
 };

@@ -25,13 +25,10 @@ int64_t runtime_bytes(const RankPlan& rank_plan, const Footprint& footprint, con
   const int64_t temporaries = footprint.effort.temporary_bytes;
   if (hardware.kind == DeviceKind::cuda) {
     // The context with cuBLAS, and NCCL's buffers for each group. LibTorch's cache may keep two sizes of temporaries.
-    const Axes& mesh = rank_plan.layout.mesh;
-    const int groups =
-        std::ranges::count_if(std::array{mesh.pipeline, mesh.replica, mesh.shard, mesh.tensor, mesh.ranks()},
-                              [](int size) { return size > 1; });
-    const int ends = mesh.pipeline > 1 ? 1 : 0;
+    const int64_t groups = std::ranges::count_if(
+        mesh_axes(), [&](const MeshAxis& axis) { return axis.members(rank_plan.layout.mesh, 0).size > 1; });
     const int64_t each_group = std::max(512 * mebibyte, hardware.links.group_memory);
-    return 1280 * mebibyte + (groups + ends) * each_group + capture_bytes + 2 * temporaries;
+    return 1280 * mebibyte + groups * each_group + capture_bytes + 2 * temporaries;
   }
   const bool widens = rank_plan.recipe.type != DType::fp32;
   const int64_t each_thread = temporaries + (widens ? 26 : 12) * mebibyte;
@@ -72,7 +69,7 @@ Forecast forecast_full(const Recipe& recipe, const Layout& layout, const Hardwar
   const auto rank_plan_of = [&](int stage, int64_t count) {
     Recipe shortened = recipe;
     shortened.batch_size = std::min(recipe.batch_size, count * per_micro_batch);
-    return RankPlan(shortened, layout, stage * layout.mesh.data() * layout.mesh.tensor);
+    return RankPlan(shortened, layout, stage * layout.mesh.stage_ranks());
   };
 
   Forecast largest;

@@ -30,7 +30,7 @@ AttentionKernelSpeed attention_speed(const Gpu& gpu, DType type) {
 /// all of the host's ranks gets the whole rate.
 int groups_sharing_network(const Axes& mesh, int ranks_per_host) {
   if (mesh.tensor * mesh.shard > ranks_per_host) return mesh.tensor;
-  return mesh.tensor * mesh.data() > ranks_per_host ? mesh.tensor * mesh.shard : ranks_per_host;
+  return mesh.stage_ranks() > ranks_per_host ? mesh.tensor * mesh.shard : ranks_per_host;
 }
 
 Speeds cpu_speeds(const Hardware& hardware) {

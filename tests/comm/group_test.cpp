@@ -84,6 +84,21 @@ TEST_CASE("collectives are exact to the bit, in every type and with uneven or em
   check_sums(*group, device->transfer(), DType::fp64, (int64_t{1} << 19) / world().size() * world().size() + 1);
 }
 
+TEST_CASE("an all-to-all gives each member its part of every other's tensor") {
+  const auto device = open_cpu(1);
+  const auto group = open_group(world(), DeviceKind::cpu);
+  for (const int64_t each : {0, 1, 1025}) {
+    const int64_t count = each * group->size();
+    Values in = values_of(group->rank(), DType::bf16, count);
+    Values out(DType::bf16, count);
+    group->all_to_all(device->exchange(), out.tensor(), in.tensor());
+    device->exchange().synchronize();
+    const auto part = [&](int member) { return Range{0, each}.shifted(member * each); };
+    for (int from = 0; from < group->size(); ++from)
+      CHECK((out.part(part(from)) == values_of(from, DType::bf16, count).part(part(group->rank()))));
+  }
+}
+
 TEST_CASE("a failure on one rank is thrown on all, with its class and key") {
   const auto fail = [] {
     if (world().rank() == world().size() - 1) throw SettingError("data.train", "is missing");
@@ -96,7 +111,7 @@ TEST_CASE("a failure on one rank is thrown on all, with its class and key") {
 TEST_CASE("the self-check finds a group that moves nothing") {
   const auto device = open_cpu(1);
   const auto checks = check_collectives(*open_dry_group(0, 2, Reach::host, nullptr), *device, 4096);
-  REQUIRE(checks.size() == 4);
+  REQUIRE(checks.size() == 5);
   for (const CollectiveCheck& check : checks) CHECK(check.wrong > 1000);
 }
 

@@ -32,16 +32,13 @@ std::vector<Meeting> meetings_of(const Recipe& recipe, const Layout& layout, int
   std::vector<Call> calls;
   const Mesh mesh = open_dry_mesh(rank, layout.mesh, 8, &calls);
   dry_run(RankPlan(recipe, layout, rank), DeviceKind::cpu, mesh);
-  const Axes& shape = layout.mesh;
-  const int stage = shape.data() * shape.tensor;
-  const std::array groups{mesh.tensor.get(),   mesh.shard.get(), mesh.replica.get(),
-                          mesh.pipeline.get(), mesh.ends.get(),  mesh.all.get()};
-  const std::array strides{1, shape.tensor, shape.tensor * shape.shard, stage, shape.ranks() - stage, 1};
+  const std::span<const MeshAxis> axes = mesh_axes();
   std::vector<Meeting> meetings;
   for (const Call& call : calls) {
-    const auto axis = static_cast<int>(std::ranges::find(groups, call.group) - groups.begin());
-    Meeting& meeting = meetings.emplace_back(call.kind, call.bytes, axis);
-    const auto member = [&](int index) { return rank + (index - call.group->rank()) * strides[axis]; };
+    const auto axis = std::ranges::find(axes, call.group, [&](const MeshAxis& row) { return (mesh.*row.group).get(); });
+    const Members members = axis->members(layout.mesh, rank);
+    Meeting& meeting = meetings.emplace_back(call.kind, call.bytes, static_cast<int>(axis - axes.begin()));
+    const auto member = [&](int index) { return rank + (index - members.index) * members.stride; };
     if (call.peer < 0) {
       for (int index = 0; index < call.group->size(); ++index) meeting.ranks.push_back(member(index));
     } else {

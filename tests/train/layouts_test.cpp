@@ -116,12 +116,13 @@ std::vector<Layout> model_parallel_layouts() {
 }
 
 std::string describe(const Layout& layout) {
-  const auto& [pipeline, replica, shard, tensor] = layout.mesh;
+  const Axes& mesh = layout.mesh;
   return std::format(
-      "pipeline {} replica {} shard {} tensor {}, sharded gradients {} weights {}, unit {}, recompute {}, micro-batch "
-      "{}",
-      pipeline, replica, shard, tensor, layout.placement.shard_gradients, layout.placement.shard_weights,
-      static_cast<int>(layout.unit.kind), static_cast<int>(layout.recompute), layout.micro_batch_size);
+      "pipeline {} replica {} shard {} tensor {} context {}, sharded gradients {} weights {}, unit {}, recompute {}, "
+      "micro-batch {}",
+      mesh.pipeline, mesh.replica, mesh.shard, mesh.tensor, mesh.context, layout.placement.shard_gradients,
+      layout.placement.shard_weights, static_cast<int>(layout.unit.kind), static_cast<int>(layout.recompute),
+      layout.micro_batch_size);
 }
 
 Recipe recipe_for(const Feature& feature) {

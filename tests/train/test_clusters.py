@@ -24,7 +24,7 @@ train: {{steps: 3, batch_size: 4}}
 optimizer: {{lr: 0.001}}
 """
 NEW_MODEL = "{family: gpt2, layers: 1, hidden: 16, heads: 2, vocabulary: 50, context: 16}"
-COLLECTIVES = ["all-gather", "reduce-scatter", "all-reduce", "send"]
+COLLECTIVES = ["all-gather", "reduce-scatter", "all-reduce", "all-to-all", "send"]
 
 
 def write_data(path, last=0):

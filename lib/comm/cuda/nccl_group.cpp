@@ -85,6 +85,17 @@ class NcclGroup : public Group {
       return ncclAllReduce(tensor.data, tensor.data, tensor.size(), type_of(tensor), ncclSum, among, on);
     });
   }
+  void all_to_all(Stream& stream, const Tensor& out, const Tensor& in) override {
+    queue(stream, in, "all_to_all", [=, this](ncclComm_t among, cudaStream_t on) {
+      const int64_t bytes = in.bytes() / size();
+      check(ncclGroupStart(), "all_to_all");
+      for (int peer = 0; peer < size(); ++peer) {
+        check(ncclSend(part_of(in, peer).data, bytes, ncclUint8, peer, among, on), "all_to_all");
+        check(ncclRecv(part_of(out, peer).data, bytes, ncclUint8, peer, among, on), "all_to_all");
+      }
+      return ncclGroupEnd();
+    });
+  }
   void send(Stream& stream, const Tensor& tensor, int peer) override {
     queue(stream, tensor, "send", [=](ncclComm_t among, cudaStream_t on) {
       return ncclSend(tensor.data, tensor.bytes(), ncclUint8, peer, among, on);

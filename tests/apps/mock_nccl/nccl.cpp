@@ -13,6 +13,7 @@
 #include <cstring>
 #include <format>
 #include <thread>
+#include <utility>
 
 #include "base/error.h"
 #include "comm/cuda/nccl_group.h"
@@ -38,6 +39,13 @@ const Ranks* joining = nullptr;
 std::atomic<int> open_communicators = 0;
 std::atomic<bool> allocation_failed = false;
 std::atomic<const char*> last_error = "";
+
+/// The sends and receives since ncclGroupStart, which move together at ncclGroupEnd.
+struct Grouped {
+  ncclComm_t among = nullptr;
+  std::vector<Message> messages;
+};
+thread_local std::optional<Grouped> grouped;
 
 std::string variable(const char* name) { return std::getenv(name) == nullptr ? "" : std::getenv(name); }
 bool suffers(const char* fault) { return variable("MOCK_FAULT") == fault && variable("OMPI_COMM_WORLD_RANK") == "1"; }
@@ -79,6 +87,17 @@ ncclResult_t perform(ncclComm_t among, const std::function<void(Group&, Stream&)
   collective(*among->group, among->device->transfer());
   among->device->transfer().synchronize();
   return ncclSuccess;
+}
+
+ncclResult_t move(Message::Way way, const Tensor& values, int peer, ncclComm_t among) {
+  if (grouped) {
+    grouped->among = among;
+    grouped->messages.push_back({way, peer, values.data, values.bytes()});
+    return ncclSuccess;
+  }
+  return perform(among, [&](Group& group, Stream& stream) {
+    way == Message::Way::out ? group.send(stream, values, peer) : group.receive(stream, values, peer);
+  });
 }
 
 }  // namespace
@@ -160,12 +179,22 @@ ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType
   return perform(among, [&](Group& group, Stream& stream) { group.all_reduce(stream, tensor(out, type, count)); });
 }
 
+ncclResult_t ncclGroupStart() {
+  grouped.emplace();
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  const Grouped all = std::exchange(grouped, {}).value();
+  return perform(all.among, [&](Group&, Stream&) { all.among->ranks.exchange(all.messages); });
+}
+
 ncclResult_t ncclSend(const void* data, size_t count, ncclDataType_t type, int peer, ncclComm_t among,
                       cudaStream_t /*on*/) {
-  return perform(among, [&](Group& group, Stream& stream) { group.send(stream, tensor(data, type, count), peer); });
+  return move(Message::Way::out, tensor(data, type, count), peer, among);
 }
 
 ncclResult_t ncclRecv(void* data, size_t count, ncclDataType_t type, int peer, ncclComm_t among, cudaStream_t /*on*/) {
-  return perform(among, [&](Group& group, Stream& stream) { group.receive(stream, tensor(data, type, count), peer); });
+  return move(Message::Way::in, tensor(data, type, count), peer, among);
 }
 // NOLINTEND(readability-identifier-naming)
