@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Fuzzes the binary parsers under AddressSanitizer and UndefinedBehaviorSanitizer, with 2 GiB of memory.
+# Fuzzes the binary parsers and the template engine under AddressSanitizer and UndefinedBehaviorSanitizer, with 2 GiB of memory.
 # Usage: scripts/fuzz.sh [SECONDS [NAME...]]     By default 600 seconds for each tests/fuzz/NAME_fuzzer.cpp.
 # The inputs that a run finds stay in build-fuzz/corpus for the next; one that fails is saved in build-fuzz.
 set -euo pipefail

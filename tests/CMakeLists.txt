@@ -16,7 +16,7 @@ function(trainer_test name)
   endif()
 endfunction()
 
-foreach(name apps base config hub text data report device comm model state checkpoint schedule privacy output)
+foreach(name apps base config hub jinja text data report device comm model state checkpoint schedule privacy output)
   trainer_test(${name})
 endforeach()
 add_subdirectory(apps)
@@ -34,6 +34,7 @@ function(trainer_probe folder name)
 endfunction()
 
 trainer_probe(comm watchdog_probe)
+trainer_probe(jinja render_probe)
 trainer_probe(model description_probe)
 trainer_probe(checkpoint weights_probe)
 

@@ -10,7 +10,7 @@ from support.programs import ROOT
 # A folder may include itself and the rows above its own.
 LAYERS = [
     ["base"],
-    ["config", "hub", "text"],
+    ["config", "hub", "jinja", "text"],
     ["families", "importers", "readers", "report"],
     ["examples", "weights"],
     ["token_cache"],

@@ -24,3 +24,5 @@ trainer_fuzzer(safetensors weights/safetensors.cpp weights/stored_tensor.cpp fam
 trainer_fuzzer(torch_archive weights/torch_archive.cpp weights/pickle.cpp weights/zip_directory.cpp
                weights/stored_tensor.cpp)
 trainer_fuzzer(megatron readers/megatron_reader.cpp)
+file(GLOB jinja_sources RELATIVE ${lib} ${lib}/jinja/*.cpp)
+trainer_fuzzer(jinja ${jinja_sources})

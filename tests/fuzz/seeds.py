@@ -1,6 +1,8 @@
 """Writes the fuzzers' first inputs. Usage: seeds.py FOLDER, which gains a folder for each fuzzer."""
 
 import collections
+import random
+import runpy
 import struct
 import sys
 import zipfile
@@ -46,8 +48,16 @@ def megatron(folder):
         (folder / str(code)).write_bytes(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, 3, 3) + arrays)
 
 
+def jinja(folder):
+    writers = runpy.run_path(str(Path(__file__).parents[1] / "support/random_templates.py"))
+    for seed in range(400):
+        (folder / str(seed)).write_text(
+            writers["random_expression" if seed % 4 else "random_statements"](random.Random(seed))
+        )
+
+
 if __name__ == "__main__":
-    for write in (safetensors, torch_archive, megatron):
+    for write in (safetensors, torch_archive, megatron, jinja):
         corpus = Path(sys.argv[1]) / write.__name__
         corpus.mkdir(parents=True, exist_ok=True)
         write(corpus)

@@ -1,0 +1,1 @@
+trainer_library(jinja PUBLIC trainer_base nlohmann_json::nlohmann_json)
