@@ -1,7 +1,7 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(hwy REQUIRED)
 trainer_library(kernels PUBLIC trainer_device PRIVATE OpenMP::OpenMP_CXX hwy::hwy)
-target_sources(trainer_kernels PRIVATE cpu/backend.cpp cpu/attention.cpp cpu/gemm.cpp)
+target_sources(trainer_kernels PRIVATE cpu/backend.cpp cpu/attention.cpp cpu/gemm.cpp cpu/grouped_gemm.cpp)
 
 # The CPU's drivers, once for each instruction set. The program picks one when it starts.
 function(cpu_drivers isa level)
@@ -26,7 +26,9 @@ endif()
 if(TRAINER_CUDA)
   find_path(CUDNN_INCLUDE cudnn.h REQUIRED)
   find_path(CUDNN_FRONTEND_INCLUDE cudnn_frontend.h REQUIRED)
+  find_path(CUTLASS_INCLUDE cutlass/cutlass.h REQUIRED)
   find_library(CUDNN_LIBRARY NAMES cudnn libcudnn.so.9 REQUIRED)
   trainer_cuda_part(kernels kernels.cpp libtorch CUDA::cublas CUDA::cublasLt ${CUDNN_LIBRARY})
-  target_include_directories(trainer_kernels_cuda SYSTEM BEFORE PRIVATE ${CUDNN_INCLUDE} ${CUDNN_FRONTEND_INCLUDE})
+  target_include_directories(trainer_kernels_cuda SYSTEM BEFORE PRIVATE ${CUDNN_INCLUDE} ${CUDNN_FRONTEND_INCLUDE}
+                             ${CUTLASS_INCLUDE})
 endif()

@@ -47,6 +47,14 @@ Effort effort_of(const Gemm& gemm) {
           .accumulated_bytes = accumulated};
 }
 
+Effort effort_of(const GroupedGemm& grouped) {
+  Effort effort = effort_of(grouped.usual());
+  effort.gemm_flops *= static_cast<double>(grouped.groups());
+  effort.memory_bytes *= grouped.groups();
+  effort.accumulated_bytes *= grouped.groups();
+  return effort;
+}
+
 Effort effort_of(const Attention& attention) { return attention_effort(attention, false); }
 
 Effort effort_of(const AttentionBackward& attention) { return attention_effort(attention.forward, true); }

@@ -9,6 +9,7 @@
 #include "kernels/cpu/backend.h"
 #include "kernels/cuda/backend.h"
 #include "kernels/effort.h"
+#include "kernels/grouped_gemm.h"
 
 namespace trainer {
 namespace {
@@ -89,7 +90,8 @@ Backend backend_of(DeviceKind kind) {
     return {.fused = [](const Op& op, void*) { cpu::drivers().run(op); },
             .gemm = cpu::multiply,
             .attention = {ours},
-            .attention_bytes = cpu::attention_bytes};
+            .attention_bytes = cpu::attention_bytes,
+            .grouped_gemm = cpu::multiply_groups};
   }
   using enum cudnn::Input;
 #ifdef TRAINER_CUDA
@@ -98,8 +100,10 @@ Backend backend_of(DeviceKind kind) {
           .attention = {cudnn::backend<whole, cuda::cudnn_library>(), cudnn::backend<packed, cuda::cudnn_library>(),
                         cuda::flash_attention(), cuda::efficient_attention()},
           .attention_bytes = gpu_attention_bytes,
+          .grouped_gemm = cuda::multiply_groups,
           .untyped_fused = cuda::run_untyped,
-          .batched_gemm = cuda::multiply_batch};
+          .batched_gemm = cuda::multiply_batch,
+          .plain_grouped_gemm = cuda::multiply_groups_plainly};
 #else
   // Enough for a dry device.
   return {.attention = {cudnn::backend<whole, no_library>(), cudnn::backend<packed, no_library>()},
@@ -151,6 +155,16 @@ void Kernels::multiply_batch(const BatchedGemm& batch) const {
   const auto operands = [&] { return bytes_of(backend_.batched_gemm) + bytes_of(batch); };
   stream_->launch({WorkItem::Kind::gemm, name, effort_of(stacked), operands},
                   [batch, run = backend_.batched_gemm] { run(batch); });
+}
+
+void Kernels::multiply_groups(const GroupedGemm& grouped) const {
+  const Gemm one = grouped.of(0, {0, 1});
+  ensure(one.left.rows() == one.out.rows && one.right.cols() == one.out.cols && one.left.cols() == one.right.rows(),
+         "a grouped GEMM's shapes agree");
+  const auto name = [&] { return format_text("{} in {} groups", gemm_name(grouped.usual()), grouped.groups()); };
+  const auto operands = [&] { return bytes_of(backend_.grouped_gemm) + bytes_of(grouped); };
+  stream_->launch({WorkItem::Kind::gemm, name, effort_of(grouped), operands},
+                  [grouped, run = backend_.grouped_gemm, handle = stream_->handle()] { run(grouped, handle); });
 }
 
 void Kernels::attend(const Attention& attention) const { launch_attention(*stream_, backend_, {attention}); }

@@ -6,6 +6,8 @@
 
 namespace trainer {
 
+struct GroupedGemm;
+
 /// How one kind of device runs each kind of work. The functions are called from within `Stream::submit`.
 struct Backend {
   void (*fused)(const Op& op, void* stream);
@@ -13,11 +15,13 @@ struct Backend {
   AttentionList attention;
   /// The memory that attention takes outside the arena, called at any time.
   int64_t (*attention_bytes)(const Attention& attention) = [](const Attention&) { return int64_t{0}; };
+  void (*grouped_gemm)(const GroupedGemm& grouped, void* stream) = nullptr;
 
   // A GPU's optional paths; see `optional_paths`.
   void (*untyped_fused)(const Op& op, void* stream) = nullptr;  ///< can take the place of `fused`
   void (*batched_gemm)(const BatchedGemm& batch) = nullptr;
-  bool fast_accumulation = true;  ///< for the GEMMs that allow it
+  void (*plain_grouped_gemm)(const GroupedGemm& grouped, void* stream) = nullptr;  ///< can stand in for `grouped_gemm`
+  bool fast_accumulation = true;                                                   ///< for the GEMMs that allow it
 };
 
 Backend backend_of(DeviceKind kind);
@@ -36,6 +40,7 @@ class Kernels {
   void multiply(Gemm gemm) const;
   /// Only for a back end that has `batched_product`.
   void multiply_batch(const BatchedGemm& batch) const;
+  void multiply_groups(const GroupedGemm& grouped) const;
   /// What any of the attention kernels needs for the work, which has no `d_out` for a forward pass.
   int64_t workspace_bytes(const AttentionBackward& work) const;
   void attend(const Attention& attention) const;

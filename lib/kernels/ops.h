@@ -5,6 +5,7 @@
 #include "kernels/attention.h"
 #include "kernels/formulas/clipping.h"
 #include "kernels/formulas/elementwise.h"
+#include "kernels/formulas/experts.h"
 #include "kernels/formulas/fp8.h"
 #include "kernels/formulas/loss.h"
 #include "kernels/formulas/nf4.h"
@@ -22,7 +23,9 @@ using Op =
                  op::CrossEntropyBackward, op::Sum, op::Decide, op::CopyMaster, op::Update, op::WidenNf4,
                  op::FindNf4Scales, op::QuantiseNf4, op::Amax, op::CastFp8, op::ListPairTiles, op::ListTileAddresses,
                  op::SumPairs, op::SumPairTiles, op::PickColumns, op::GatherFromRecords, op::MultiplyRecords,
-                 op::SumCrossTerms, op::SumRecords, op::ChooseFactors, op::ScaleRecords, op::AddClipped, op::AddNoise>;
+                 op::SumCrossTerms, op::SumRecords, op::ChooseFactors, op::ScaleRecords, op::AddClipped, op::AddNoise,
+                 op::Route, op::RouteBackward, op::CountChoices, op::SumEarlierRows, op::StartExperts, op::PlaceChoices,
+                 op::Dispatch, op::Collect, op::ActivateExperts, op::ActivateExpertsBackward>;
 
 /// The piece of `size` that begins at `first`, within `whole`.
 inline Range piece_of(int64_t whole, int64_t first, int64_t size) {

@@ -45,6 +45,13 @@ int64_t bytes(const op::AddClipped& k) { return total({k.records, k.out, k.accum
 int64_t bytes(const op::AddNoise& k) { return 2 * total({k.tiles}); }
 int64_t bytes(const op::ScaleRecords& k) { return k.x ? total({k.x, k.out}) : 0; }
 
+int64_t usual(double share, int64_t bytes) { return static_cast<int64_t>(share * static_cast<double>(bytes)); }
+int64_t bytes(const op::Dispatch& k) { return usual(k.used.usual_share, 2 * k.out.bytes()); }
+int64_t bytes(const op::Collect& k) { return usual(k.usual_share, k.sorted.bytes()) + k.out.bytes(); }
+int64_t bytes(const op::ActivateExperts& k) { return usual(k.in.used.usual_share, 3 * k.out.bytes()); }
+int64_t bytes(const op::ActivateExpertsBackward& k) { return usual(k.in.used.usual_share, 5 * k.d_out.bytes()); }
+int64_t bytes(const op::CountChoices& k) { return total({k.choices.table, k.out}); }
+
 /// Any other kernel counts as reading and writing one fp32 number for each element.
 int64_t bytes(const auto& k) { return 8 * elements(k.extent()); }
 

@@ -6,6 +6,7 @@
 #include "comm/group.h"
 #include "device/arena.h"
 #include "model/batch.h"
+#include "model/experts/context.h"
 #include "model/sink.h"
 
 namespace trainer {
@@ -22,6 +23,7 @@ struct StepContext {
   float target_weight = 1;          ///< one over the step's number of targets
   int64_t logit_bytes = 0;          ///< the most that the head's logits and their gradients take
   const Fp8Weights* fp8 = nullptr;  ///< present where the blocks multiply in fp8
+  ExpertContext experts;
 };
 
 /// What a layer's forward pass keeps for its backward pass.
@@ -99,9 +101,10 @@ class Layer {
 
   std::string name;
   std::vector<int> parameters;
-  int64_t block = 0;           ///< -1 for the embedding; the number of blocks for the head
-  int output_planes = 1;       ///< 0 for the head
-  double flops_per_token = 0;  ///< of the forward pass, over all tensor ranks
+  int64_t block = 0;             ///< -1 for the embedding; the number of blocks for the head
+  int output_planes = 1;         ///< 0 for the head
+  bool flushes_at_once = false;  ///< its backward pass adds to the gradients itself
+  double flops_per_token = 0;    ///< of the forward pass, over all tensor ranks
 };
 
 }  // namespace trainer

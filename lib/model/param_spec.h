@@ -26,6 +26,7 @@ struct RowMap {
 enum class Spread {
   split,       ///< each rank has its own rows
   replicated,  ///< each has all rows, and a part of their gradient
+  by_expert,   ///< as `split`, and so have the ranks of `parallel.expert`
 };
 
 enum class Fill { normal, uniform, zeros, ones };
@@ -37,6 +38,10 @@ struct ParamSpec {
   std::string part;    ///< "q", "k" or "v", where several parameters share the tensor
   std::vector<int64_t> stored_shape;
   RowMap source;
+  int64_t experts = 0;  ///< whose matrices it stacks, if any
+  /// The equal runs of rows that the hub's files cut it into, if they do not hold `tensor`: the names for one expert,
+  /// with * for its number.
+  std::vector<std::string> pieces;
 
   int64_t rows = 0;
   int64_t cols = 1;

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "device/replayer.h"
-#include "self_test/check_cases.h"
+#include "self_test/expert_cases.h"
 #include "self_test/reference.h"
 
 namespace trainer {
@@ -60,7 +60,7 @@ std::string fp8_fault(Device& device, Backend backend) {
   return fault_in(device, backend, std::array{fp8_cast_case, fp8_gemm_case}, fp8_shapes);
 }
 
-std::vector<OptionalPath> optional_paths(DType type, bool clips_records, bool uses_fp8) {
+std::vector<OptionalPath> optional_paths(DType type, bool clips_records, bool uses_fp8, bool has_experts) {
   std::vector<OptionalPath> paths;
   if (type != DType::fp32) {
     paths.push_back({"Kernels compiled for one type",
@@ -87,15 +87,23 @@ std::vector<OptionalPath> optional_paths(DType type, bool clips_records, bool us
                      },
                      [](Backend& backend) { backend.fast_accumulation = false; }});
   }
+  if (has_experts && type != DType::fp32) {
+    paths.push_back({"CUTLASS's grouped GEMMs",
+                     [type](Device& device, const Backend& backend) {
+                       return fault_in(device, backend, {&grouped_gemm_case, 1}, std::array{Shape{type, 300, 136, 8}});
+                     },
+                     [](Backend& backend) { backend.grouped_gemm = backend.plain_grouped_gemm; }});
+  }
   return paths;
 }
 
 std::vector<KernelCheck> check_kernels(Device& device, Backend backend, KernelSet set) {
   std::vector<Case> cases(typed_cases.begin(), typed_cases.end());
   cases.insert(cases.end(), untyped_cases.begin(), untyped_cases.end());
+  cases.push_back(experts_case);
   std::vector fp8_cases{fp8_cast_case};
   if (set == KernelSet::all) {
-    cases.insert(cases.end(), {gemm_case, batched_gemm_case, attention_case});
+    cases.insert(cases.end(), {gemm_case, batched_gemm_case, grouped_gemm_case, attention_case});
     fp8_cases.insert(fp8_cases.end(), {fp8_gemm_case, fast_accumulation_case});
   }
 

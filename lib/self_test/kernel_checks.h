@@ -43,6 +43,6 @@ struct OptionalPath {
 };
 
 /// Those that such a run would use.
-std::vector<OptionalPath> optional_paths(DType type, bool clips_records, bool uses_fp8);
+std::vector<OptionalPath> optional_paths(DType type, bool clips_records, bool uses_fp8, bool has_experts = false);
 
 }  // namespace trainer

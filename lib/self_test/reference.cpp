@@ -47,6 +47,10 @@ void multiply(const Gemm& gemm) {
   out.write_back();
 }
 
+void multiply_groups(const GroupedGemm& grouped, void* /*stream*/) {
+  for (int64_t group = 0; group < grouped.groups(); ++group) multiply(grouped.of(group));
+}
+
 /// `visit(query, its column, key, its column, probability, log-sum)` for every pair that attends.
 template <class Visit>
 void visit_pairs(const Attention& a, Visit visit) {
@@ -107,7 +111,10 @@ void attend_backward(const AttentionBackward& backward) {
 
 Backend reference_backend() {
   const AttentionBackend plain{.forward = attend, .backward = attend_backward, .state = AttentionBackend::State::on};
-  return {[](const Op& op, void*) { cpu::supported_drivers().back().run(op); }, multiply, {plain}};
+  return {.fused = [](const Op& op, void*) { cpu::supported_drivers().back().run(op); },
+          .gemm = multiply,
+          .attention = {plain},
+          .grouped_gemm = multiply_groups};
 }
 
 }  // namespace trainer

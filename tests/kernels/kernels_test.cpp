@@ -68,7 +68,9 @@ TEST_CASE("each optional path passes its self-test, fails it when broken, and ca
   Backend sound = backend_of(DeviceKind::cpu);
   sound.untyped_fused = sound.fused;
   sound.batched_gemm = test::multiply_batch;
+  sound.plain_grouped_gemm = sound.grouped_gemm;
   Backend broken = sound;
+  broken.grouped_gemm = [](const GroupedGemm&, void*) {};
   broken.fused = [](const Op& op, void*) {
     if (!std::holds_alternative<op::Activate>(op)) cpu::drivers().run(op);
   };
@@ -76,8 +78,8 @@ TEST_CASE("each optional path passes its self-test, fails it when broken, and ca
   broken.gemm = [](const Gemm& gemm) {
     if (!gemm.fast_accumulation) cpu::multiply(gemm);
   };
-  const std::vector<OptionalPath> paths = optional_paths(DType::bf16, true, true);
-  REQUIRE(paths.size() == 3);
+  const std::vector<OptionalPath> paths = optional_paths(DType::bf16, true, true, true);
+  REQUIRE(paths.size() == 4);
   for (const OptionalPath& path : paths) {
     CAPTURE(path.name);
     CHECK(path.fault(*open_cpu(1), sound).empty());

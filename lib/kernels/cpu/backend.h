@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kernels/cpu/softmax.h"
-#include "kernels/ops.h"
+#include "kernels/grouped_gemm.h"
 
 /// The CPU's kernels. Each uses the calling thread's OpenMP team, or that thread alone inside a parallel region.
 namespace trainer::cpu {
@@ -38,6 +38,7 @@ std::span<const Drivers> supported_drivers();
 inline const Drivers& drivers() { return supported_drivers().front(); }
 
 void multiply(const Gemm& gemm);
+void multiply_groups(const GroupedGemm& grouped, void* stream);
 /// On this thread, with our own kernels. The operands are not e4m3.
 void multiply_alone(const Drivers& with, const Gemm& gemm);
 void attend(const Attention& attention);

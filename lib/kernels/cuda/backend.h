@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/attention_calls.h"
-#include "kernels/ops.h"
+#include "kernels/grouped_gemm.h"
 
 /// The GPU's kernels. GEMMs and attention use LibTorch's current stream.
 namespace trainer::cuda {
@@ -11,6 +11,9 @@ void run(const Op& op, void* stream);
 void run_untyped(const Op& op, void* stream);
 void multiply(const Gemm& gemm);
 void multiply_batch(const BatchedGemm& batch);
+/// With CUTLASS, where the GPU, the type and the alignment allow.
+void multiply_groups(const GroupedGemm& grouped, void* stream);
+void multiply_groups_plainly(const GroupedGemm& grouped, void* stream);
 
 extern const cudnn::Library cudnn_library;
 AttentionBackend flash_attention();
