@@ -42,7 +42,8 @@ Bpe::Bpe(Vocabulary vocabulary, std::span<const MergeRule> rules, BpeOptions opt
     const auto byte = static_cast<char>(value);
     const std::string token = options_.byte_level ? spell_bytes({&byte, 1}) : fallback_token(value);
     byte_ids_[value] = options_.byte_level || options_.byte_fallback ? vocabulary_.find(token).value_or(-1) : -1;
-    if (byte_ids_[value] >= 0) continue;
+    // Gemma has a token for the tab, and so none to fall back on.
+    if (byte_ids_[value] >= 0 || (!options_.byte_level && is_ascii(byte) && vocabulary_.find({&byte, 1}))) continue;
     // What has no token is dropped or fused, so anything may become its neighbour's neighbour.
     if (!options_.byte_level) joins_bytes_.set();
     for (int other = 0; other < 256; ++other) {
@@ -137,6 +138,7 @@ void Bpe::encode_afresh(std::string_view word, WordCache& cache, std::vector<int
       return ids.push_back(*id);
     }
   }
+  if (options_.cuts_characters && find_invalid_utf8(word) != std::string_view::npos) return merge(word, ids, false);
   // The parts between characters that nothing joins merge on their own, and repeat more often than whole words do.
   for (size_t begin = 0, end = 0; begin < word.size(); begin = end) {
     do end += char_size(word[end]);
@@ -152,20 +154,20 @@ void Bpe::encode_afresh(std::string_view word, WordCache& cache, std::vector<int
   }
 }
 
-void Bpe::merge(std::string_view part, std::vector<int32_t>& ids) const {
+void Bpe::merge(std::string_view part, std::vector<int32_t>& ids, bool is_utf8) const {
   const size_t first = ids.size();
-  append_symbols(part, ids);
+  append_symbols(part, ids, is_utf8);
   const auto symbols = std::span(ids).subspan(first);
   if (symbols.size() > 1)
     ids.resize(first + (symbols.size() <= few_symbols ? merge_few(symbols) : merge_many(symbols)));
 }
 
-bool Bpe::append_symbols(std::string_view text, std::vector<int32_t>& ids) const {
+bool Bpe::append_symbols(std::string_view text, std::vector<int32_t>& ids, bool is_utf8) const {
   const auto byte_id = [&](char byte) { return byte_ids_[static_cast<uint8_t>(byte)]; };
   bool complete = true;
   bool after_unknown = false;
   for (size_t at = 0; at < text.size();) {
-    if (const int32_t id = options_.byte_level ? whole_character(text, at) : -1; id >= 0) {
+    if (const int32_t id = options_.byte_level && is_utf8 ? whole_character(text, at) : -1; id >= 0) {
       ids.push_back(id);
       at += char_size(text[at]);
       after_unknown = false;

@@ -18,6 +18,7 @@ struct BpeOptions {
   bool byte_fallback = false;  ///< a character without a token becomes its bytes' `fallback_token`s
   bool ignore_merges = false;  ///< a word that is a token is not merged at all
   bool fuse_unknown = false;
+  bool cuts_characters = false;        ///< a word may begin or end inside a character
   std::optional<std::string> unknown;  ///< without it, what has no token is dropped
 };
 
@@ -61,9 +62,9 @@ class Bpe {
   bool may_join(std::string_view word, size_t offset) const;
 
   void encode_afresh(std::string_view word, WordCache& cache, std::vector<int32_t>& ids) const;
-  void merge(std::string_view part, std::vector<int32_t>& ids) const;
+  void merge(std::string_view part, std::vector<int32_t>& ids, bool is_utf8 = true) const;
   /// Appends the tokens that merging starts from. Returns whether all of `text` had some.
-  bool append_symbols(std::string_view text, std::vector<int32_t>& ids) const;
+  bool append_symbols(std::string_view text, std::vector<int32_t>& ids, bool is_utf8 = true) const;
   /// The token of the character at `offset`, if its bytes are sure to merge into that before anything else; or -1.
   int32_t whole_character(std::string_view text, size_t offset) const;
   /// These merge in place, and return how many symbols are left.

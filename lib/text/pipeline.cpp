@@ -8,20 +8,51 @@
 namespace trainer::text {
 namespace {
 
+bool is_ascii_digit(char byte) { return byte >= '0' && byte <= '9'; }
+
+/// Whether the character that begins at `offset` is of the class.
+bool holds_at(const step::Runs& runs, std::string_view text, size_t offset) {
+  if (is_ascii(text[offset]) && runs.holds == is_numeric) return is_ascii_digit(text[offset]);
+  return runs.holds(runs.of_bytes ? static_cast<uint8_t>(text[offset]) : char_at(text, offset));
+}
+
 template <class Visit>
-void split_digits(std::string_view text, bool individual, const Visit& visit) {
+void split_runs(std::string_view text, const step::Runs& runs, const Visit& visit) {
   size_t done = 0;
-  bool after_digit = false;
-  for (size_t at = 0; at < text.size();) {
-    const bool digit = is_ascii(text[at]) ? text[at] >= '0' && text[at] <= '9' : is_numeric(char_at(text, at));
-    if ((digit != after_digit || (digit && individual)) && at > 0) {
+  bool held_last = false;
+  for (size_t at = 0; at < text.size(); at += runs.of_bytes ? 1 : char_size(text[at])) {
+    const bool holds = holds_at(runs, text, at);
+    if ((holds != held_last || (holds && runs.individual)) && at > 0) {
       visit(text.substr(done, at - done));
       done = at;
     }
-    after_digit = digit;
-    at += is_ascii(text[at]) ? 1 : char_size(text[at]);
+    held_last = holds;
   }
   visit(text.substr(done));
+}
+
+template <class Visit>
+void split_groups(std::string_view text, size_t size, const Visit& visit) {
+  size_t done = 0;
+  for (size_t end = 1, digits = 0; end <= text.size(); ++end) {
+    digits = is_ascii_digit(text[end - 1]) ? digits + 1 : 0;
+    if (digits < size) continue;
+    if (end - size > done) visit(text.substr(done, end - size - done));
+    visit(text.substr(end - size, size));
+    done = end;
+    digits = 0;
+  }
+  if (done < text.size()) visit(text.substr(done));
+}
+
+template <class Visit>
+void split_at(std::string_view text, const step::SplitAt& split, const Visit& visit) {
+  while (!text.empty()) {
+    const size_t found = std::min(text.find(split.mark, split.after ? 0 : 1), text.size());
+    const std::string_view piece = text.substr(0, found + (split.after ? split.mark.size() : 0));
+    visit(piece);
+    text.remove_prefix(piece.size());
+  }
 }
 
 template <class Step, class Steps>
@@ -79,19 +110,17 @@ void Pipeline::split(size_t level, std::string_view text, After after, Scratch& 
   };
   if (const auto* pattern = std::get_if<WordPattern>(&splitter)) {
     pattern->split(text, scratch.regex, pass_on);
-  } else if (const auto* digits = std::get_if<step::Digits>(&splitter)) {
-    split_digits(text, digits->individual, pass_on);
+  } else if (const auto* runs = std::get_if<step::Runs>(&splitter)) {
+    split_runs(text, *runs, pass_on);
+  } else if (const auto* groups = std::get_if<step::DigitGroups>(&splitter)) {
+    split_groups(text, groups->size, pass_on);
   } else if (const auto* replace = std::get_if<step::Replace>(&splitter)) {
     pass_on(replace_all(text, replace->from, replace->to, buffer));
   } else if (const auto* ensure = std::get_if<step::EnsurePrefix>(&splitter)) {
     const bool applies = after == After::nothing || (after == After::token && !ensure->only_first);
     pass_on(applies && !text.starts_with(ensure->prefix) ? buffer.assign(ensure->prefix).append(text) : text);
   } else {
-    while (!text.empty()) {
-      const std::string_view piece = text.substr(0, text.find(std::get<step::SplitBefore>(splitter).mark, 1));
-      pass_on(piece);
-      text.remove_prefix(piece.size());
-    }
+    split_at(text, std::get<step::SplitAt>(splitter), pass_on);
   }
 }
 
@@ -119,11 +148,13 @@ Pipeline::Place Pipeline::locate(std::string& text, size_t& offset) const {
         return Place::unknown;
       }
       is_split = true;
-    } else if (const auto* digits = std::get_if<step::Digits>(&splitter)) {
-      const bool before = is_numeric(char_before(text, offset));
-      const bool behind = is_numeric(char_at(text, offset));
-      if (before != behind || (before && digits->individual)) place = Place::between_words;
+    } else if (const auto* runs = std::get_if<step::Runs>(&splitter)) {
+      const bool before = holds_at(*runs, text, runs->of_bytes ? offset - 1 : char_start(text, offset - 1));
+      if (before != holds_at(*runs, text, offset) || (before && runs->individual)) place = Place::between_words;
       if (place == Place::inside_word && bpe_.options().ignore_merges) return Place::unknown;
+      is_split = true;
+    } else if (std::holds_alternative<step::DigitGroups>(splitter)) {
+      if (place == Place::inside_word && std::ranges::any_of(near.text, is_ascii_digit)) return Place::unknown;
       is_split = true;
     } else if (const auto* replace = std::get_if<step::Replace>(&splitter)) {
       if (replace->to.size() < replace->from.size()) return Place::unknown;
@@ -134,8 +165,9 @@ Pipeline::Place Pipeline::locate(std::string& text, size_t& offset) const {
       // A continuation gets no prefix, though the piece that starts there may have had one.
       if (is_split && !ensure->only_first) return Place::unknown;
     } else {
-      const std::string& mark = std::get<step::SplitBefore>(splitter).mark;
-      if (near.text.substr(near.offset).starts_with(mark)) place = Place::between_words;
+      const auto& [mark, after] = std::get<step::SplitAt>(splitter);
+      if (after ? near.text.substr(0, near.offset).ends_with(mark) : near.text.substr(near.offset).starts_with(mark))
+        place = Place::between_words;
       if (place == Place::inside_word && near.text.find(mark) != std::string_view::npos) return Place::unknown;
       is_split = true;
     }

@@ -29,15 +29,24 @@ struct EnsurePrefix {
   std::string prefix;
   bool only_first = false;
 };
-/// Starts a new piece at each `mark`.
-struct SplitBefore {
+/// Starts a new piece with each `mark`, which is one character, or after it.
+struct SplitAt {
   std::string mark;
+  bool after = false;
 };
-/// Sets apart each digit, or each run of digits.
-struct Digits {
+/// Sets apart each character of a class, or each run of them.
+struct Runs {
+  bool (*holds)(char32_t code);
   bool individual = false;
+  /// After ByteLevel each byte is a character. Those that matter here are spelt as in Latin-1, so that a byte inside a
+  /// character may count as the digit ½.
+  bool of_bytes = false;
 };
-using Splitter = std::variant<WordPattern, Digits, Replace, EnsurePrefix, SplitBefore>;
+/// Sets apart each `size` ASCII digits in a row, from the left.
+struct DigitGroups {
+  size_t size = 1;
+};
+using Splitter = std::variant<WordPattern, Runs, DigitGroups, Replace, EnsurePrefix, SplitAt>;
 
 }  // namespace step
 

@@ -91,11 +91,20 @@ std::string_view prepend_scheme(element step) {
   return scheme;
 }
 
-WordPattern read_split(element step) {
-  const auto source = maybe<std::string_view>(field<element>(step, "pattern"), "Regex");
-  if (!source) refuse("Split pattern", "String", "a Regex there");
+step::Splitter read_split(element step) {
+  const auto given = field<element>(step, "pattern");
+  const auto behavior = maybe<std::string_view>(step, "behavior").value_or("");
+  const auto source = maybe<std::string_view>(given, "Regex");
+  if (!source) {
+    const bool after = behavior == "MergedWithPrevious";
+    if (!after && behavior != "MergedWithNext")
+      refuse("Split behavior", behavior, "a Regex, or MergedWithPrevious or MergedWithNext for a String");
+    if (flag(step, "invert")) refuse("Split option", "invert", "that option off for a String");
+    return step::SplitAt{one_character(field(given, "String"), "Split pattern"), after};
+  }
+  if (behavior == "Isolated" && (source == "[0-9]" || source == "[0-9][0-9][0-9]"))
+    return step::DigitGroups{static_cast<size_t>(std::ranges::count(*source, '['))};
   WordPattern pattern(*source);
-  const std::string_view behavior = field(step, "behavior");
   // A known pattern matches all text, so removing what it does not match removes nothing.
   const bool keeps_matches = behavior == "Removed" && flag(step, "invert") && pattern.is_known();
   if (behavior != "Isolated" && !keeps_matches) refuse("Split behavior", behavior, "Isolated");
@@ -104,7 +113,7 @@ WordPattern read_split(element step) {
 
 void add_splitters(element step, std::vector<step::Splitter>& splitters, BpeOptions& options) {
   const std::string_view type = field(step, "type");
-  if (options.byte_level) refuse("pre-tokenizer", type, "no step after ByteLevel");
+  const bool follows_bytes = options.byte_level;
   if (type == "ByteLevel") {
     options.byte_level = true;
     if (flag(step, "add_prefix_space")) splitters.emplace_back(step::EnsurePrefix{" "});
@@ -114,14 +123,23 @@ void add_splitters(element step, std::vector<step::Splitter>& splitters, BpeOpti
     const std::string_view scheme = prepend_scheme(step);
     splitters.emplace_back(step::Replace{" ", mark});
     if (scheme != "never") splitters.emplace_back(step::EnsurePrefix{mark, scheme == "first"});
-    if (flag(step, "split", true)) splitters.emplace_back(step::SplitBefore{mark});
+    if (flag(step, "split", true)) splitters.emplace_back(step::SplitAt{mark});
   } else if (type == "Digits") {
-    splitters.emplace_back(step::Digits{flag(step, "individual_digits")});
+    splitters.emplace_back(step::Runs{is_numeric, flag(step, "individual_digits"), follows_bytes});
+    options.cuts_characters = follows_bytes;
+  } else if (type == "Punctuation") {
+    const auto behavior = maybe<std::string_view>(step, "behavior").value_or("Isolated");
+    if (behavior != "Isolated" && behavior != "Contiguous")
+      refuse("Punctuation behavior", behavior, "Isolated or Contiguous");
+    splitters.emplace_back(step::Runs{is_punctuation, behavior == "Isolated"});
   } else if (type == "Split") {
     splitters.emplace_back(read_split(step));
   } else {
-    refuse("pre-tokenizer", type, "ByteLevel, Split, Digits or Metaspace");
+    refuse("pre-tokenizer", type, "ByteLevel, Split, Digits, Punctuation or Metaspace");
   }
+  const bool takes_bytes =
+      type == "Digits" || (type == "Split" && std::holds_alternative<step::DigitGroups>(splitters.back()));
+  if (follows_bytes && !takes_bytes) refuse("pre-tokenizer", type, "no step after ByteLevel but those for digits");
 }
 
 void read_decoder(element step, Pipeline::Steps& steps) {
@@ -227,8 +245,9 @@ Definition read_vocab_and_merges(const std::string& vocab_json, std::string_view
   const std::string& kind = settings.tokenizer_class;
   const bool is_qwen = kind == "Qwen2Tokenizer";
   const bool composes = is_qwen || kind == "GPTNeoXTokenizer";
-  if (!composes && !kind.empty() && kind != "GPT2Tokenizer") {
-    refuse("tokenizer_class", kind, "a tokenizer.json, or the class GPT2Tokenizer, GPTNeoXTokenizer or Qwen2Tokenizer");
+  if (!composes && !kind.empty() && kind != "GPT2Tokenizer" && kind != "CodeGenTokenizer") {
+    refuse("tokenizer_class", kind,
+           "a tokenizer.json, or the class GPT2Tokenizer, CodeGenTokenizer, GPTNeoXTokenizer or Qwen2Tokenizer");
   }
   Pipeline::Steps steps;
   if (composes) steps.normalizers.emplace_back(step::Nfc{});

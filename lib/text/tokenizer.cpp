@@ -129,14 +129,14 @@ size_t Tokenizer::safe_cut(std::string_view text) const {
   for (size_t at = text.size() - reach - 1; at >= reach; at -= std::min(at, 1 + tries++ / 8)) {
     const std::string_view around = text.substr(at - reach, 2 * reach + 1);
     size_t begin = 0;
-    while (begin < 3 && text::is_inner_byte(around[begin])) ++begin;
-    const size_t end = std::max(text::char_start(around, 2 * reach), 2 * reach - 3);
+    while (begin < 3 && is_inner_byte(around[begin])) ++begin;
+    const size_t end = std::max(char_start(around, 2 * reach), 2 * reach - 3);
     const std::string_view window = around.substr(begin, end - begin);
     if (text::find_invalid_utf8(window) != std::string_view::npos) {
       // Encoding will fail whatever the cut; making one keeps a binary file from being read whole.
-      return at + std::max(text::char_start(around, reach), reach - 3) - reach;
+      return at + std::max(char_start(around, reach), reach - 3) - reach;
     }
-    const size_t offset = text::char_start(window, reach - begin);
+    const size_t offset = char_start(window, reach - begin);
     at -= reach - begin - offset;
     if (loaded_->codec->can_cut({window, offset}, loaded_->verbatim)) return at;
   }

@@ -68,12 +68,6 @@ uint8_t quick_class(char32_t code) {
 
 }  // namespace
 
-void append_char(char32_t code, std::string& text) {
-  std::array<uint8_t, 4> bytes{};
-  const auto size = utf8proc_encode_char(static_cast<int32_t>(code), bytes.data());
-  text.append(reinterpret_cast<const char*>(bytes.data()), size);
-}
-
 size_t find_invalid_utf8(std::string_view text) {
   if (simdjson::validate_utf8(text)) return std::string_view::npos;
   const auto* bytes = reinterpret_cast<const uint8_t*>(text.data());

@@ -13,6 +13,10 @@ constexpr std::string_view tekken_pattern =
     R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+)"
     R"(|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*)"
     R"(|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr std::string_view o200k_pattern =
+    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
+    R"(|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
+    R"(|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 enum class Kind : uint8_t { letter, digit, space, sign, beyond_ascii, end };
 
@@ -92,7 +96,7 @@ struct KnownPattern {
   std::string_view run;
 };
 
-constexpr std::string_view shared_boundary = R"((?<=\p{L})[^\p{L}\p{M}]|(?<=\p{N})\P{N}|(?<=\S) |)";
+constexpr std::string_view shared_boundary = R"((?<=\p{L})[^\p{L}\p{M}']|(?<=\p{N})\P{N}|(?<=\S) |)";
 constexpr std::string_view letters_or_signs = R"((?:\p{L}++|[^\s\p{L}\p{N}]++)\z)";
 
 constexpr auto known_patterns = std::to_array<KnownPattern>({
@@ -100,6 +104,7 @@ constexpr auto known_patterns = std::to_array<KnownPattern>({
     {llama3_pattern, llama3_word_end<3>, R"((?<=\n)\S)", letters_or_signs},
     {qwen_pattern, llama3_word_end<1>, R"((?<=\n)\S|(?<=\S)\p{N})", letters_or_signs},
     {tekken_pattern, nullptr, R"((?<=\n)[^\s/]|(?<=\S)\p{N})", R"(\p{Ll}++\z)"},
+    {o200k_pattern, nullptr, R"((?<=\n)[^\s/])", R"(\p{Ll}++\z)"},
 });
 
 }  // namespace

@@ -14,9 +14,25 @@ PATTERNS = {
     "llama3": CONTRACTIONS + "|" + LEAD + r"\p{L}+|\p{N}{1,3}" + REST,
     "tekken": rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*|\p{{N}}" + REST.replace(r"[\r\n]*", r"[\r\n/]*"),
     "own-pattern": r"\p{Lu}\p{Ll}*|\d{2}|\s*",
+    "phi4-mini": rf"{LEAD}{UPPER}*{LOWER}+{CONTRACTIONS}?|{LEAD}{UPPER}+{LOWER}*{CONTRACTIONS}?|\p{{N}}{{1,3}}"
+    + REST.replace(r"[\r\n]*", r"[\r\n/]*"),
 }
-BYTE_LEVEL = ["gpt2", "prefix-space", "neox", "smollm2", "digit-runs", "flags", *PATTERNS]
-METASPACE = ["llama2", "llama2-flags", "mistral", "split-metaspace"]
+PATTERNS |= {"olmo2": PATTERNS["llama3"], "stablelm2": PATTERNS["qwen"]}  # Phi-4 and OLMo 3 have OLMo 2's.
+KEEP_MATCHES = ["phi4-mini", "olmo2", "stablelm2"]
+# StarCoder2 has SmolLM2's steps, and Phi-2 has CodeGen's.
+BYTE_LEVEL = [
+    "gpt2",
+    "prefix-space",
+    "neox",
+    "smollm2",
+    "digit-runs",
+    "flags",
+    "falcon",
+    "falcon3",
+    "codegen",
+    *PATTERNS,
+]
+METASPACE = ["llama2", "llama2-flags", "mistral", "split-metaspace", "phi3", "gemma", "split-after"]
 FAMILIES = BYTE_LEVEL + METASPACE
 
 
@@ -99,7 +115,11 @@ def byte_level(family):
         tokenizer = edited(tokenizer, lambda model: model.update(merges=model["merges"][::2]))
     steps = [pre_tokenizers.ByteLevel(add_prefix_space=family == "prefix-space", use_regex=family not in PATTERNS)]
     if family in PATTERNS:
-        steps.insert(0, pre_tokenizers.Split(Regex(PATTERNS[family]), "isolated"))
+        inverts = family in KEEP_MATCHES
+        steps.insert(0, pre_tokenizers.Split(Regex(PATTERNS[family]), "removed" if inverts else "isolated", inverts))
+    if family.startswith("falcon"):
+        digits = pre_tokenizers.Split(Regex("[0-9][0-9][0-9]" if family == "falcon" else "[0-9]"), "isolated")
+        steps = [pre_tokenizers.Punctuation("contiguous"), *steps, pre_tokenizers.Digits(family == "falcon3"), digits]
     if family in ("smollm2", "digit-runs"):
         steps.insert(0, pre_tokenizers.Digits(individual_digits=family == "smollm2"))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
@@ -109,6 +129,8 @@ def byte_level(family):
     tokenizer.add_special_tokens(["<|endoftext|>", "<s>"])
     if family == "neox":
         tokenizer.add_tokens([" " * count for count in range(24, 1, -1)])
+    if family == "codegen":
+        tokenizer.add_tokens([space * count for space in " \t" for count in range(9, 1, -1)])
     if family == "llama3":
         tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), with_bos(tokenizer)])
     return tokenizer
@@ -117,6 +139,9 @@ def byte_level(family):
 def metaspace(family):
     def add_byte_tokens(model):
         model["vocab"].update({f"<0x{byte:02X}>": len(model["vocab"]) + byte for byte in range(256)})
+        if family == "gemma":  # whose tab has taken the place of that byte's token
+            model["vocab"].setdefault("\t", model["vocab"].pop("<0x09>"))
+            model["vocab"] = {token: i for i, token in enumerate(model["vocab"])}
 
     splits = family == "split-metaspace"
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>", fuse_unk=True, byte_fallback=not splits))
@@ -127,14 +152,20 @@ def metaspace(family):
         tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
         return tokenizer
     tokenizer = edited(tokenizer, add_byte_tokens)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if family in ("gemma", "split-after"):
+        tokenizer.normalizer, tokenizer.decoder = normalizers.Replace(" ", "▁"), decoders.Sequence(steps)
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(" " if family == "gemma" else "▁", "merged_with_previous")
+        tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("\n", "\n\n", "\n\n\n", "▁▁", "\t\t")])
+        return tokenizer
+    if family == "phi3":
+        tokenizer.add_special_tokens([AddedToken(text, rstrip=True, normalized=False) for text in ("<|end", "[R]")])
     if family == "mistral":
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     else:
         tokenizer.pre_tokenizer = None
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    )
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
     return tokenizer
 
 

@@ -61,7 +61,7 @@ def test_each_pipeline_matches_whole_in_pieces_and_decoded(family, tmp_path):
     assert answer["eos"] == oracle.token_to_id("</s>" if family in zoo.METASPACE else "<|endoftext|>")
     if family != "own-pattern":
         assert all(len(pieces["cuts"]) > 5 for pieces in answer["pieces"][-5:-1])
-    if family not in ("own-pattern", "tekken"):
+    if family not in ("own-pattern", "tekken", "phi4-mini"):
         assert len(answer["pieces"][-1]["cuts"]) > 2, "Chinese without spaces is not cut"
     # The oracle decodes an added token in its normalized spelling, and Metaspace drops all marks of a first token.
     if family not in ("flags", "llama2-flags", "split-metaspace"):
@@ -109,7 +109,7 @@ def test_nfc_of_each_character(tmp_path):
     assert [ascii(a) for a, b in zip(decoded.split(" "), expected.split(" "), strict=True) if a != b] == []
 
 
-@pytest.mark.parametrize("family", ["gpt2", "digit-runs"])
+@pytest.mark.parametrize("family", ["gpt2", "digit-runs", "falcon"])
 def test_class_of_each_character(family, tmp_path):
     """A merge for each pair of a probe and a first byte makes the ids tell whether a word ends between the two."""
     description = json.loads(build(family).to_str()) | {"added_tokens": []}
@@ -173,7 +173,12 @@ def test_sentencepiece(options, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "kind", "model_type"),
-    [("gpt2", "GPT2Tokenizer", "gptj"), ("qwen", "Qwen2Tokenizer", "qwen2"), ("neox", "GPTNeoXTokenizer", "gpt_neox")],
+    [
+        ("gpt2", "GPT2Tokenizer", "gptj"),
+        ("qwen", "Qwen2Tokenizer", "qwen2"),
+        ("neox", "GPTNeoXTokenizer", "gpt_neox"),
+        ("gpt2", "CodeGenTokenizer", "codegen"),
+    ],
 )
 @pytest.mark.parametrize("added_in", ["added_tokens.json", "tokenizer_config.json"])
 def test_vocab_and_merges_match_transformers(family, kind, model_type, added_in, tmp_path):
