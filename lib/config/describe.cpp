@@ -80,6 +80,7 @@ std::vector<std::string> experiment_differences(const RunConfig& recorded, const
   };
   compare_presence("lora", recorded.lora.has_value(), current.lora.has_value());
   compare_presence("privacy", recorded.privacy.has_value(), current.privacy.has_value());
+  compare_presence("preference", recorded.preference.has_value(), current.preference.has_value());
   return lines;
 }
 

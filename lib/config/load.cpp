@@ -18,6 +18,7 @@ RunConfig read_values(const Settings& settings) {
   RunConfig config;
   if (settings.contains("lora")) config.lora.emplace();
   if (settings.contains("privacy")) config.privacy.emplace();
+  if (settings.contains("preference")) config.preference.emplace();
   for (const Option& option : all_options()) {
     const auto setting = settings.find(option.key);
     if (setting == settings.end() || option.type.read(setting->second.value, config)) continue;

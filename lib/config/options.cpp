@@ -247,6 +247,19 @@ std::vector<Option> privacy_options() {
   };
 }
 
+std::vector<Option> preference_options() {
+  const Condition present{"a preference section", [](const RunConfig& c) { return c.preference.has_value(); }};
+  const Condition orpo{"preference.loss: orpo", [](const RunConfig& c) { return c.preference && c.preference->loss == PreferenceLoss::orpo; }};
+  return {
+    row("preference.loss", FIELD(preference->loss), choice<PreferenceLoss>({{"dpo", PreferenceLoss::dpo}, {"orpo", PreferenceLoss::orpo}}), experiment,
+        "How the model learns from pairs of a chosen and a rejected answer.", present),
+    row("preference.beta", FIELD(preference->beta), positive(), experiment,
+        "For DPO, how closely the model keeps to the one it starts from. For ORPO, the weight of the odds ratio.", present),
+    row("preference.prompt_loss", FIELD(preference->prompt_loss), boolean(), experiment,
+        "Whether ORPO's cross-entropy covers the prompt as well as the chosen answer, as it does in TRL.", orpo),
+  };
+}
+
 std::vector<Option> report_options() {
   return {
     row("report.prompts", FIELD(report.prompts), texts(), run, "Texts that the model completes at each evaluation."),
@@ -267,7 +280,7 @@ std::vector<Option> cuda_options() {
 }  // namespace
 
 std::string Option::default_text() const {
-  return type.write(RunConfig{.lora = LoraConfig{}, .privacy = PrivacyConfig{}});
+  return type.write(RunConfig{.lora = LoraConfig{}, .privacy = PrivacyConfig{}, .preference = PreferenceConfig{}});
 }
 
 const std::vector<Option>& all_options() {
@@ -275,7 +288,7 @@ const std::vector<Option>& all_options() {
     std::vector<Option> all;
     for (const auto part :
          {top_options, model_options, data_options, train_options, optimizer_options, parallel_options, storage_options,
-          report_options, cuda_options, lora_options, privacy_options}) {
+          report_options, cuda_options, lora_options, privacy_options, preference_options}) {
       std::ranges::move(part(), std::back_inserter(all));
     }
     return all;

@@ -21,6 +21,7 @@ struct RunConfig {
   CudaConfig cuda;
   std::optional<LoraConfig> lora;
   std::optional<PrivacyConfig> privacy;
+  std::optional<PreferenceConfig> preference;
   std::set<std::string> given;  ///< the keys and sections that a file or --set gave a value
 };
 

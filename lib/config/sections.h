@@ -26,6 +26,7 @@ enum class PipelineSchedule { one_forward_one_backward, zero_bubble };
 enum class BaseStorage { native, nf4 };
 enum class TextSplit { none, lines, paragraphs };
 enum class Clipping { defer, keep };
+enum class PreferenceLoss { dpo, orpo };
 enum class AttentionKernel { flash, cudnn };
 
 /// A model made from its shape rather than read from a folder.
@@ -165,6 +166,15 @@ struct PrivacyConfig {
   double delta = 1e-6;
   double clip_norm = 1;
   std::optional<Clipping> method;
+};
+
+struct PreferenceConfig {
+  PreferenceLoss loss = PreferenceLoss::dpo;
+  double beta = 0.1;
+  bool prompt_loss = true;  ///< for ORPO
+
+  bool has_reference() const { return loss == PreferenceLoss::dpo; }
+  bool labels_prompt() const { return loss == PreferenceLoss::orpo && prompt_loss; }
 };
 
 struct ReportConfig {

@@ -17,6 +17,9 @@ struct Sequence {
   std::vector<int32_t> tokens;   ///< at least one, at most sequence_length
   std::vector<int32_t> targets;  ///< targets[i]: the token that position i must predict, or -1; all may be -1
   std::vector<int32_t> starts;   ///< offsets where attention and positions start afresh; always begins with 0
+  /// For preference pairs, the length of each one's prompt. Pair i is parts 2i and 2i + 1 of `starts`: the prompt with
+  /// the chosen answer, then the prompt's last token with the rejected one. The second goes on from the first's prompt.
+  std::vector<int32_t> prompts;
 };
 
 class Packed;

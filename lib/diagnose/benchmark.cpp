@@ -33,6 +33,8 @@ void take_steps(const Run& run, Worker& worker, const BenchmarkOptions& options,
   const int64_t whole_run = std::max(steps, has_data ? count_steps(run) : run.config.train.steps.value_or(0));
   const Batches batches = has_data ? epoch_batches(run) : made_up_batches(run.recipe);
   Engine& engine = *worker.engine;
+  for (int64_t step = 0; run.recipe.has_reference() && step <= steps; ++step)
+    engine.score_reference(batches(step), run.ranks);
   const auto queue = [&](int64_t step) {
     engine.train(batches(step), step, learning_rate(run.config.optimizer, step, whole_run));
   };

@@ -31,8 +31,12 @@ void write_trace(const Profile& profile, const Ranks& ranks, const fs::path& pat
 /// Micro-batches of full sequences, which have no memory on the device.
 class FullBatches {
  public:
-  explicit FullBatches(const RankPlan& rank_plan) : rank_plan_(rank_plan), ids_(rank_plan.recipe.sequence_length) {
-    std::iota(ids_.begin(), ids_.end(), 0);
+  explicit FullBatches(const RankPlan& rank_plan) : rank_plan_(rank_plan) {
+    const Recipe& recipe = rank_plan.recipe;
+    std::vector<int32_t> ids(recipe.sequence_tokens());
+    std::iota(ids.begin(), ids.end(), 0);
+    full_ = {ids, ids, {0}};
+    if (recipe.tuning.preference) full_ = {ids, ids, {0, static_cast<int32_t>(recipe.sequence_length)}, {1}};
   }
 
   /// The first rank's part of so many sequences, divided as the engine does it.
@@ -49,14 +53,14 @@ class FullBatches {
     auto& [words, batch] = by_count_[count];
     if (words.empty()) {
       words.resize(batch_words(rank_plan_.micro_batch_tokens));
-      batch = pack_batch(std::vector<Sequence>(count, {ids_, ids_, {0}}), 0, 0, rank_plan_.token_share,
+      batch = pack_batch(std::vector<Sequence>(count, full_), 0, 0, rank_plan_.token_share,
                          {words.data(), reinterpret_cast<int32_t*>(dry_address(0))});
     }
     return batch;
   }
 
   const RankPlan& rank_plan_;
-  std::vector<int32_t> ids_;
+  Sequence full_;
   std::map<int64_t, std::pair<std::vector<int32_t>, Batch>> by_count_;
 };
 

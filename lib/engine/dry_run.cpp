@@ -8,7 +8,7 @@ class LargestBatch {
  public:
   explicit LargestBatch(const RankPlan& rank_plan) {
     const auto words = [](int64_t count) { return Tensor::dense(dry_address(0), DType::int32, 1, count); };
-    const int64_t length = rank_plan.recipe.sequence_length;
+    const int64_t length = rank_plan.recipe.sequence_tokens();
     const int64_t records = rank_plan.layout.micro_batch_size;
     const int ranks = rank_plan.token_share.ranks;
     for (int64_t i = 0; i <= records; ++i) {
@@ -22,12 +22,20 @@ class LargestBatch {
     batch.own_serials = words(all.cols / ranks);
     batch.records = batch.scored_records = sequences;
     batch.own_records = {sequences.on_device, own_starts_.data(), length};
+    if (!rank_plan.recipe.tuning.preference) return;
+
+    const int64_t side = rank_plan.recipe.sequence_length;
+    for (int64_t i = 0; i <= 2 * records; ++i) sides_.push_back(static_cast<int32_t>(i * side));
+    batch.sequences = batch.keys = {words(2 * records + 1), sides_.data(), side};
+    // A pair has four rows or more, and fewer than twice as many keys.
+    const Tensor scores = Tensor::dense(dry_address(0), DType::fp32, all.cols / 4, 2);
+    batch.pairs = {words(op::spans_of_a_pair * scores.rows + 1), scores, scores, words(2 * all.cols), all, all};
   }
 
   Batch batch;
 
  private:
-  std::vector<int32_t> starts_, own_starts_;
+  std::vector<int32_t> starts_, own_starts_, sides_;
 };
 
 }  // namespace

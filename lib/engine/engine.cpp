@@ -28,7 +28,7 @@ void Engine::train(std::span<const Sequence> sequences, int64_t step, double lr)
   const int64_t rounds = rank_plan_.recipe.privacy ? rank_plan_.rounds(std::ssize(sequences)) : 1;
   for (int64_t round = 0; round < rounds; ++round) {
     const auto goal = round + 1 < rounds ? ScheduleOptions::Goal::accumulate : ScheduleOptions::Goal::train;
-    queue({.goal = goal, .step = step, .targets = counted.targets, .lr = lr, .late = std::exchange(late_, {})},
+    queue({.goal = goal, .step = step, .targets = counted.terms(), .lr = lr, .late = std::exchange(late_, {})},
           sequences, even_part(std::ssize(sequences), rounds, round));
   }
   if (!rank_plan_.draining.empty()) late_ = {step, lr};
@@ -38,7 +38,7 @@ void Engine::train(std::span<const Sequence> sequences, int64_t step, double lr)
 void Engine::evaluate(std::span<const Sequence> sequences, ForwardHooks* hooks) {
   const StepResult counted = count(sequences);
   if (late_) drain();
-  queue({.goal = ScheduleOptions::Goal::evaluate, .targets = counted.targets}, sequences, {0, std::ssize(sequences)},
+  queue({.goal = ScheduleOptions::Goal::evaluate, .targets = counted.terms()}, sequences, {0, std::ssize(sequences)},
         hooks);
   end_step(counted);
 }
@@ -60,8 +60,9 @@ StepResult Engine::count(std::span<const Sequence> sequences) const {
   ensure(unfinished() < std::ssize(slots_), "at most two steps are unfinished");
   StepResult counted;
   for (const Sequence& sequence : sequences) {
-    ensure(std::ssize(sequence.tokens) <= rank_plan_.recipe.sequence_length, "a sequence fits the sequence length");
+    ensure(std::ssize(sequence.tokens) <= rank_plan_.recipe.sequence_tokens(), "a sequence fits the sequence length");
     counted.tokens += std::ssize(sequence.tokens);
+    counted.pairs += std::ssize(sequence.prompts);
     counted.targets += std::ranges::count_if(sequence.targets, [](int32_t target) { return target >= 0; });
   }
   return counted;
@@ -76,7 +77,7 @@ void Engine::queue(Work work, std::span<const Sequence> sequences, Range part, F
   words.read.synchronize();
 
   const Range mine = even_part(part.size(), mesh_.shape.data(), mesh_.data_rank()).shifted(part.begin);
-  const int64_t length = rank_plan_.recipe.sequence_length;
+  const int64_t length = rank_plan_.recipe.sequence_tokens();
   const int64_t each = batch_words(rank_plan_.micro_batch_tokens);
   std::vector<Batch> batches;
   for (int64_t i = 0; i < micro_batches; ++i) {
@@ -85,6 +86,7 @@ void Engine::queue(Work work, std::span<const Sequence> sequences, Range part, F
                              reinterpret_cast<int32_t*>(device_words_.get()) + i * each};
     batches.push_back(pack_batch(sequences.subspan(own.begin, own.size()), own.begin * length, length,
                                  rank_plan_.token_share, memory, own.empty() ? nullptr : hooks));
+    note_pairs(sequences.subspan(own.begin, own.size()), batches.back(), memory);
   }
   work.batches = batches;
 
@@ -92,6 +94,52 @@ void Engine::queue(Work work, std::span<const Sequence> sequences, Range part, F
   executor_.arena().replay(footprint_.plan(work.goal));
   executor_.run(work);
   words.read = device_.compute().record();
+}
+
+void Engine::note_pairs(std::span<const Sequence> sequences, const Batch& batch, BatchMemory memory) {
+  const bool has_head = rank_plan_.layers.end == std::ssize(rank_plan_.decoder.layers);
+  if (batch.pairs.count() == 0 || !has_head || !rank_plan_.recipe.has_reference()) return;
+  const std::vector<PairScores::Key> keys = pair_keys(sequences);
+  if (scoring_) return scoring_->push_back({keys, memory.host_copy(batch.pairs.scores)});
+  const Tensor reference = memory.host_copy(batch.pairs.reference);
+  for (int64_t pair = 0; pair < reference.rows; ++pair) {
+    const PairScores* scores = reference_.find(keys[pair]);
+    ensure(scores != nullptr, "the reference has scored every pair");
+    std::memcpy(reference.address(pair), scores->sides.data(), sizeof scores->sides);
+  }
+}
+
+std::vector<PairScores> Engine::score(std::span<const Sequence> sequences) {
+  ensure(unfinished() == 0, "no step is unfinished when pairs are scored");
+  scoring_.emplace();
+  evaluate(sequences);
+  finish();
+  device_.compute().copy(words_[1].memory.get(), device_words_.get(), batch_bytes(rank_plan_));
+  device_.compute().synchronize();
+  std::vector<PairScores> all;
+  for (const auto& [keys, scores] : *scoring_) {
+    for (int64_t pair = 0; pair < scores.rows; ++pair) {
+      all.push_back({keys[pair], {scores.at<float>(pair, 0), scores.at<float>(pair, 1)}});
+    }
+  }
+  scoring_.reset();
+  return all;
+}
+
+bool Engine::lacks_reference(std::span<const Sequence> sequences) const {
+  const auto is_missing = [&](const PairScores::Key& key) { return reference_.find(key) == nullptr; };
+  return rank_plan_.recipe.has_reference() && std::ranges::any_of(pair_keys(sequences), is_missing);
+}
+
+void Engine::score_reference(std::span<const Sequence> sequences, const Ranks& ranks) {
+  for (int64_t first = 0; first < std::ssize(sequences); first += rank_plan_.recipe.batch_size) {
+    const Range part = piece_of(std::ssize(sequences), first, rank_plan_.recipe.batch_size);
+    const std::span batch = sequences.subspan(part.begin, part.size());
+    if (!lacks_reference(batch)) continue;
+    std::string all;
+    for (const std::string& bytes : ranks.gather(to_bytes(score(batch)))) all += bytes;
+    reference_.add(scores_in(all));
+  }
 }
 
 void Engine::end_step(const StepResult& counted) {

@@ -1,15 +1,20 @@
 #pragma once
 
+#include "comm/ranks.h"
 #include "engine/dry_run.h"
+#include "engine/reference.h"
 
 namespace trainer {
 
 struct StepResult {
   int64_t tokens = 0;  ///< inputs, over all ranks
   int64_t targets = 0;
+  int64_t pairs = 0;
   op::StepState state;
 
-  double loss() const { return targets > 0 ? state.loss_sum / static_cast<double>(targets) : 0; }
+  /// What the loss is the mean over.
+  int64_t terms() const { return pairs > 0 ? pairs : targets; }
+  double loss() const { return terms() > 0 ? state.loss_sum / static_cast<double>(terms()) : 0; }
 };
 
 /// Runs steps on one rank. Every rank makes the same calls with the same sequences, and takes its own share of them.
@@ -36,6 +41,12 @@ class Engine {
   void train(std::span<const Sequence> sequences, int64_t step, double lr);
   /// `hooks` go with a single sequence, and are called only on the ranks that run it.
   void evaluate(std::span<const Sequence> sequences, ForwardHooks* hooks = nullptr);
+  /// DPO needs the scores of every pair here before it trains on it or evaluates it.
+  ReferenceScores& reference() { return reference_; }
+  /// Whether the loss has a reference, and that has not scored all of the sequences' pairs.
+  bool lacks_reference(std::span<const Sequence> sequences) const;
+  /// If so, takes the present weights for the reference and scores them, on all `ranks` of the job. Waits.
+  void score_reference(std::span<const Sequence> sequences, const Ranks& ranks);
   /// The part of the arena that evaluation leaves alone. It is the caller's until the next `train`. Drains.
   std::span<std::byte> spare_memory();
 
@@ -62,9 +73,18 @@ class Engine {
     Event read;
   };
 
+  /// A micro-batch's preference pairs, as the host has them.
+  struct QueuedPairs {
+    std::vector<PairScores::Key> keys;
+    Tensor scores;
+  };
+
   StepResult count(std::span<const Sequence> sequences) const;
   /// Queues one program, on `part` of the step's sequences.
   void queue(Work work, std::span<const Sequence> sequences, Range part, ForwardHooks* hooks = nullptr);
+  /// Evaluates up to a batch, and waits. Each pair is in the result of some rank.
+  std::vector<PairScores> score(std::span<const Sequence> sequences);
+  void note_pairs(std::span<const Sequence> sequences, const Batch& batch, BatchMemory memory);
   void end_step(const StepResult& counted);
 
   RankPlan rank_plan_;
@@ -77,6 +97,8 @@ class Engine {
   std::array<Slot, 2> slots_;
   std::array<Words, 2> words_;  ///< the older first
   std::optional<Work::Late> late_;
+  ReferenceScores reference_;
+  std::optional<std::vector<QueuedPairs>> scoring_;  ///< within `score`
   int64_t queued_ = 0;
   int64_t finished_ = 0;
 };

@@ -18,7 +18,7 @@ class ClipAndAddNoise : public GradientRule {
         setup_{clipping_,
                kernels,
                arena,
-               {plan.recipe.sequence_length, plan.layout.clipping_tile, plan.layout.clipping_tiles},
+               {plan.recipe.sequence_tokens(), plan.layout.clipping_tile, plan.layout.clipping_tiles},
                mesh.tensor->rank()},
         noise_(secret,
                plan.recipe.privacy->noise_multiplier.value_or(0) * clip_norm_ /

@@ -13,6 +13,7 @@
 #include "kernels/formulas/norm.h"
 #include "kernels/formulas/optimizer.h"
 #include "kernels/formulas/pairs.h"
+#include "kernels/formulas/preference.h"
 
 namespace trainer {
 
@@ -25,7 +26,8 @@ using Op =
                  op::SumPairs, op::SumPairTiles, op::PickColumns, op::GatherFromRecords, op::MultiplyRecords,
                  op::SumCrossTerms, op::SumRecords, op::ChooseFactors, op::ScaleRecords, op::AddClipped, op::AddNoise,
                  op::Route, op::RouteBackward, op::CountChoices, op::SumEarlierRows, op::StartExperts, op::PlaceChoices,
-                 op::Dispatch, op::Collect, op::ActivateExperts, op::ActivateExpertsBackward>;
+                 op::Dispatch, op::Collect, op::ActivateExperts, op::ActivateExpertsBackward,
+                 op::SumSpans, op::WeighPairs, op::ScaleRows>;
 
 /// The piece of `size` that begins at `first`, within `whole`.
 inline Range piece_of(int64_t whole, int64_t first, int64_t size) {

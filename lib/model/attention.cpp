@@ -1,17 +1,21 @@
 #include "model/attention.h"
 
+#include "model/shared_prompts.h"
+
 namespace trainer {
 namespace {
 
 /// The saved tensors. `saved_qk` is Q and K as attention reads them: a part of the input, unless they are normed.
 enum { log_sums, saved_qk, q_statistics, k_statistics };
 
-/// The workspace is scratch that the next kernel may use again.
-AttentionBackward with_workspace(const Pass& pass, AttentionBackward work) {
-  const int64_t mark = pass.scratch.mark();
-  work.forward.workspace = pass.scratch.take(DType::uint8, 1, pass.kernels.workspace_bytes(work));
-  pass.scratch.rewind(mark);
-  return work;
+/// A forward pass, unless the work has a `d_out`. The workspace is scratch that the next kernel may use again.
+void attend(const Pass& pass, const AttentionBackward& given) {
+  with_shared_prompts(pass, given, [&](AttentionBackward work) {
+    const int64_t mark = pass.scratch.mark();
+    work.forward.workspace = pass.scratch.take(DType::uint8, 1, pass.kernels.workspace_bytes(work));
+    pass.scratch.rewind(mark);
+    work.d_out ? pass.kernels.attend_backward(work) : pass.kernels.attend(work.forward);
+  });
 }
 
 }  // namespace
@@ -72,14 +76,13 @@ void SelfAttention::forward(const Pass& pass, const Activations& a, float* /*ama
 
   Attention attention = describe(pass, a);
   if (pass.batch.hooks != nullptr) pass.batch.hooks->on_attention(pass.batch, block, attention);
-  pass.kernels.attend(with_workspace(pass, {attention}).forward);
+  attend(pass, {attention});
 }
 
 void SelfAttention::backward(const Pass& pass, const Activations& a, const Tensor& d_out, const Tensor& d_qkv,
                              float* amax) const {
   const Tensor d_qk = q_norm ? pass.temporary(span(1).end) : d_qkv.col_range({0, span(1).end});
-  pass.kernels.attend_backward(with_workspace(
-      pass, {describe(pass, a), d_out, d_qk.col_range(span(0)), d_qk.col_range(span(1)), d_qkv.col_range(span(2))}));
+  attend(pass, {describe(pass, a), d_out, d_qk.col_range(span(0)), d_qk.col_range(span(1)), d_qkv.col_range(span(2))});
   rotate(pass, d_qk, -1);
   if (q_norm) {
     const auto through = [&](const Normalizer& norm, const Tensor& statistics, Range cols) {

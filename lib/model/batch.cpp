@@ -59,20 +59,51 @@ Words own_rows(TokenShare share, int64_t tokens) {
   return rows;
 }
 
+/// `shared` has, for each of `starts`, the earlier rows that its tokens also see.
+void put_pairs(Batch& batch, Packer& packer, const Words& starts, const std::vector<Range>& shared, Words spans,
+               const Words& scored) {
+  Words keys{0};
+  Words row_of_key, key_of_row, second_key_of_row(starts.back(), -1);
+  for (size_t part = 0; part < shared.size(); ++part) {
+    for (auto row = static_cast<int32_t>(shared[part].begin); row < shared[part].end; ++row) {
+      second_key_of_row[row] = static_cast<int32_t>(row_of_key.size());
+      row_of_key.push_back(row);
+    }
+    for (int32_t row = starts[part]; row < starts[part + 1]; ++row) {
+      key_of_row.push_back(static_cast<int32_t>(row_of_key.size()));
+      row_of_key.push_back(row);
+    }
+    keys.push_back(static_cast<int32_t>(row_of_key.size()));
+  }
+  batch.keys = packer.put_boundaries(keys);
+  const int64_t pairs = std::ssize(spans) / op::spans_of_a_pair;
+  const auto zeros = [&] { return Tensor::dense(packer.put(Words(2 * pairs)).data, DType::fp32, pairs, 2); };
+  spans.push_back(starts.back());
+  batch.pairs = {packer.put_boundaries(spans, scored).on_device,
+                 zeros(),
+                 zeros(),
+                 packer.put(row_of_key),
+                 packer.put(key_of_row),
+                 packer.put(second_key_of_row)};
+}
+
 }  // namespace
 
-int64_t batch_words(int64_t tokens) { return 17 * (tokens + 1); }
+int64_t batch_words(int64_t tokens) { return 23 * (tokens + 1); }
 
 Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int64_t serial_step, TokenShare share,
                  BatchMemory memory, ForwardHooks* hooks) {
   Words ids, positions, serials, starts, scored, targets, scored_serials, score_of_row;
   Words records{0};
+  Words spans;
+  std::vector<Range> shared;
   const auto past = static_cast<int32_t>(hooks != nullptr ? hooks->past() : 0);
   const auto append = [&](int32_t id, int32_t target, int64_t serial, bool starts_afresh) {
     const auto row = static_cast<int32_t>(ids.size());
     if (starts_afresh) starts.push_back(row);
+    shared.resize(std::max(shared.size(), starts.size()));
     ids.push_back(id);
-    positions.push_back(past + row - starts.back());
+    positions.push_back(past + static_cast<int32_t>(shared[starts.size() - 1].size()) + row - starts.back());
     serials.push_back(static_cast<int32_t>(serial));
     score_of_row.push_back(target < 0 ? -1 : static_cast<int32_t>(scored.size()));
     if (target < 0) return;
@@ -81,6 +112,13 @@ Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int6
     scored_serials.push_back(serials.back());
   };
   for (const Sequence& sequence : sequences) {
+    for (size_t pair = 0; pair < sequence.prompts.size(); ++pair) {
+      const int32_t first = records.back() + sequence.starts[2 * pair];
+      // The prompt's last token predicts an answer's first, so each side has a row of its own for it.
+      const int32_t last = first + sequence.prompts[pair] - 1;
+      spans.insert(spans.end(), {first, last, records.back() + sequence.starts[2 * pair + 1]});
+      shared.insert(shared.end(), {Range{}, Range{first, last}});
+    }
     for (int32_t i = 0; i < std::ssize(sequence.tokens); ++i) {
       append(sequence.tokens[i], sequence.targets[i], first_serial + i, std::ranges::binary_search(sequence.starts, i));
     }
@@ -112,6 +150,7 @@ Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int6
   batch.score_of_row = packer.put(score_of_row);
   batch.by_id = packer.put_grouped(ids);
   batch.ids = batch.by_id.indices;
+  if (!spans.empty()) put_pairs(batch, packer, starts, shared, spans, scored);
   if (hooks != nullptr) hooks->on_batch(batch);
   return batch;
 }

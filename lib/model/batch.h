@@ -61,6 +61,17 @@ struct Batch {
   Boundaries records, own_records, scored_records;
 
   ForwardHooks* hooks = nullptr;
+
+  /// Its preference pairs. Each side is one of `sequences`, and the rejected side's `keys` begin with the prompt's.
+  struct Pairs {
+    Tensor spans;              ///< boundaries among the scored rows; see op::PairSpan
+    Tensor reference, scores;  ///< see op::WeighPairs; the packer's caller fills the first
+    Tensor row_of_key;
+    Tensor key_of_row, second_key_of_row;  ///< -1 for a row that only one side sees
+
+    int64_t count() const { return scores.rows; }
+  };
+  Pairs pairs;
 };
 
 /// The int32 words that a batch of up to `tokens` tokens takes.
@@ -69,6 +80,12 @@ int64_t batch_words(int64_t tokens);
 struct BatchMemory {
   int32_t* on_host;
   int32_t* on_device;  ///< where the caller copies the words before the batch is used
+
+  /// The host's copy of one of the batch's tensors.
+  Tensor host_copy(Tensor tensor) const {
+    tensor.data = reinterpret_cast<std::byte*>(on_host) + (tensor.data - reinterpret_cast<std::byte*>(on_device));
+    return tensor;
+  }
 };
 
 /// Writes the batch into host memory. The tokens of `sequences[i]` are numbered from `first_serial + i * serial_step`.

@@ -30,6 +30,7 @@ class Builder {
       : model_(model),
         names_(model.names),
         dropout_(static_cast<float>(tuning.dropout)),
+        preference_(tuning.preference),
         cut_(cut),
         catalogue_(model, tuning, cut) {}
 
@@ -156,6 +157,7 @@ class Builder {
     head->name = "head";
     head->block = model_.layers;
     head->output_planes = 0;
+    head->loss = make_loss(preference_);
     head->vocabulary = model_.vocabulary;
     head->first = catalogue_[embedding].local.begin;
     head->norm = catalogue_.norm(names_.final_norm, model_.hidden);
@@ -171,6 +173,7 @@ class Builder {
   const Architecture& model_;
   const ModuleNames& names_;
   float dropout_;
+  std::optional<PreferenceConfig> preference_;
   Cut cut_;
   Catalogue catalogue_;
   std::string prefix_;

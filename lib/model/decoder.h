@@ -15,6 +15,7 @@ struct Tuning {
   double dropout = 0;
   std::vector<std::string> freeze, unfreeze;
   std::optional<LoraConfig> lora;
+  std::optional<PreferenceConfig> preference;
 };
 
 /// One tensor rank's way of cutting the model up. It changes neither the parameters' names nor the result.

@@ -1,5 +1,7 @@
 #include "model/ends.h"
 
+#include <algorithm>
+
 namespace trainer {
 namespace {
 
@@ -35,18 +37,20 @@ void Embedding::backward(const Pass& pass, const Tensor& /*x*/, const Tensor& d_
   pass.sink.add(positions.weight, op::Scatter{.x = d_sum, .groups = pass.batch.by_position, .first = positions.first});
 }
 
-/// Returns each token's log-sum and loss, and adds the losses to the step's.
-Tensor Head::join(const Pass& pass, const op::Logits& logits) const {
+/// Finds each token's log-sum and cross-entropy.
+void Head::join(const Pass& pass, const op::Logits& logits, const Tensor& joined) const {
   const int64_t rows = logits.values.rows;
   const int rank = pass.tensor_group.rank();
   const Tensor summaries = pass.scratch.take(DType::fp32, pass.tensor_group.size(), 2 * rows);
   const Tensor mine = summaries.row_range({rank, rank + 1}).reshaped(rows, 2);
-  const Tensor joined = pass.scratch.take(DType::fp32, rows, 2);
   pass.kernels.run(op::SummarizeLogits{{}, logits, mine});
   pass.await(pass.start([&](Stream& stream) { pass.tensor_group.all_gather(stream, summaries, mine); }));
   pass.kernels.run(op::JoinSummaries{{}, summaries, joined});
-  if (rank == 0) pass.kernels.run(op::Sum{.x = joined.col_range({1, 2}), .out = &pass.step.state->loss_sum});
-  return joined;
+}
+
+bool Head::trains_projection(const GradientSink& sink) const {
+  return std::ranges::any_of(
+      parameters, [&](int param) { return param != norm.weight && param != norm.bias && sink.wants(param); });
 }
 
 /// Returns the gradient of the scored rows, if it is to reach them.
@@ -79,20 +83,52 @@ Tensor Head::score(const Pass& pass, const Tensor& normed, Goal goal) const {
     return of.row_range(rows.shifted(rows.begin % of.rows - rows.begin));
   };
   const KeptInput kept = projection.take_kept(pass, pass.scratch, count);
+  const Tensor joined = pass.scratch.take(DType::fp32, count, 2);
+  const Tensor weights =
+      goal != Goal::loss && loss->weighs_labels() ? pass.scratch.take(DType::fp32, count, 1) : Tensor{};
   const int64_t mark = pass.scratch.mark();
+  const auto chunk_at = [&](int64_t begin) { return piece_of(count, begin, size); };
+  const auto logits_of = [&](Range rows) {
+    return op::Logits{part(buffer, rows), pass.weight(bias), batch.targets.col_range(rows), first};
+  };
+  const auto project = [&](Range rows) {
+    projection.forward(pass, {hidden, rows, kept}, batch.scored_serials.col_range(rows), logits_of(rows).values);
+  };
+  const auto take_loss = [&] {
+    loss->take(pass, joined.col_range({1, 2}), weights);
+    pass.scratch.rewind(mark);
+  };
+
+  // Weights are known only once every label has been scored. A frozen projection can do without them, since the rows of
+  // its input's gradient can be weighted afterwards. A trained one needs a scoring pass first, which ends on the first
+  // chunk, so that its logits serve both passes.
+  const bool scores_first = weights && trains_projection(pass.sink);
+  if (scores_first) {
+    for (int64_t begin = round_up(count, size) - size; begin >= 0; begin -= size) {
+      project(chunk_at(begin));
+      join(pass, logits_of(chunk_at(begin)), joined.row_range(chunk_at(begin)));
+      pass.scratch.rewind(mark);
+    }
+    take_loss();
+  }
   for (int64_t begin = 0; begin < count; begin += size) {
-    const Range rows{begin, std::min(begin + size, count)};
-    const Tensor serials = batch.scored_serials.col_range(rows);
-    const op::Logits logits{part(buffer, rows), pass.weight(bias), batch.targets.col_range(rows), first};
-    projection.forward(pass, {hidden, rows, kept}, serials, logits.values);
+    const Range rows = chunk_at(begin);
+    const op::Logits logits = logits_of(rows);
+    if (!scores_first || begin > 0) project(rows);
     if (batch.hooks != nullptr) {
       batch.hooks->on_logits(logits);
+      pass.scratch.rewind(mark);
       continue;
     }
-    const Tensor joined = join(pass, logits);
+    if (!scores_first) join(pass, logits, joined.row_range(rows));
     if (goal != Goal::loss) {
-      pass.kernels.run(op::CrossEntropyBackward{
-          {}, logits, joined, part(d_buffer, rows), pass.step.target_weight, &pass.step.state->loss_scale});
+      pass.kernels.run(op::CrossEntropyBackward{{},
+                                                logits,
+                                                joined.row_range(rows),
+                                                part(d_buffer, rows),
+                                                pass.step.target_weight,
+                                                &pass.step.state->loss_scale,
+                                                scores_first ? weights.row_range(rows) : Tensor{}});
     }
     if (goal != Goal::loss && (rows.end == count || rows.end % (chunks * size) == 0)) {
       const Range waiting{begin - begin % (chunks * size), rows.end};
@@ -105,6 +141,9 @@ Tensor Head::score(const Pass& pass, const Tensor& normed, Goal goal) const {
     }
     pass.scratch.rewind(mark);
   }
+  if (scores_first || batch.hooks != nullptr) return d_hidden;
+  take_loss();
+  if (weights) pass.kernels.run(op::ScaleRows{{}, d_hidden, weights});
   return d_hidden;
 }
 

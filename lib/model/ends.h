@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/linear.h"
+#include "model/loss.h"
 #include "model/normalizer.h"
 
 /// The model's first and last layers.
@@ -30,6 +31,7 @@ class Head : public Layer {
 
   Normalizer norm;
   Linear projection;
+  std::unique_ptr<Loss> loss;
   int bias = -1;
   int64_t vocabulary = 0;
   int64_t first = 0;  ///< this tensor rank's first token id
@@ -38,7 +40,8 @@ class Head : public Layer {
   enum class Goal { loss, own_gradients, all_gradients };
   Tensor normalize(const Pass& pass, const Tensor& x, const Tensor& statistics) const;
   Tensor score(const Pass& pass, const Tensor& normed, Goal goal) const;
-  Tensor join(const Pass& pass, const op::Logits& logits) const;
+  void join(const Pass& pass, const op::Logits& logits, const Tensor& joined) const;
+  bool trains_projection(const GradientSink& sink) const;
 };
 
 }  // namespace trainer

@@ -21,7 +21,7 @@ std::array<std::pair<std::string_view, int64_t>, 6> items_of(const Forecast& for
 }
 
 double tokens_per_second(const Plan& plan, const Recipe& recipe) {
-  return static_cast<double>(recipe.batch_size * recipe.sequence_length) / plan.forecast.seconds;
+  return static_cast<double>(recipe.batch_size * recipe.sequence_tokens()) / plan.forecast.seconds;
 }
 
 /// Two significant digits, as befits an estimate.

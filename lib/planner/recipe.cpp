@@ -105,7 +105,7 @@ Recipe resolve_recipe(RunConfig& config, const Architecture& architecture, const
   if (!train.batch_size) train.batch_size = std::max(8, hardware.ranks);
   config.data.sequence_length = sequence_length(config.data, architecture.context);
   return {.architecture = architecture,
-          .tuning = {trains, config.model.dropout, train.freeze, train.unfreeze, config.lora},
+          .tuning = {trains, config.model.dropout, train.freeze, train.unfreeze, config.lora, config.preference},
           .type = type_of(*train.precision),
           .optimizer = config.optimizer,
           .clip_norm = train.clip_norm,

@@ -119,7 +119,7 @@ class Search {
     const bool on_gpu = hardware_.kind == DeviceKind::cuda;
     const int64_t per_rank = ceil_div(recipe_.batch_size, data_);
     std::vector<int64_t> sizes;
-    for (int64_t size = std::min(per_rank, ceil_div(on_gpu ? 32768 : 2048, recipe_.sequence_length)); size > 0;) {
+    for (int64_t size = std::min(per_rank, ceil_div(on_gpu ? 32768 : 2048, recipe_.sequence_tokens())); size > 0;) {
       sizes.push_back(ceil_div(per_rank, ceil_div(per_rank, size)));
       size = on_gpu ? 3 * sizes.back() / 4 : sizes.back() / 2;
     }

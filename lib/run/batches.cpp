@@ -28,13 +28,17 @@ std::vector<Sequence> made_up_batch(const Recipe& recipe, int64_t step) {
   std::vector<Sequence> batch(recipe.batch_size);
   uint64_t drawn = 0;
   for (Sequence& sequence : batch) {
-    sequence.tokens.resize(recipe.sequence_length);
+    sequence.tokens.resize(recipe.sequence_tokens());
     for (int32_t& token : sequence.tokens) {
       token = static_cast<int32_t>(random.bits(drawn++) % recipe.architecture.vocabulary);
     }
     sequence.targets.assign(sequence.tokens.begin() + 1, sequence.tokens.end());
     sequence.targets.push_back(-1);
     sequence.starts = {0};
+    if (!recipe.tuning.preference) continue;
+    sequence.starts.push_back(static_cast<int32_t>(recipe.sequence_length));
+    sequence.targets[recipe.sequence_length - 1] = -1;
+    sequence.prompts = {1};
   }
   return batch;
 }

@@ -10,7 +10,7 @@ RankPlan::RankPlan(Recipe given_recipe, const Layout& given_layout, int given_ra
       rank(given_rank),
       micro_batches(
           static_cast<int>(ceil_div(ceil_div(recipe.batch_size, layout.mesh.data()), layout.micro_batch_size))),
-      micro_batch_tokens(round_up(layout.micro_batch_size * recipe.sequence_length, layout.mesh.tensor)) {
+      micro_batch_tokens(round_up(layout.micro_batch_size * recipe.sequence_tokens(), layout.mesh.tensor)) {
   const Axes place = layout.mesh.place_of(rank);
   const int64_t most_pieces = layout.mesh.tensor > 1 ? 4 : 1;
   token_share = {place.tensor, layout.mesh.tensor,

@@ -18,6 +18,10 @@ struct Recipe {
   int64_t batch_size = 1;  ///< with privacy, the expected size
   std::optional<PrivacyConfig> privacy;
   bool fp8 = false;  ///< training steps multiply the blocks' projections in it; `type` is bf16
+
+  /// The most of a `Sequence`. Each side of a preference pair may have the whole sequence length.
+  int64_t sequence_tokens() const { return (tuning.preference ? 2 : 1) * sequence_length; }
+  bool has_reference() const { return tuning.preference && tuning.preference->has_reference(); }
 };
 
 /// All that decides how. It changes speed and memory, and the result only by rounding.

@@ -72,7 +72,21 @@ void cross_entropy(Bench& b) {
   const Tensor joined = b.floats(b.rows, 2);
   b.kernels.run(op::SummarizeLogits{{}, logits, summaries.reshaped(b.rows, 2)});
   b.kernels.run(op::JoinSummaries{{}, summaries, joined});
-  b.kernels.run(op::CrossEntropyBackward{{}, logits, joined, b.matrix(), 0.5F, &b.floats(1, 1, 1).at<float>(0, 0)});
+  for (const Tensor& weights : {b.floats(b.rows, 1), Tensor{}}) {
+    b.kernels.run(
+        op::CrossEntropyBackward{{}, logits, joined, b.matrix(), 0.5F, &b.floats(1, 1, 1).at<float>(0, 0), weights});
+  }
+}
+
+void preference_losses(Bench& b) {
+  const Tensor starts = b.upload(std::vector<int32_t>{0, 0, 2, 3, 5, 6, 9}, DType::int32);
+  const Tensor sums = b.upload(std::vector<double>(12), DType::fp64).reshaped(6, 2);
+  b.kernels.run(op::SumSpans{{}, b.floats(9, 1, 1), starts, sums});
+  for (const Tensor& reference : {b.floats(2, 2), Tensor{}}) {
+    b.kernels.run(op::WeighPairs{
+        {}, sums, starts, reference, 0.5, b.floats(2, 2), b.floats(1 + op::pair_figures, 2), b.floats(9, 1)});
+  }
+  b.kernels.run(op::ScaleRows{{}, b.matrix(), b.floats(b.rows, 1)});
 }
 
 void optimizers(Bench& b) {
@@ -271,6 +285,15 @@ void attention(Bench& b) {
         {a, heads(tokens, 2), heads(tokens, 2), heads(tokens, kv_heads), heads(tokens, kv_heads)});
     b.kernels.attend({heads(3, 2), a.k, a.v, heads(3, 2), log_sums(3), b.boundaries({0, 3}, 3),
                       b.boundaries({0, tokens}, tokens), size, a.window});
+    // The second sequence goes on from a prompt, as a preference pair's rejected side does.
+    Attention after_prompt = a;
+    after_prompt.q = heads(70, 2);
+    after_prompt.out = heads(70, 2);
+    after_prompt.log_sums = log_sums(70);
+    after_prompt.queries = b.boundaries({0, 1, 21, 70}, 49);
+    b.kernels.attend(after_prompt);
+    b.kernels.attend_backward(
+        {after_prompt, heads(70, 2), heads(70, 2), heads(tokens, kv_heads), heads(tokens, kv_heads)});
   }
 }
 
@@ -280,8 +303,9 @@ const std::array<Case, 4> typed_cases{{{"dropout and rotary", elementwise},
                                        {"activations", activations},
                                        {"norms", norms},
                                        {"records' gradients", record_gradients}}};
-const std::array<Case, 7> untyped_cases{{{"embeddings", embeddings},
+const std::array<Case, 8> untyped_cases{{{"embeddings", embeddings},
                                          {"cross-entropy", cross_entropy},
+                                         {"preference losses", preference_losses},
                                          {"optimizers", optimizers},
                                          {"stochastic rounding", stochastic_rounding},
                                          {"NF4", nf4},

@@ -32,7 +32,9 @@ class Optimizer {
   void update(Store& store, std::span<const ParamSpec> parameters, int unit, double lr, Random rounding);
 
  private:
-  Tensor sums() const { return Tensor::dense(state(), DType::fp64, 1, 2); }
+  Tensor sums() const {
+    return Tensor::dense(state(), DType::fp64, 1, offsetof(op::StepState, updates) / sizeof(double));
+  }
 
   OptimizerConfig config_;
   double clip_norm_;

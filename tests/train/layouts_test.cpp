@@ -51,6 +51,12 @@ void quantised(Recipe& recipe) {
   recipe.tuning.lora = {.rank = 2, .alpha = 1, .base = BaseStorage::nf4};
 }
 
+template <PreferenceLoss loss, void (*beside)(Recipe&)>
+void pairs(Recipe& recipe) {
+  beside(recipe);
+  recipe.tuning.preference = {.loss = loss, .beta = 0.5};
+}
+
 constexpr std::array features{
     Feature{"gptj", "plain", plain},
     Feature{"neox", "dropout", dropout},
@@ -63,6 +69,11 @@ constexpr std::array features{
     Feature{"llama", "LoRA with no dropout", [](Recipe& recipe) { recipe.tuning.lora = {.rank = 3, .alpha = 5}; }},
     Feature{"gpt2", "LoRA beside other tensors", lora_beside_others},
     Feature{"gptj", "QLoRA", quantised},
+    Feature{"qwen3", "DPO", pairs<PreferenceLoss::dpo, plain>},
+    Feature{"gpt2", "ORPO, dropout, tied", pairs<PreferenceLoss::orpo, dropout>},
+    Feature{"neox", "ORPO with LoRA", pairs<PreferenceLoss::orpo, lora>},
+    Feature{"gpt2", "DPO with LoRA beside other tensors", pairs<PreferenceLoss::dpo, lora_beside_others>},
+    Feature{"gptj", "DPO with QLoRA", pairs<PreferenceLoss::dpo, quantised>},
 };
 
 const Placement zero1{};

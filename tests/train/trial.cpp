@@ -32,7 +32,26 @@ std::vector<Sequence> sequences_for(const Recipe& recipe, int64_t count, uint64_
   uint64_t drawn = 0;
   const auto below = [&](int64_t bound) { return static_cast<int32_t>(random.bits(drawn++) % bound); };
   std::vector<Sequence> sequences(count);
+  const auto add_part = [&](Sequence& sequence, int32_t unlabelled, int32_t labelled) {
+    sequence.starts.push_back(static_cast<int32_t>(sequence.tokens.size()));
+    for (int32_t i = 0; i <= unlabelled + labelled; ++i) {
+      sequence.tokens.push_back(below(recipe.architecture.vocabulary));
+      sequence.targets.push_back(-1);
+      if (i > unlabelled) sequence.targets.rbegin()[1] = sequence.tokens.back();
+    }
+  };
   for (Sequence& sequence : sequences) {
+    if (const auto& preference = recipe.tuning.preference) {
+      const int32_t pairs = recipe.privacy ? 1 : 1 + below(2);
+      const int64_t longest = recipe.sequence_length / pairs;
+      for (int32_t pair = 0; pair < pairs; ++pair) {
+        const int32_t prompt = sequence.prompts.emplace_back(1 + below(longest - 1));
+        const int32_t unlabelled = preference->labels_prompt() ? 0 : prompt - 1;
+        add_part(sequence, unlabelled, prompt - unlabelled + below(longest - prompt));
+        add_part(sequence, 0, 1 + below(longest - prompt));
+      }
+      continue;
+    }
     const int64_t length = below(2) == 0 ? recipe.sequence_length : 1 + below(recipe.sequence_length);
     for (int32_t i = 0; i < length; ++i) {
       sequence.tokens.push_back(below(recipe.architecture.vocabulary));
@@ -73,12 +92,20 @@ Outcome run_on_layout(const Recipe& recipe, const Layout& layout, const Ranks& r
     drill.steps = {sequences_for(recipe, recipe.privacy ? 17 : recipe.batch_size, 1), sequences_for(recipe, 2, 2)};
     if (recipe.privacy) drill.steps.emplace_back();
   }
+  const std::vector<Sequence> held_out = sequences_for(recipe, recipe.batch_size - 1, 3);
+  for (const std::vector<Sequence>& batch : drill.steps) engine.score_reference(batch, ranks);
+  engine.score_reference(held_out, ranks);
+  // Against its own scores every pair would have the same weight at first, which would hide faults.
+  std::vector<PairScores> shifted(engine.reference().all().begin(), engine.reference().all().end());
+  for (PairScores& scores : shifted) scores.sides[0] += static_cast<float>(scores.key[0]) / 64 - 2;
+  engine.reference() = {};
+  engine.reference().add(shifted);
   for (int64_t step = 0; step < std::ssize(drill.steps); ++step) {
     engine.train(drill.steps[step], step, step == 0 ? 0.2 : 0.1);
     if (step > 0) finish();
   }
   finish();
-  engine.evaluate(sequences_for(recipe, recipe.batch_size - 1, 3));
+  engine.evaluate(held_out);
   finish();
 
   engine.drain();

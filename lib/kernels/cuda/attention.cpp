@@ -116,13 +116,15 @@ void flash_backward(const AttentionBackward& backward) {
   for (int64_t first = 0; first < a.queries.count(); first += most) {
     const int64_t count = std::min(most, a.queries.count() - first);
     const at::Tensor starts = starts_of(a.queries).narrow(0, first, count + 1);
+    const at::Tensor key_starts = starts_of(a.keys).narrow(0, first, count + 1);
     const auto [d_q, d_k, d_v] = at::_flash_attention_backward(
-        in[0], in[1], in[2], in[3], in[4], view(a.log_sums), starts, starts, a.queries.longest, a.queries.longest, 0.0,
+        in[0], in[1], in[2], in[3], in[4], view(a.log_sums), starts, key_starts, a.queries.longest, a.keys.longest, 0.0,
         true, no_state, no_state, a.scale(), keys_before(a), keys_after(a));
     const Range rows{a.queries[first].begin, a.queries[first + count - 1].end};
     store(backward.d_q, d_q, rows);
-    store(backward.d_k, d_k, rows);
-    store(backward.d_v, d_v, rows);
+    const Range keys{a.keys[first].begin, a.keys[first + count - 1].end};
+    store(backward.d_k, d_k, keys);
+    store(backward.d_v, d_v, keys);
   }
 }
 
@@ -152,17 +154,18 @@ void efficient_backward(const AttentionBackward& backward) {
   const at::Tensor no_state = at::empty({}, at::kLong);
   for (int64_t sequence = 0; sequence < a.queries.count(); ++sequence) {
     const Range rows = a.queries[sequence];
+    const Range keys = a.keys[sequence];
     const at::Tensor own = view(a.log_sums.col_range(rows));
     const at::Tensor log_sums =
         at::full({1, a.heads(), round_up(rows.size(), log_sum_alignment)}, INFINITY, own.options());
     log_sums.narrow(2, 0, rows.size()).copy_(own);
     const auto result = at::_efficient_attention_backward(
-        efficient_operand(backward.d_out, rows, a), efficient_operand(a.q, rows, a), efficient_operand(a.k, rows, a),
-        efficient_operand(a.v, rows, a), {}, efficient_operand(a.out, rows, a), {}, {}, rows.size(), rows.size(),
+        efficient_operand(backward.d_out, rows, a), efficient_operand(a.q, rows, a), efficient_operand(a.k, keys, a),
+        efficient_operand(a.v, keys, a), {}, efficient_operand(a.out, rows, a), {}, {}, rows.size(), keys.size(),
         log_sums, 0.0, no_state, no_state, causal_from_bottom_right, false, a.scale(), {}, window_of(a));
     store_efficient(backward.d_q, rows, std::get<0>(result), a);
-    store_efficient(backward.d_k, rows, std::get<1>(result), a);
-    store_efficient(backward.d_v, rows, std::get<2>(result), a);
+    store_efficient(backward.d_k, keys, std::get<1>(result), a);
+    store_efficient(backward.d_v, keys, std::get<2>(result), a);
   }
 }
 

@@ -108,6 +108,7 @@ struct ChooseFactors : Map {
   Tensor target_starts;
   double clip_norm = 0;
   double share = 0;
+  bool averages = true;  ///< if not, the squares are those of the records' own losses already
 
   Extent extent() const { return {target_starts.cols - 1, 1}; }
   template <class Cursor>
@@ -116,7 +117,7 @@ struct ChooseFactors : Map {
     const int32_t targets = target_starts.at<int32_t>(0, record + 1) - target_starts.at<int32_t>(0, record);
     const bool counts = targets > 0 && square > 0 && square < INFINITY;
     factors.at<float>(0, record) =
-        counts ? static_cast<float>(share * ::fmin(1.0 / targets, clip_norm / ::sqrt(square))) : 0;
+        counts ? static_cast<float>(share * ::fmin(averages ? 1.0 / targets : 1.0, clip_norm / ::sqrt(square))) : 0;
   }
 };
 

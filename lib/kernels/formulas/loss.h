@@ -66,13 +66,15 @@ struct CrossEntropyBackward : Map {
   Tensor out;  ///< may be the logits
   float weight = 1;
   const float* loss_scale = nullptr;
+  Tensor label_weights;  ///< fp32 [tokens, 1]: a further factor for each; may be absent
 
   Extent extent() const { return {logits.values.rows, logits.values.cols}; }
   template <class Cursor>
   TRAINER_HD void apply(int64_t row, const Cursor& at) const {
     const auto probability = exp(logits.load(row, at) - joined.at<float>(row, 0));
     const auto gradient = select(logits.is_target(row, at), probability - 1.0F, probability);
-    at.store(line(out, row), gradient * (weight * *loss_scale));
+    const float own_weight = label_weights ? label_weights.at<float>(row, 0) : 1.0F;
+    at.store(line(out, row), gradient * (weight * *loss_scale * own_weight));
   }
 };
 

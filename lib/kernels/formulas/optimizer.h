@@ -1,14 +1,16 @@
 #pragma once
 
 #include "kernels/formulas/formula.h"
+#include "kernels/formulas/preference.h"
 
 namespace trainer::op {
 
 /// The scalars of training. They stay on the device, so that a step never waits for the host.
 struct StepState {
-  // Summed over all ranks, as one pair.
+  // Summed over all ranks, as one run of doubles.
   double loss_sum = 0;
   double gradient_squares = 0;
+  double pair_sums[pair_figures]{};  ///< by PairFigure
 
   // Carried from step to step.
   int64_t updates = 0;
