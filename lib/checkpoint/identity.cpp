@@ -102,7 +102,7 @@ std::vector<std::string> changed_parts(const ModelIdentity& recorded, const Mode
 
 // Stored runs and adapters hold these fingerprints, so the text that is hashed must never change for a given model.
 std::string fingerprint_of(const Architecture& model) {
-  const char* activation = model.activation == Activation::swiglu     ? "swiglu"
+  const char* activation = model.activation == Activation::silu       ? "swiglu"
                            : model.activation == Activation::gelu_erf ? "gelu"
                                                                       : "gelu_tanh";
   std::string text = format_text("{} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {}", model.family, model.layers,
@@ -111,8 +111,18 @@ std::string fingerprint_of(const Architecture& model) {
                                  model.norm_eps, activation, model.residual == Residual::serial, model.qkv_bias,
                                  model.attention_out_bias, model.mlp_bias, model.tied);
   // Their last bits depend on the C library.
-  for (const float frequency : model.rotary_frequencies) text += format_text(" {:.3e}", frequency);
-  for (const int64_t window : model.windows) text += format_text(" {}", window);
+  for (const Rotary& rotary : model.rotaries) {
+    for (const float frequency : rotary.frequencies) text += format_text(" {:.3e}", frequency);
+  }
+  for (const Block& block : model.blocks)
+    text += format_text(" {}{}", block.window, block.rotary < 0 && !model.rotaries.empty() ? " unrotated" : "");
+  const Architecture plain;
+  for (int i = 0;
+       const auto scale : {&Architecture::embedding_scale, &Architecture::query_scale, &Architecture::residual_scale,
+                           &Architecture::logit_scale, &Architecture::score_cap, &Architecture::logit_cap}) {
+    if (model.*scale != plain.*scale) text += format_text(" {}:{:.9g}", i, model.*scale);
+    ++i;
+  }
   return checksum(text);
 }
 

@@ -140,7 +140,7 @@ ParamSource model_source(const std::shared_ptr<const WeightFiles>& files, const 
   std::set<std::string> expected;
   for (const ParamSpec& spec : base) std::ranges::move(naming(spec.tensor), std::inserter(expected, expected.end()));
   for (const std::string& name : files->names()) {
-    if (!expected.contains(name) && !is_ignored_tensor(architecture, name)) {
+    if (!expected.contains(name) && !is_ignored_tensor(architecture, name) && !is_carried_tensor(architecture, name)) {
       throw InputError("{} holds the tensor {}, for which its config.json has no place", files->origin().string(),
                        name);
     }

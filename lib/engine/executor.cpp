@@ -54,7 +54,7 @@ Executor::Executor(const RankPlan& rank_plan, Device& device, const Mesh& mesh, 
               rank_plan.layout.placement.offload_folder),
       step_{.type = rank_plan.recipe.type, .state = optimizer_.state(), .logit_bytes = rank_plan.layout.logit_bytes} {
   const Recipe& recipe = rank_plan.recipe;
-  const int64_t width = 2 * std::ssize(recipe.architecture.rotary_frequencies);
+  const int64_t width = 2 * recipe.architecture.rotary_pairs() * std::ssize(recipe.architecture.rotaries);
   rotary_memory_ = device.allocate(recipe.sequence_length * width * size_of(DType::fp32), Tier::device);
   step_.rotary_table = Tensor::dense(rotary_memory_.get(), DType::fp32, recipe.sequence_length, width);
   if (device.is_dry()) return;

@@ -52,10 +52,11 @@ AttentionShape attention_shape(const Recipe& recipe, const Layout& layout) {
           layout.micro_batch_size,
           recipe.sequence_length,
           model.heads / layout.mesh.tensor,
-          model.kv_heads / layout.mesh.tensor,
+          model.kv_heads_of_one(layout.mesh.tensor),
           model.head_size,
-          model.windows.empty() ? 0 : std::ranges::max(model.windows),
-          recipe.privacy.has_value()};
+          std::ranges::max(model.blocks, {}, &Block::window).window,
+          recipe.privacy.has_value(),
+          model.score_cap > 0};
 }
 
 AttentionKernel choose_attention(std::optional<AttentionKernel> wanted, Device& device, const Backend& backend,
@@ -97,7 +98,8 @@ void resolve_attention(CudaConfig& cuda, Device& device, const Recipe& recipe, c
   const Backend backend = backend_of(device.kind());
   const AttentionShape shape = attention_shape(recipe, layout);
   ranks.together([&] { device.reserve_temporaries(2 * temporary_bytes(backend, shape)); });
-  if (!cuda.attention && (!recipe.tuning.trains || recipe.type == DType::fp32)) cuda.attention = AttentionKernel::flash;
+  if (!cuda.attention && (!recipe.tuning.trains || recipe.type == DType::fp32 || shape.is_capped))
+    cuda.attention = AttentionKernel::flash;
   cuda.attention = choose_attention(cuda.attention, device, backend, shape, ranks);
 }
 
@@ -144,7 +146,8 @@ Backend open_fast_paths(const CudaConfig& cuda, Device& device, const Recipe& re
 Replayer* decoding_replayer(Device& device, const Backend& backend, const AttentionShape& shape) {
   auto* replayer = dynamic_cast<Replayer*>(&device.compute());
   if (replayer == nullptr || device.kind() == DeviceKind::cpu) return replayer;
-  const std::string fault = try_decoding(device, backend, shape);
+  const std::string fault = shape.is_capped ? "attention with a soft cap launches other work for each length"
+                                            : try_decoding(device, backend, shape);
   if (fault.empty()) return replayer;
   log::info("Decoding steps are not replayed as one CUDA graph: {}.", fault);
   return nullptr;

@@ -5,8 +5,7 @@
 #include <cmath>
 
 #include "base/sizes.h"
-#include "families/families.h"
-#include "families/rotary_config.h"
+#include "families/block_rotaries.h"
 #include "families/transformers_config.h"
 
 namespace trainer {
@@ -15,7 +14,9 @@ namespace {
 const Family& family_named(const std::string& name) {
   if (const Family* family = find_family(name)) return *family;
   std::vector<std::string> known;
-  for (const Family& family : families()) known.push_back(family.defaults.family);
+  for (const Family& family : families()) {
+    if (family.text_section.empty()) known.push_back(family.defaults.family);
+  }
   throw SettingError("model.family", "is \"{}\", but must be {}", name, list_of(known));
 }
 
@@ -36,7 +37,8 @@ void refuse_inapplicable(const NewModelConfig& shape, const Family& family) {
 
 void set_rotary(JsonConfig& config, const ConfigKeys& keys, std::optional<int64_t> given, int64_t head_size) {
   if (keys.rotary_width.empty() && keys.rotary_fraction.empty()) return;
-  const int64_t width = given.value_or(std::max<int64_t>(2, head_size / 8 * 2));
+  const auto usual = static_cast<int64_t>(static_cast<double>(head_size) * keys.default_rotary_fraction);
+  const int64_t width = given.value_or(std::max<int64_t>(2, usual / 2 * 2));
   if (width < 2 || width % 2 != 0 || width > head_size) {
     throw SettingError("model.rotary", "is {}, but must be an even number from 2 to the head size, {}", width,
                        head_size);
@@ -56,7 +58,7 @@ JsonConfig new_config(const NewModelConfig& shape, const Family& family, int64_t
   const ConfigKeys& keys = family.keys;
   const int64_t hidden = std::min<int64_t>(shape.hidden, INT32_MAX);
   // A gated MLP has three matrices, so two thirds of the width give it the same number of parameters.
-  const int64_t mlp = family.defaults.activation == Activation::swiglu ? round_up(8 * hidden / 3, 32) : 4 * hidden;
+  const int64_t mlp = family.defaults.is_gated() ? round_up(8 * hidden / 3, 32) : 4 * hidden;
   JsonConfig config;
   config.set("model_type", family.model_type);
   config.set(keys.layers, shape.layers);
@@ -67,14 +69,17 @@ JsonConfig new_config(const NewModelConfig& shape, const Family& family, int64_t
   config.set("vocab_size", vocabulary);
   config.set("tie_word_embeddings", shape.tied.value_or(family.defaults.tied));
   config.set("bos_token_id", nullptr);
+  config.set("pad_token_id", nullptr);
   if (!keys.kv_heads.empty()) config.set(keys.kv_heads, shape.kv_heads.value_or(shape.heads));
-  if (!keys.parallel_residual.empty()) config.set(keys.parallel_residual, shape.parallel_residual.value_or(true));
+  if (!keys.parallel_residual.empty())
+    config.set(keys.parallel_residual, shape.parallel_residual.value_or(family.defaults.residual != Residual::serial));
   if (family.windows == Windows::every_layer) config.set("sliding_window", nullptr);
   set_dropout(config, keys, 0);
 
   // Reading the config back refuses heads that do not divide the width.
   const bool divides = shape.heads > 0 && hidden > 0 && hidden % shape.heads == 0;
   if (divides) set_rotary(config, keys, shape.rotary, hidden / shape.heads);
+  if (divides) family.set_own_keys(config, hidden / shape.heads);
   if (!keys.head_size.empty()) config.set(keys.head_size, divides ? JsonConfig::Value(hidden / shape.heads) : nullptr);
   return config;
 }
@@ -135,24 +140,36 @@ ModelDescription describe_new_model(const NewModelConfig& shape, int64_t tokeniz
 std::string exported_config(const ModelDescription& description, DType weights, double dropout) {
   ensure(weights == DType::fp32 || weights == DType::bf16 || weights == DType::fp16, "weights are fp32, bf16 or fp16");
   const Architecture& model = description.architecture;
-  const Family& family = family_named(model.family);
-  JsonConfig config(description.config_json);
-  if (model.positions != Positions::learned) RotaryConfig(config, family.keys, model).write(config, family.keys);
+  const JsonConfig given(description.config_json);
+  const Family& family = family_of(given);
   const char* type = weights == DType::fp32 ? "float32" : weights == DType::bf16 ? "bfloat16" : "float16";
-  config.set("dtype", type);
-  config.set("torch_dtype", type);
+  JsonConfig text = text_model_of(given);
+  write_rotaries(text, family, model);
+  text.set("vocab_size", model.vocabulary);
+  set_dropout(text, family.keys, dropout);
+  const auto set_at_each_level = [&](JsonConfig& level) {
+    level.set("dtype", type);
+    level.set("torch_dtype", type);
+    level.set("tie_word_embeddings", model.tied);
+    level.erase("_name_or_path");
+  };
+  set_at_each_level(text);
+  JsonConfig config = with_text_model(given, std::move(text));
+  set_at_each_level(config);
   config.set("architectures", std::vector{family.model_class});
-  config.set("vocab_size", model.vocabulary);
-  config.set("tie_word_embeddings", model.tied);
-  config.erase("_name_or_path");
-  set_dropout(config, family.keys, dropout);
+  config.erase("auto_map");  // The export has no code.
   return config.dump();
+}
+
+bool is_carried_tensor(const Architecture& architecture, std::string_view name) {
+  return std::ranges::any_of(architecture.names.carried,
+                             [&](const std::string& start) { return name.starts_with(start); });
 }
 
 bool is_ignored_tensor(const Architecture& architecture, std::string_view name) {
   constexpr std::array buffers{
-      ".attn.bias",           ".attention.bias",        ".masked_bias",          ".attn.embed_positions",
-      ".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached"};
+      ".attn.bias",        ".attention.bias",      ".masked_bias",           ".attn.embed_positions",
+      ".attn.causal_mask", ".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached"};
   if (std::ranges::any_of(buffers, [&](const char* suffix) { return name.ends_with(suffix); })) return true;
   if (!architecture.tied) return false;
   const std::vector<std::string> heads = stored_names(architecture, architecture.names.head + ".weight");
@@ -165,7 +182,11 @@ std::vector<std::string> stored_names(const Architecture& architecture, const st
   const std::string base_model = modules.blocks.substr(0, modules.blocks.find('.') + 1);
   if (name.starts_with(base_model)) names.push_back(name.substr(base_model.size()));
   if (architecture.tied && name == modules.embedding + ".weight") names.push_back(modules.head + ".weight");
-  if (names.back() == "embed_out.weight") names.emplace_back("lm_head.weight");
+  for (const std::string& usual : std::vector(names)) {
+    for (const auto& [start, other] : modules.aliases) {
+      if (usual.starts_with(start)) names.push_back(other + usual.substr(start.size()));
+    }
+  }
   return names;
 }
 

@@ -35,6 +35,9 @@ ModelDescription describe_new_model(const NewModelConfig& shape, int64_t tokeniz
 /// the caller may have grown. `dropout` is the rate of the embedding and the residual branches.
 std::string exported_config(const ModelDescription& description, DType weights, double dropout);
 
+/// Whether a stored tensor lies outside the text model of a multimodal one.
+bool is_carried_tensor(const Architecture& architecture, std::string_view name);
+
 /// Whether a stored tensor is no parameter: a buffer that old files hold, or a head beside a tied embedding.
 bool is_ignored_tensor(const Architecture& architecture, std::string_view name);
 

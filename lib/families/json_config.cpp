@@ -107,6 +107,13 @@ JsonConfig JsonConfig::section(const std::string& key) const {
   return nested;
 }
 
+JsonConfig JsonConfig::copy() const {
+  JsonConfig same;
+  same.prefix_ = prefix_;
+  *same.object_ = *object_;
+  return same;
+}
+
 void JsonConfig::refuse(const std::string& key, std::string_view complaint) const {
   constexpr size_t most_shown = 80;
   std::string shown = has(key) ? object_->at(key).dump(-1, ' ', true) : "missing";

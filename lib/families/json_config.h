@@ -38,6 +38,7 @@ class JsonConfig {
   std::optional<std::vector<int64_t>> integers(const std::string& key) const;
   /// A copy of a nested object; an empty one if there is none.
   JsonConfig section(const std::string& key) const;
+  JsonConfig copy() const;
 
   /// Throws the SettingError "KEY is VALUE, `complaint`".
   [[noreturn]] void refuse(const std::string& key, std::string_view complaint) const;

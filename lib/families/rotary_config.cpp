@@ -30,7 +30,7 @@ RotaryConfig::RotaryConfig(const JsonConfig& config, const ConfigKeys& keys, con
   for (const char* layer_type : {"full_attention", "sliding_attention"}) {
     if (nested.has(layer_type)) nested.refuse(layer_type, "but all blocks must share their rotary settings");
   }
-  base_ = config.number(keys.rotary_base, 1, max_base).value_or(base_);
+  base_ = config.number(keys.rotary_base, 1, max_base).value_or(keys.default_rotary_base);
   base_ = nested.number("rope_theta", 1, max_base).value_or(base_);
   read_fraction(config, nested, keys, sizes.head_size);
   read_scaling(config, nested, sizes.context);
@@ -42,7 +42,7 @@ void RotaryConfig::read_fraction(const JsonConfig& config, const JsonConfig& nes
   const bool is_nested = nested.has(fraction_key);
   const JsonConfig& holder = is_nested ? nested : config;
   const std::string& key = adjustable && !is_nested ? keys.rotary_fraction : fraction_key;
-  fraction_ = holder.number(key, 0, 1).value_or(adjustable ? 0.25 : 1);
+  fraction_ = holder.number(key, 0, 1).value_or(adjustable ? keys.default_rotary_fraction : 1);
   if (!adjustable && fraction_ != 1) holder.refuse(key, "but this family rotates whole heads");
   width_ = static_cast<int64_t>(head_size * fraction_);
   if (width_ == 0) holder.refuse(key, format_text("which rotates none of a head's {} values", head_size));

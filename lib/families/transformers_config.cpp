@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "families/families.h"
-#include "families/rotary_config.h"
+#include "families/block_rotaries.h"
 
 namespace trainer {
 namespace {
@@ -15,29 +14,21 @@ constexpr int64_t max_width = int64_t{1} << 20;
 constexpr int64_t max_vocabulary = int64_t{1} << 24;
 constexpr int64_t max_context = int64_t{1} << 30;
 
-const Family& family_of(const JsonConfig& config) {
-  const std::string model_type = config.text("model_type").value_or("");
-  std::vector<std::string> known;
-  for (const Family& family : families()) {
-    if (family.model_type == model_type) return family;
-    known.push_back(family.model_type);
-  }
-  config.refuse("model_type", "but must be " + list_of(known));
-}
-
 void refuse_unsupported(const JsonConfig& config, const Family& family) {
   if (config.is_on("quantization_config")) {
     config.refuse("quantization_config", "but quantized files cannot be read; use the model that they were made from");
   }
-  if (config.section("auto_map").has("AutoModelForCausalLM")) {
+  const std::string own_class = config.section("auto_map").text("AutoModelForCausalLM").value_or("");
+  if (!own_class.empty() && !(family.published_with_code && own_class.ends_with("." + family.model_class))) {
     config.refuse("auto_map", format_text("but a model's own code is never run; remove the key if this is a plain {}",
                                           family.model_class));
   }
-  std::vector<const char*> must_be_off{"add_cross_attention", "is_encoder_decoder", "scale_attn_by_inverse_layer_idx",
+  std::vector<std::string> must_be_off{"add_cross_attention", "is_encoder_decoder", "scale_attn_by_inverse_layer_idx",
                                        "pruned_heads",        "per_layer_config",   "rope_interleaved"};
+  must_be_off.insert(must_be_off.end(), family.keys.refused.begin(), family.keys.refused.end());
   if (family.keys.rotary_base.empty()) must_be_off.insert(must_be_off.end(), {"rope_scaling", "rope_parameters"});
   const std::string complaint = format_text("which is not supported for {} models", family.defaults.family);
-  for (const char* key : must_be_off) {
+  for (const std::string& key : must_be_off) {
     if (config.is_on(key)) config.refuse(key, complaint);
   }
   for (const char* key : {"scale_attn_weights", "is_causal"}) {
@@ -78,6 +69,8 @@ void read_sizes(const JsonConfig& config, const ConfigKeys& keys, Architecture& 
   if (model.heads % model.kv_heads != 0) {
     config.refuse(keys.kv_heads, format_text("but must divide the {} attention heads", model.heads));
   }
+  if (model.fused_qkv.groups > 1 && model.kv_heads % model.fused_qkv.groups != 0)
+    config.refuse(heads_key, format_text("but this family needs a multiple of {}", model.fused_qkv.groups));
   if (keys.head_size.empty() && config.integer("head_dim", 1, max_width).value_or(model.head_size) != model.head_size) {
     config.refuse("head_dim",
                   format_text("but in this family it is the hidden size over the heads, {}", model.head_size));
@@ -93,53 +86,62 @@ Activation read_activation(const JsonConfig& config, const std::string& key, Act
       {"gelu_accurate", Activation::gelu_tanh},
       {"gelu_pytorch_tanh", Activation::gelu_tanh},
       {"gelu_python_tanh", Activation::gelu_tanh},
-      {"silu", Activation::swiglu},
-      {"swish", Activation::swiglu},
+      {"silu", Activation::silu},
+      {"swish", Activation::silu},
   }};
   const std::optional<std::string> given = config.text(key);
   if (!given) return usual;
   std::vector<std::string> allowed;
   for (const auto& [name, activation] : table) {
-    if ((activation == Activation::swiglu) != (usual == Activation::swiglu)) continue;
     if (name == *given) return activation;
     allowed.emplace_back(name);
   }
-  config.refuse(key, "which is not supported; this family takes " + list_of(allowed));
+  config.refuse(key, "which is not supported; use " + list_of(allowed));
 }
 
-void read_choices(const JsonConfig& config, const ConfigKeys& keys, Architecture& model) {
+void read_choices(const JsonConfig& config, const Family& family, Architecture& model) {
+  const ConfigKeys& keys = family.keys;
   const auto flag = [&](const std::string& key) { return key.empty() ? std::nullopt : config.flag(key); };
   model.activation = read_activation(config, keys.activation, model.activation);
   model.norm_eps = config.number(keys.norm_eps, 0, 1).value_or(model.norm_eps);
   model.init_std = config.number("initializer_range", 0, 100).value_or(model.init_std);
-  model.tied = config.flag("tie_word_embeddings").value_or(model.tied);
   model.mlp_bias = flag(keys.mlp_bias).value_or(model.mlp_bias);
   if (const auto bias = flag(keys.attention_bias)) model.qkv_bias = model.attention_out_bias = *bias;
-  if (flag(keys.parallel_residual) == false) model.residual = Residual::serial;
+  model.qkv_bias = flag(keys.qkv_bias).value_or(model.qkv_bias);
+  if (const auto parallel = flag(keys.parallel_residual))
+    model.residual = *parallel ? family.parallel_form : Residual::serial;
+  if (!keys.qk_norm.empty() && flag(keys.qk_norm) != true) model.qk_norm = QkNorm::none;
 }
 
-std::vector<int64_t> read_windows(const JsonConfig& config, Windows rule, int64_t layers) {
-  int64_t window = 0;
-  if (rule == Windows::every_layer || (rule == Windows::later_layers && config.flag("use_sliding_window") == true)) {
-    window = config.has("sliding_window") ? config.integer("sliding_window", 1, max_context).value_or(0) : 4096;
-  }
-  const int64_t first =
-      rule == Windows::later_layers ? config.integer("max_window_layers", 0, INT32_MAX).value_or(28) : 0;
-  const auto types = config.texts("layer_types");
-  if (types && std::ssize(*types) != layers)
-    config.refuse("layer_types", format_text("but there are {} blocks", layers));
+/// For a config without `layer_types`.
+bool has_window(const JsonConfig& config, const Family& family, int64_t index, const Block& block) {
+  if (family.windows == Windows::later_layers)
+    return index >= config.integer("max_window_layers", 0, INT32_MAX).value_or(28);
+  if (family.windows == Windows::unrotated_layers) return block.rotary < 0;
+  if (family.windows != Windows::periodic) return true;
+  return (index + 1) % config.integer(family.window_period_key, 1, INT32_MAX).value_or(family.window_period) != 0;
+}
 
-  std::vector<int64_t> windows(layers);
-  for (int64_t i = 0; i < layers; ++i) {
-    if (types ? (*types)[i] == "full_attention" : i < first) continue;
+void read_windows(const JsonConfig& config, const Family& family, std::vector<Block>& blocks) {
+  const bool has_switch = family.windows == Windows::later_layers || family.windows == Windows::unrotated_layers;
+  int64_t window = 0;
+  if (has_switch ? config.flag("use_sliding_window") == true : family.windows != Windows::none) {
+    window = config.has("sliding_window") ? config.integer("sliding_window", 1, max_context).value_or(0)
+                                          : family.default_window;
+  }
+  const auto types = config.texts("layer_types");
+  if (types && types->size() != blocks.size())
+    config.refuse("layer_types", format_text("but there are {} blocks", blocks.size()));
+
+  for (int64_t i = 0; i < std::ssize(blocks); ++i) {
+    if (types ? (*types)[i] == "full_attention" : !has_window(config, family, i, blocks[i])) continue;
     if (types && ((*types)[i] != "sliding_attention" || window == 0)) {
       config.refuse("layer_types", format_text("where {:.40} is not supported; a block has full_attention, or "
                                                "sliding_attention if a window is in use",
                                                (*types)[i]));
     }
-    windows[i] = window;
+    blocks[i].window = window;
   }
-  return windows;
 }
 
 std::vector<int32_t> read_eos_tokens(const JsonConfig& config, const Family& family, int64_t vocabulary) {
@@ -158,19 +160,47 @@ bool has_dropout(const JsonConfig& config, const Family& family) {
 
 }  // namespace
 
+const Family& family_of(const JsonConfig& config) {
+  const std::string model_type = config.text("model_type").value_or("");
+  std::vector<std::string> known;
+  for (const Family& family : families()) {
+    if (family.model_type == model_type) return family;
+    known.push_back(family.model_type);
+  }
+  config.refuse("model_type", "but must be " + list_of(known));
+}
+
+JsonConfig text_model_of(const JsonConfig& config) {
+  const std::string& section = family_of(config).text_section;
+  return section.empty() ? config.copy() : config.section(section);
+}
+
+JsonConfig with_text_model(const JsonConfig& config, JsonConfig text) {
+  const std::string& section = family_of(config).text_section;
+  if (section.empty()) return text;
+  JsonConfig whole = config.copy();
+  whole.set(section, text);
+  return whole;
+}
+
 ModelDescription describe(const JsonConfig& config) {
   const Family& family = family_of(config);
+  const JsonConfig text = text_model_of(config);
   refuse_unsupported(config, family);
+  refuse_unsupported(text, family);
   Architecture model = family.defaults;
-  read_sizes(config, family.keys, model);
-  read_choices(config, family.keys, model);
-  model.windows = read_windows(config, family.windows, model.layers);
-  if (model.positions != Positions::learned) {
-    const RotaryConfig rotary(config, family.keys, model);
-    model.rotary_frequencies = rotary.frequencies();
-    model.context = std::min(static_cast<int64_t>(static_cast<double>(model.context) * rotary.stretch()), max_context);
-  }
-  return {model, config.dump(), read_eos_tokens(config, family, model.vocabulary), has_dropout(config, family)};
+  read_sizes(text, family.keys, model);
+  read_choices(text, family, model);
+  model.tied = config.flag("tie_word_embeddings").value_or(family.defaults.tied);
+  model.blocks.assign(model.layers, {.rotary = model.positions == Positions::learned ? -1 : 0});
+  family.read_own_keys(text, model);
+  read_windows(text, family, model.blocks);
+  read_rotaries(text, family, model);
+  model.context = std::min(model.context, max_context);
+  if (model.residual == Residual::parallel_tied) model.names.norm2.clear();
+  if (model.qk_norm == QkNorm::none) model.names.query_norm = model.names.key_norm = "";
+  return {model, config.dump(), read_eos_tokens(config.has("eos_token_id") ? config : text, family, model.vocabulary),
+          has_dropout(text, family)};
 }
 
 }  // namespace trainer

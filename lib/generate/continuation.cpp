@@ -21,7 +21,7 @@ Continuation::Continuation(Engine& engine, Ranks ranks, int64_t length, Replayer
   // The fillers that even out the tensor ranks' shares follow the text, until the next tokens overwrite them.
   const int tensor = plan.layout.mesh.tensor;
   Tensor cache = Tensor::dense(nullptr, plan.recipe.type, 2 * blocks_.size() * (length + tensor - 1),
-                               model.kv_heads / tensor * model.head_size);
+                               model.kv_heads_of_one(tensor) * model.head_size);
   if (plan.recipe.tuning.trains) {
     const std::span spare = engine.spare_memory();
     if (ranks_.largest({cache.bytes() - std::ssize(spare)}).front() > 0) return;

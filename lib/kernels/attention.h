@@ -25,12 +25,14 @@ struct Attention {
   Tensor log_sums;  ///< fp32 [heads, tokens]
   Boundaries queries, keys;
   int64_t head_size = 0;
-  int64_t window = 0;  ///< the most keys that a query sees; 0: all
-  Tensor workspace;    ///< uint8 [1, Kernels::workspace_bytes]
+  int64_t window = 0;     ///< the most keys that a query sees; 0: all
+  Tensor workspace;       ///< uint8 [1, Kernels::workspace_bytes]
+  float query_scale = 0;  ///< 0: one over the root of the head size
+  float soft_cap = 0;     ///< of the scaled scores; 0: none
 
   int64_t heads() const { return q.cols / head_size; }
   int64_t kv_heads() const { return k.cols / head_size; }
-  float scale() const { return 1 / std::sqrt(static_cast<float>(head_size)); }
+  float scale() const { return query_scale != 0 ? query_scale : 1 / std::sqrt(static_cast<float>(head_size)); }
 };
 
 struct AttentionBackward {

@@ -41,7 +41,8 @@ GraphShape shape_of(const AttentionBackward& work, Input input, int64_t count, i
                    .heads = a.heads(),
                    .kv_heads = a.kv_heads(),
                    .head_size = a.head_size,
-                   .window = a.window < length ? a.window : 0};
+                   .window = a.window < length ? a.window : 0,
+                   .scale = a.scale()};
   std::ranges::transform(operands_of(work), shape.strides.begin(), &Tensor::stride);
   return shape;
 }

@@ -21,6 +21,7 @@ struct GraphShape {
   int64_t count = 0, length = 0;
   int64_t heads = 0, kv_heads = 0, head_size = 0;
   int64_t window = 0;
+  float scale = 1;
   std::array<int64_t, all_operands> strides{};  ///< from one token to the next
 
   bool is_backward() const { return operands == all_operands; }

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "kernels/capped_attention.h"
 #include "kernels/cpu/backend.h"
 #include "kernels/cuda/backend.h"
 #include "kernels/effort.h"
@@ -101,6 +102,7 @@ Backend backend_of(DeviceKind kind) {
                         cuda::flash_attention(), cuda::efficient_attention()},
           .attention_bytes = gpu_attention_bytes,
           .grouped_gemm = cuda::multiply_groups,
+          .caps_scores = false,
           .untyped_fused = cuda::run_untyped,
           .batched_gemm = cuda::multiply_batch,
           .plain_grouped_gemm = cuda::multiply_groups_plainly};
@@ -108,6 +110,7 @@ Backend backend_of(DeviceKind kind) {
   // Enough for a dry device.
   return {.attention = {cudnn::backend<whole, no_library>(), cudnn::backend<packed, no_library>()},
           .attention_bytes = gpu_attention_bytes,
+          .caps_scores = false,
           .batched_gemm = [](const BatchedGemm&) {}};
 #endif
 }
@@ -141,6 +144,7 @@ void Kernels::multiply(Gemm gemm) const {
 }
 
 int64_t Kernels::workspace_bytes(const AttentionBackward& work) const {
+  if (lacks_cap(work.forward)) return capped_attention_bytes(work);
   int64_t most = 0;
   for (const AttentionBackend& kernel : backend_.attention) most = std::max(most, kernel.workspace_bytes(work));
   return most;
@@ -167,9 +171,13 @@ void Kernels::multiply_groups(const GroupedGemm& grouped) const {
                   [grouped, run = backend_.grouped_gemm, handle = stream_->handle()] { run(grouped, handle); });
 }
 
-void Kernels::attend(const Attention& attention) const { launch_attention(*stream_, backend_, {attention}); }
+void Kernels::attend(const Attention& attention) const {
+  if (lacks_cap(attention)) return launch_capped_attention(*this, {attention});
+  launch_attention(*stream_, backend_, {attention});
+}
 
 void Kernels::attend_backward(const AttentionBackward& attention) const {
+  if (lacks_cap(attention.forward)) return launch_capped_attention(*this, attention);
   launch_attention(*stream_, backend_, attention);
 }
 

@@ -16,6 +16,7 @@ struct Backend {
   /// The memory that attention takes outside the arena, called at any time.
   int64_t (*attention_bytes)(const Attention& attention) = [](const Attention&) { return int64_t{0}; };
   void (*grouped_gemm)(const GroupedGemm& grouped, void* stream) = nullptr;
+  bool caps_scores = true;  ///< whether those kernels apply a soft cap; see capped_attention.h
 
   // A GPU's optional paths; see `optional_paths`.
   void (*untyped_fused)(const Op& op, void* stream) = nullptr;  ///< can take the place of `fused`
@@ -52,6 +53,8 @@ class Kernels {
   void zero(const Tensor& tensor) const;
 
  private:
+  bool lacks_cap(const Attention& attention) const { return attention.soft_cap > 0 && !backend_.caps_scores; }
+
   Stream* stream_;
   Backend backend_;
 };

@@ -14,6 +14,7 @@
 #include "kernels/formulas/optimizer.h"
 #include "kernels/formulas/pairs.h"
 #include "kernels/formulas/preference.h"
+#include "kernels/formulas/softmax.h"
 
 namespace trainer {
 
@@ -24,10 +25,10 @@ using Op =
                  op::CrossEntropyBackward, op::Sum, op::Decide, op::CopyMaster, op::Update, op::WidenNf4,
                  op::FindNf4Scales, op::QuantiseNf4, op::Amax, op::CastFp8, op::ListPairTiles, op::ListTileAddresses,
                  op::SumPairs, op::SumPairTiles, op::PickColumns, op::GatherFromRecords, op::MultiplyRecords,
-                 op::SumCrossTerms, op::SumRecords, op::ChooseFactors, op::ScaleRecords, op::AddClipped, op::AddNoise,
+                 op::DotRows, op::SumRecords, op::ChooseFactors, op::ScaleRecords, op::AddClipped, op::AddNoise,
                  op::Route, op::RouteBackward, op::CountChoices, op::SumEarlierRows, op::StartExperts, op::PlaceChoices,
                  op::Dispatch, op::Collect, op::ActivateExperts, op::ActivateExpertsBackward,
-                 op::SumSpans, op::WeighPairs, op::ScaleRows>;
+                 op::SumSpans, op::WeighPairs, op::ScaleRows, op::SoftCap, op::CappedSoftmax, op::SoftmaxBackward>;
 
 /// The piece of `size` that begins at `first`, within `whole`.
 inline Range piece_of(int64_t whole, int64_t first, int64_t size) {

@@ -30,6 +30,9 @@ int64_t bytes(const op::NormalizeBackward& k) {
 int64_t bytes(const op::SumColumns& k) { return total({k.d_out, k.norm.x, k.out, k.accumulate ? k.out : Tensor{}}); }
 int64_t bytes(const op::SummarizeLogits& k) { return total({k.logits.values}); }
 int64_t bytes(const op::CrossEntropyBackward& k) { return total({k.logits.values, k.out}); }
+int64_t bytes(const op::DotRows& k) { return total({k.a, k.b.data != k.a.data ? k.b : Tensor{}}); }
+int64_t bytes(const op::CappedSoftmax& k) { return total({k.scores, k.scores, k.probabilities}); }
+int64_t bytes(const op::SoftmaxBackward& k) { return total({k.scores, k.gradients, k.probabilities, k.d_scores}); }
 int64_t bytes(const op::Sum& k) { return total({k.x}); }
 int64_t bytes(const op::CopyMaster& k) { return total({k.master.weight, k.master.rest, k.values}); }
 int64_t bytes(const op::Update& k) {
@@ -37,7 +40,6 @@ int64_t bytes(const op::Update& k) {
 }
 int64_t bytes(const op::WidenNf4& k) { return total({k.of.codes, k.of.scales, k.of.values}); }
 int64_t bytes(const op::MultiplyRecords& k) { return total({k.left, k.right, k.out, k.accumulate ? k.out : Tensor{}}); }
-int64_t bytes(const op::SumCrossTerms& k) { return total({k.a, k.b.data != k.a.data ? k.b : Tensor{}}); }
 int64_t bytes(const op::PickColumns& k) { return k.out.bytes() + 32 * k.out.size(); }  // a sector for each
 int64_t bytes(const op::Amax& k) { return total({k.x, k.copy}); }
 int64_t bytes(const op::CastFp8& k) { return total({k.x, k.straight, k.transposed}); }

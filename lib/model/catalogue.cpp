@@ -45,14 +45,13 @@ void Catalogue::share(int param) {
 
 /// With no `cols`, a vector.
 ParamSpec Catalogue::split_rows(const Projection& projection, const std::string& tensor, int64_t cols) const {
-  const Range grains = even_part(projection.width / projection.grain, cut_.tensor_degree, cut_.tensor_rank);
   ParamSpec spec{.tensor = projection.module + tensor,
                  .part = projection.part,
                  .stored_shape = {projection.stored_width},
                  .source = projection.source,
                  .rows = projection.width,
                  .cols = std::max<int64_t>(cols, 1),
-                 .local = {grains.begin * projection.grain, grains.end * projection.grain},
+                 .local = even_part(projection.width, cut_.tensor_degree, cut_.tensor_rank),
                  .spread = Spread::split,
                  .per_token = projection.is_head};
   if (cols > 0) spec.stored_shape.push_back(cols);
@@ -67,12 +66,19 @@ int Catalogue::table(const std::string& module, int64_t rows, bool per_token) {
   return add(spec);
 }
 
-Normalizer Catalogue::norm(const std::string& module, int64_t width) {
-  ParamSpec weight = replicated(module + ".weight", {width});
-  weight.fill = Fill::ones;
+Normalizer Catalogue::norm(const std::string& module, int64_t width, QkNorm kind) {
+  ParamSpec weight = kind == QkNorm::whole
+                         ? split_rows({.module = module, .width = width, .stored_width = width}, ".weight", 0)
+                         : replicated(module + ".weight", {width});
+  const bool adds_one = architecture_.norm == Norm::rms_plus_one;
   const bool centred = architecture_.norm == Norm::layer;
-  return {add(weight), centred ? add(replicated(module + ".bias", {width})) : -1, width,
-          static_cast<float>(architecture_.norm_eps), centred};
+  weight.fill = adds_one ? Fill::zeros : Fill::ones;
+  return {.weight = add(weight),
+          .bias = centred && kind != QkNorm::own_weights ? add(replicated(module + ".bias", {width})) : -1,
+          .width = weight.local.size(),
+          .eps = static_cast<float>(architecture_.norm_eps),
+          .centred = centred,
+          .weight_offset = adds_one ? 1.0F : 0.0F};
 }
 
 int Catalogue::attach(Linear& linear, const Projection& projection) {

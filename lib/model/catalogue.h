@@ -6,13 +6,12 @@
 
 namespace trainer {
 
-/// A Hugging Face linear module, or the Q, K or V part of one.
+/// A Hugging Face linear module, or the part of a fused one that is Q, K, V, the gate or its factor.
 struct Projection {
   std::string module;
   std::string part;
   int64_t width = 0;         ///< on the side that is not the hidden one
   int64_t stored_width = 0;  ///< of the whole module
-  int64_t grain = 1;         ///< tensor ranks get whole multiples of this
   RowMap source;
   bool has_bias = false;
   int shared_weight = -1;  ///< the parameter of a tied head
@@ -27,7 +26,8 @@ class Catalogue {
       : architecture_(architecture), tuning_(tuning), cut_(cut) {}
 
   int table(const std::string& module, int64_t rows, bool per_token);
-  Normalizer norm(const std::string& module, int64_t width);
+  /// `whole` splits it over the tensor ranks, and `own_weights` leaves out the bias.
+  Normalizer norm(const std::string& module, int64_t width, QkNorm kind = QkNorm::none);
   /// Appends a segment, with its adapter if it has one, and returns its bias or -1.
   int attach(Linear& linear, const Projection& projection);
 

@@ -13,14 +13,16 @@ namespace trainer {
 namespace {
 
 void check_degree(const Architecture& model, int degree) {
-  const auto fits = [&](int64_t d) { return model.kv_heads % d == 0 && d <= model.mlp && d <= model.vocabulary; };
+  const auto fits = [&](int64_t d) { return model.splits_heads(d) && d <= model.mlp && d <= model.vocabulary; };
   if (fits(degree)) return;
   std::vector<std::string> fitting;
-  for (int64_t d = 1; d <= model.kv_heads; ++d) {
+  for (int64_t d = 1; d <= model.heads; ++d) {
     if (fits(d)) fitting.push_back(std::to_string(d));
   }
-  throw SettingError("parallel.tensor", "is {}, which does not divide {} {} heads; use {}", degree, model.kv_heads,
-                     model.kv_heads == model.heads ? "attention" : "key and value", list_of(fitting));
+  const bool blames_queries = model.heads % degree != 0 || model.kv_heads == model.heads;
+  throw SettingError("parallel.tensor", "is {}, which does not divide {} {} heads; use {}", degree,
+                     blames_queries ? model.heads : model.kv_heads, blames_queries ? "attention" : "key and value",
+                     list_of(fitting));
 }
 
 /// Puts the layers together from a family's choices.
@@ -51,6 +53,7 @@ class Builder {
     layer->name = "embedding";
     layer->block = -1;
     layer->dropout = dropout_;
+    layer->scale = static_cast<float>(model_.embedding_scale);
     layer->tokens = table(names_.embedding, model_.vocabulary, true);
     if (model_.positions == Positions::learned) layer->positions = table(names_.positions, model_.context, false);
     const int tokens = layer->tokens.weight;
@@ -64,9 +67,10 @@ class Builder {
     const bool halved = !parallel || cut_.halve_parallel_blocks;
 
     auto sublayer = start_sublayer(block, halved ? "attention" : "block", 1);
-    const Normalizer first_norm = catalogue_.norm(prefix_ + names_.norm1, model_.hidden);
+    const Normalizer first_norm = block_norm(names_.norm1);
     sublayer->entries.push_back({first_norm});
     add_attention(*sublayer);
+    sublayer->exit_norm = block_norm(names_.after_attention);
     if (halved) {
       sublayer->output_planes = parallel ? 2 : 1;
       catalogue_.finish_layer(std::move(sublayer));
@@ -75,13 +79,14 @@ class Builder {
       sublayer->input_planes = parallel ? 2 : 1;
     }
     if (model_.residual != Residual::parallel_tied) {
-      sublayer->entries.push_back({catalogue_.norm(prefix_ + names_.norm2, model_.hidden)});
+      sublayer->entries.push_back({block_norm(names_.norm2)});
     } else if (halved) {
       sublayer->entries.push_back({first_norm});
       catalogue_.share(first_norm.weight);
       catalogue_.share(first_norm.bias);
     }
     add_mlp(*sublayer);
+    sublayer->exit_norm = block_norm(names_.after_mlp);
     catalogue_.finish_layer(std::move(sublayer));
   }
 
@@ -89,66 +94,100 @@ class Builder {
     auto sublayer = std::make_unique<Sublayer>();
     sublayer->name = format_text("{} {}", kind, block);
     sublayer->block = block;
+    sublayer->scale = static_cast<float>(model_.residual_scale);
     sublayer->dropout = dropout_;
     sublayer->dropout_site = 2 * block + site;
     return sublayer;
   }
 
-  Projection plain(const std::string& module, int64_t width, bool has_bias, int64_t grain = 1) const {
-    return {.module = prefix_ + module, .width = width, .stored_width = width, .grain = grain, .has_bias = has_bias};
+  Normalizer block_norm(const std::string& module) {
+    return module.empty() ? Normalizer{.width = model_.hidden} : catalogue_.norm(prefix_ + module, model_.hidden);
+  }
+
+  Projection plain(const std::string& module, int64_t width, bool has_bias) const {
+    return {.module = prefix_ + module, .width = width, .stored_width = width, .has_bias = has_bias};
   }
 
   Projection qkv_part(int which) const {
     const int64_t size = model_.head_size;
     const std::array widths{model_.heads * size, model_.kv_heads * size, model_.kv_heads * size};
     const std::array modules{&names_.query, &names_.key, &names_.value};
-    Projection projection = plain(*modules[which], widths[which], model_.qkv_bias, size);
-    if (model_.qkv_layout != QkvLayout::separate) {
+    Projection projection = plain(*modules[which], widths[which], model_.qkv_bias);
+    if (names_.query == names_.key) {
+      const auto [stated_groups, values_before_keys] = model_.fused_qkv;
+      const int64_t groups = stated_groups == FusedQkv::one_a_key_head ? model_.kv_heads : stated_groups;
+      const int place = which > 0 && values_before_keys ? 3 - which : which;
       projection.part = std::string(1, "qkv"[which]);
       projection.stored_width = widths[0] + widths[1] + widths[2];
+      projection.source = {.offset = place == 0 ? 0 : (widths[0] + (place - 1) * widths[1]) / groups,
+                           .group = widths[which] / groups,
+                           .period = projection.stored_width / groups};
     }
-    if (model_.qkv_layout == QkvLayout::stacked && which > 0)
-      projection.source.offset = widths[0] + (which - 1) * widths[1];
-    if (model_.qkv_layout == QkvLayout::interleaved)
-      projection.source = {.offset = which * size, .group = size, .period = 3 * size};
     // Scores don't change when Q and K are permuted alike, so one rotary kernel serves both conventions.
     if (model_.positions == Positions::rotary_pairs && which < 2) {
       projection.source.head_size = size;
-      projection.source.pairs = std::ssize(model_.rotary_frequencies);
+      projection.source.pairs = model_.rotary_pairs();
     }
     return projection;
+  }
+
+  /// This rank's norms of Q or K, which has `heads` heads over all ranks.
+  std::vector<Normalizer> head_norms(const std::string& module, int64_t heads) {
+    const QkNorm kind = model_.qk_norm;
+    if (kind == QkNorm::none) return {};
+    if (kind != QkNorm::own_weights)
+      return {catalogue_.norm(prefix_ + module, (kind == QkNorm::whole ? heads : 1) * model_.head_size, kind)};
+    const int64_t first = heads * cut_.tensor_rank / cut_.tensor_degree;
+    std::vector<Normalizer> own;
+    for (int64_t head = 0; head < heads; ++head) {
+      const Normalizer norm = catalogue_.norm(format_text("{}{}.{}", prefix_, module, head), model_.head_size, kind);
+      if (head >= first && head < first + ceil_div(heads, cut_.tensor_degree)) own.push_back(norm);
+    }
+    return own;
   }
 
   void add_attention(Sublayer& sublayer) {
     auto& attention = sublayer.add_mixer<SelfAttention>();
     attention.block = sublayer.block;
     attention.heads = model_.heads / cut_.tensor_degree;
-    attention.kv_heads = model_.kv_heads / cut_.tensor_degree;
+    attention.kv_heads = model_.kv_heads_of_one(cut_.tensor_degree);
+    attention.sharers = ceil_div(cut_.tensor_degree, model_.kv_heads);
     attention.head_size = model_.head_size;
-    attention.window = model_.windows.empty() ? 0 : model_.windows[sublayer.block];
-    attention.rotates = model_.positions != Positions::learned;
+    const Block& block = model_.blocks.at(sublayer.block);
+    const int64_t rotated = 2 * model_.rotary_pairs();
+    attention.window = block.window;
+    if (block.rotary >= 0) attention.rotary = Range{0, rotated}.shifted(block.rotary * rotated);
+    attention.query_scale = static_cast<float>(model_.query_scale);
+    attention.soft_cap = static_cast<float>(model_.score_cap);
     for (int which = 0; which < 3; ++which) {
       attention.biases[which] = catalogue_.attach(sublayer.entries.back().projection, qkv_part(which));
     }
-    if (model_.qk_norm) {
-      attention.q_norm = catalogue_.norm(prefix_ + names_.query_norm, model_.head_size);
-      attention.k_norm = catalogue_.norm(prefix_ + names_.key_norm, model_.head_size);
-    }
+    attention.norms = {head_norms(names_.query_norm, model_.heads), head_norms(names_.key_norm, model_.kv_heads)};
+    attention.norms_are_whole = model_.qk_norm == QkNorm::whole;
     const int64_t width = model_.heads * model_.head_size;
-    sublayer.exit_biases[0] = catalogue_.attach(
-        sublayer.exit, plain(names_.attention_out, width, model_.attention_out_bias, model_.head_size));
+    sublayer.exit_biases[0] =
+        catalogue_.attach(sublayer.exit, plain(names_.attention_out, width, model_.attention_out_bias));
+  }
+
+  Projection gated_part(int which) const {
+    Projection projection = plain(which == 0 ? names_.gate : names_.up, model_.mlp, model_.mlp_bias);
+    if (names_.gate != names_.up) return projection;
+    projection.part = which == 0 ? "gate" : "up";
+    projection.stored_width = 2 * model_.mlp;
+    projection.source.offset = which * model_.mlp;
+    return projection;
   }
 
   void add_mlp(Sublayer& sublayer) {
     auto& mlp = sublayer.add_mixer<Mlp>();
     Linear& entry = sublayer.entries.back().projection;
-    mlp.gated = model_.activation == Activation::swiglu;
-    mlp.curve = mlp.gated                                   ? op::Curve::silu
+    mlp.gated = model_.is_gated();
+    mlp.curve = model_.activation == Activation::silu       ? op::Curve::silu
                 : model_.activation == Activation::gelu_erf ? op::Curve::gelu_erf
                                                             : op::Curve::gelu_tanh;
     mlp.width = even_part(model_.mlp, cut_.tensor_degree, cut_.tensor_rank).size();
-    mlp.biases[0] = catalogue_.attach(entry, plain(mlp.gated ? names_.gate : names_.up, model_.mlp, model_.mlp_bias));
-    if (mlp.gated) mlp.biases[1] = catalogue_.attach(entry, plain(names_.up, model_.mlp, model_.mlp_bias));
+    mlp.biases[0] = catalogue_.attach(entry, mlp.gated ? gated_part(0) : plain(names_.up, model_.mlp, model_.mlp_bias));
+    if (mlp.gated) mlp.biases[1] = catalogue_.attach(entry, gated_part(1));
     sublayer.exit_biases[1] = catalogue_.attach(sublayer.exit, plain(names_.down, model_.mlp, model_.mlp_bias));
   }
 
@@ -159,6 +198,8 @@ class Builder {
     head->output_planes = 0;
     head->loss = make_loss(preference_);
     head->vocabulary = model_.vocabulary;
+    head->logit_scale = static_cast<float>(model_.logit_scale);
+    head->logit_cap = static_cast<float>(model_.logit_cap);
     head->first = catalogue_[embedding].local.begin;
     head->norm = catalogue_.norm(names_.final_norm, model_.hidden);
     head->bias = catalogue_.attach(head->projection, {.module = names_.head,
@@ -194,11 +235,12 @@ Decoder build_decoder(const Architecture& architecture, const Tuning& tuning, co
 }
 
 std::vector<float> rotary_table(const Architecture& architecture, int64_t positions) {
-  const std::vector<float>& frequencies = architecture.rotary_frequencies;
   std::vector<float> table;
   for (int64_t position = 0; position < positions; ++position) {
-    for (const float frequency : frequencies) table.push_back(std::cos(static_cast<float>(position) * frequency));
-    for (const float frequency : frequencies) table.push_back(std::sin(static_cast<float>(position) * frequency));
+    for (const auto& [frequencies] : architecture.rotaries) {
+      for (const float frequency : frequencies) table.push_back(std::cos(static_cast<float>(position) * frequency));
+      for (const float frequency : frequencies) table.push_back(std::sin(static_cast<float>(position) * frequency));
+    }
   }
   return table;
 }

@@ -38,7 +38,7 @@ struct Decoder {
 /// Refuses a tensor degree that does not fit the heads, and globs or LoRA targets that match nothing.
 Decoder build_decoder(const Architecture& architecture, const Tuning& tuning, const Cut& cut = {});
 
-/// [positions, 2 * pairs], for op::Rotate.
+/// For each of the architecture's rotaries, side by side, op::Rotate's table of [positions, 2 * pairs].
 std::vector<float> rotary_table(const Architecture& architecture, int64_t positions);
 
 }  // namespace trainer

@@ -20,16 +20,16 @@ void Embedding::forward(const Pass& pass, const Tensor& /*x*/, const Tensor& y) 
     look_up(tokens, pass.batch.ids, false);
     if (positions.weight >= 0) look_up(positions, pass.batch.positions, true);
   });
-  if (const op::Dropout mask = pass.dropout(dropout, embedding_site); mask.rate > 0) {
-    pass.kernels.run(op::Combine{.out = y, .x = y, .dropout = mask});
+  if (const op::Dropout mask = pass.dropout(dropout, embedding_site); mask.rate > 0 || scale != 1) {
+    pass.kernels.run(op::Combine{.out = y, .x = y, .dropout = mask, .scale = scale});
   }
 }
 
 void Embedding::backward(const Pass& pass, const Tensor& /*x*/, const Tensor& d_y, const Tensor& /*d_x*/) const {
   Tensor d_own = d_y;
-  if (const op::Dropout mask = pass.dropout(dropout, embedding_site); mask.rate > 0) {
+  if (const op::Dropout mask = pass.dropout(dropout, embedding_site); mask.rate > 0 || scale != 1) {
     d_own = pass.scratch.take(d_y.type, d_y.rows, d_y.cols);
-    pass.kernels.run(op::Combine{.out = d_own, .x = d_y, .dropout = mask});
+    pass.kernels.run(op::Combine{.out = d_own, .x = d_y, .dropout = mask, .scale = scale});
   }
   const Tensor d_sum = pass.all_tokens(d_own);
   pass.sink.cover(pass.batch.records);
@@ -88,11 +88,13 @@ Tensor Head::score(const Pass& pass, const Tensor& normed, Goal goal) const {
       goal != Goal::loss && loss->weighs_labels() ? pass.scratch.take(DType::fp32, count, 1) : Tensor{};
   const int64_t mark = pass.scratch.mark();
   const auto chunk_at = [&](int64_t begin) { return piece_of(count, begin, size); };
+  const bool is_capped = logit_scale != 1 || logit_cap > 0;  // in a pass that also adds the bias
   const auto logits_of = [&](Range rows) {
-    return op::Logits{part(buffer, rows), pass.weight(bias), batch.targets.col_range(rows), first};
+    return op::Logits{part(buffer, rows), pass.weight(is_capped ? -1 : bias), batch.targets.col_range(rows), first, logit_scale, logit_cap};
   };
   const auto project = [&](Range rows) {
     projection.forward(pass, {hidden, rows, kept}, batch.scored_serials.col_range(rows), logits_of(rows).values);
+    if (is_capped) pass.kernels.run(op::SoftCap{{}, part(buffer, rows), pass.weight(bias), logit_scale, logit_cap});
   };
   const auto take_loss = [&] {
     loss->take(pass, joined.col_range({1, 2}), weights);

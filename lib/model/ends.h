@@ -7,7 +7,7 @@
 /// The model's first and last layers.
 namespace trainer {
 
-/// y = dropout(tokens[id] + positions[position]). It has no input, and its backward pass reads no weights.
+/// y = scale * dropout(tokens[id] + positions[position]). It has no input, and its backward pass reads no weights.
 class Embedding : public Layer {
  public:
   struct Table {
@@ -19,6 +19,7 @@ class Embedding : public Layer {
   void backward(const Pass& pass, const Tensor& x, const Tensor& d_y, const Tensor& d_x) const override;
 
   Table tokens, positions;
+  float scale = 1;
   float dropout = 0;
 };
 
@@ -33,6 +34,7 @@ class Head : public Layer {
   Linear projection;
   std::unique_ptr<Loss> loss;
   int bias = -1;
+  float logit_scale = 1, logit_cap = 0;  ///< see op::SoftCap
   int64_t vocabulary = 0;
   int64_t first = 0;  ///< this tensor rank's first token id
 

@@ -15,7 +15,7 @@ void check_fp8_widths(const Architecture& model, int tensor_degree) {
     throw SettingError("train.precision", "is fp8, which needs widths in multiples of {}, but the {} is {}; use bf16",
                        op::fp8_alignment, what, width);
   }
-  const int64_t most = std::gcd(model.kv_heads, std::gcd(keys, model.mlp) / op::fp8_alignment);
+  const int64_t most = std::gcd(model.heads, std::gcd(keys, model.mlp) / op::fp8_alignment);
   if (most % tensor_degree == 0) return;
   throw SettingError("parallel.tensor",
                      "is {}, which cuts keys of width {} or an MLP of {} into parts that are no multiples of {}, as "

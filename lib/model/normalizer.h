@@ -4,13 +4,14 @@
 
 namespace trainer {
 
-/// A norm's parameters and passes. Given no statistics, they apply only the parameters.
+/// A norm's parameters and passes. Given no statistics, they apply only the parameters, or copy if there are none.
 struct Normalizer {
   int weight = -1;
   int bias = -1;
   int64_t width = 0;  ///< an input that is wider has several heads
   float eps = 0;
   bool centred = false;
+  float weight_offset = 0;
 
   explicit operator bool() const { return weight >= 0; }
   bool is_trained(const GradientSink& sink) const { return sink.wants(weight) || sink.wants(bias); }
@@ -27,13 +28,17 @@ struct Normalizer {
 
   /// The kernel, for the caller to run.
   op::Normalize forward(const Pass& pass, const Tensor& x, const Tensor& statistics, const Tensor& out) const {
-    return {
-        .in = input(x, statistics), .weight = pass.weight(weight), .bias = pass.weight(bias), .out = out, .eps = eps};
+    return {.in = input(x, statistics),
+            .weight = pass.weight(weight),
+            .bias = pass.weight(bias),
+            .out = out,
+            .eps = eps,
+            .weight_offset = weight_offset};
   }
 
-  /// d_x = d_residual + the input's gradient. Either may be absent.
+  /// d_x = d_residual + the input's gradient. Either may be absent. For `row_means` see op::NormalizeBackward.
   void backward(const Pass& pass, const Tensor& x, const Tensor& statistics, const Tensor& d_out,
-                const Tensor& d_residual, const Tensor& d_x) const {
+                const Tensor& d_residual, const Tensor& d_x, const float* row_means = nullptr) const {
     const op::NormInput in = input(x, statistics);
     // 512 threads on each of 128 multiprocessors, with 16 columns each.
     const op::ColumnSums sums = d_x ? pass.room_for_sums({weight, bias}, in.extent(), 1 << 20) : op::ColumnSums{};
@@ -43,7 +48,9 @@ struct Normalizer {
     };
     add(weight, sums.of[0], in);
     add(bias, sums.of[1], {.heads = in.heads, .width = width});
-    if (d_x) pass.kernels.run(op::NormalizeBackward{{}, in, pass.weight(weight), d_out, d_residual, d_x, sums});
+    if (d_x)
+      pass.kernels.run(
+          op::NormalizeBackward{{}, in, pass.weight(weight), d_out, d_residual, d_x, sums, weight_offset, row_means});
   }
 };
 

@@ -35,7 +35,7 @@ enum class Fill { normal, uniform, zeros, ones };
 /// A parameter is a matrix whose rows run along the side that tensor parallelism splits; a vector has one column.
 struct ParamSpec {
   std::string tensor;  ///< the Hugging Face name; for an adapter, without PEFT's prefix
-  std::string part;    ///< "q", "k" or "v", where several parameters share the tensor
+  std::string part;    ///< such as "q" or "gate", where several parameters share the tensor
   std::vector<int64_t> stored_shape;
   RowMap source;
   int64_t experts = 0;  ///< whose matrices it stacks, if any

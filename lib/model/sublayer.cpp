@@ -25,6 +25,7 @@ struct Sublayer::Activations {
   std::vector<Range> inputs, outputs;  ///< each mixer's columns
   std::array<KeptInput, 2> of_entries;
   KeptInput of_exit;
+  Tensor update, update_statistics;  ///< of the exit's norm, for this rank's own tokens
 };
 
 Sublayer::Activations Sublayer::carve(const Pass& pass, bool is_forward) const {
@@ -41,7 +42,7 @@ Sublayer::Activations Sublayer::carve(const Pass& pass, bool is_forward) const {
   }
   a.gathered = shares_norm(pass) ? take(false, width) : a.normed[0];
   for (size_t i = 0; i < own_norms(pass).size(); ++i) {
-    a.statistics[i] = entries[i].norm.take_statistics(pass.saved, pass.own_tokens(), width);
+    if (entries[i].norm) a.statistics[i] = entries[i].norm.take_statistics(pass.saved, pass.own_tokens(), width);
     a.own_normed[i] = pass.room_for_own(a.normed[i]);
   }
   const bool all_keep = std::ranges::all_of(mixers, &Mixer::keeps_output);
@@ -54,6 +55,10 @@ Sublayer::Activations Sublayer::carve(const Pass& pass, bool is_forward) const {
     a.outputs.push_back(out = {out.end, out.end + mixer->output_width()});
     const Tensor own = mixer->keeps_output() && !a.mixed_is_kept ? take(true, out.size()) : a.mixed.col_range(out);
     a.of_mixers.push_back({a.projected.col_range(in), own, mixer->carve(pass, a.projected.col_range(in))});
+  }
+  if (exit_norm) {
+    a.update = pass.saved.take(pass.step.type, pass.own_tokens(), width);
+    a.update_statistics = exit_norm.take_statistics(pass.saved, pass.own_tokens(), width);
   }
   return a;
 }
@@ -112,15 +117,29 @@ void Sublayer::fill_mixed(const Pass& pass, const Activations& a, float* amax) c
   }
 }
 
+/// All that follows the last GEMM. In recomputation `finish` has no output.
+void Sublayer::finish_update(const Pass& pass, const Activations& a, op::Combine finish) const {
+  finish.x = finish.out;
+  if (exit_norm) {
+    if (finish.bias || finish.second_bias)
+      pass.kernels.run(op::Combine{{}, a.update, a.update, finish.bias, finish.second_bias});
+    finish.bias = finish.second_bias = {};
+    if (!finish.x) finish.x = pass.scratch.take(a.update.type, a.update.rows, a.update.cols);
+    pass.kernels.run(exit_norm.forward(pass, a.update, a.update_statistics, finish.x));
+  }
+  if (finish.out) pass.kernels.run(finish);
+}
+
 void Sublayer::forward(const Pass& pass, const Tensor& x, const Tensor& y) const {
   const Activations a = carve(pass, true);
   op::Combine finish{.out = last_plane(pass, y),
                      .bias = pass.weight(exit_biases[0]),
                      .second_bias = pass.weight(exit_biases[1]),
                      .residual = last_plane(pass, x),
-                     .dropout = pass.dropout(dropout, dropout_site)};
+                     .dropout = pass.dropout(dropout, dropout_site),
+                     .scale = scale};
   // With nothing to do after the last GEMM, the norm starts the residual sum and the GEMM accumulates onto it.
-  const bool direct = !pass.splits_tokens() && finish.dropout.rate == 0;
+  const bool direct = !pass.splits_tokens() && finish.dropout.rate == 0 && scale == 1 && !exit_norm;
 
   pass.on_arrival(start_norms(pass, a, first_plane(pass, x), direct ? finish : op::Combine{}), [&](Range rows) {
     for (size_t i = 0; i < entries.size(); ++i) {
@@ -131,25 +150,29 @@ void Sublayer::forward(const Pass& pass, const Tensor& x, const Tensor& y) const
   for (size_t i = 0; i < mixers.size(); ++i) {
     if (mixers[i]->keeps_output()) mixers[i]->forward(pass, a.of_mixers[i], nullptr);
   }
-  if (!y && !a.mixed_is_kept && !a.of_exit.codes) return;
+  if (!y && !exit_norm && !a.mixed_is_kept && !a.of_exit.codes) return;
   fill_mixed(pass, a, a.of_exit.input_amax());
 
   if (y && output_planes == 2) pass.kernels.copy(first_plane(pass, y), x);
-  const Tensor term = pass.room_for_all(finish.out);
-  pass.sum_terms(finish.out, term, [&](Range rows) {
+  const Tensor update = exit_norm ? a.update : finish.out;
+  const Tensor term = pass.room_for_all(update);
+  pass.sum_terms(update, term, [&](Range rows) {
     exit.forward(pass, {a.mixed, rows, a.of_exit}, pass.batch.serials.col_range(rows), term.row_range(rows), direct);
   });
-  finish.x = finish.out;
-  if (y && !direct) pass.kernels.run(finish);
+  if (!direct) finish_update(pass, a, finish);
 }
 
-Tensor Sublayer::backward_to_update(const Pass& pass, const Tensor& d_result) const {
+Tensor Sublayer::backward_to_update(const Pass& pass, const Activations& a, const Tensor& d_result) const {
   Tensor d_update = d_result;
-  if (const op::Dropout mask = pass.dropout(dropout, dropout_site); mask.rate > 0) {
+  if (const op::Dropout mask = pass.dropout(dropout, dropout_site); mask.rate > 0 || scale != 1) {
     d_update = pass.scratch.take(d_result.type, d_result.rows, d_result.cols);
-    pass.kernels.run(op::Combine{.out = d_update, .x = d_result, .dropout = mask});
+    pass.kernels.run(op::Combine{.out = d_update, .x = d_result, .dropout = mask, .scale = scale});
   }
   pass.sink.cover(pass.batch.own_records);
+  if (exit_norm) {
+    const Tensor d_normed = std::exchange(d_update, pass.scratch.take(d_result.type, d_result.rows, d_result.cols));
+    exit_norm.backward(pass, a.update, a.update_statistics, d_normed, {}, d_update);
+  }
   const Range all{0, d_update.cols};
   pass.add_bias_gradients(d_update, {{exit_biases[0], all}, {exit_biases[1], all}});
   return d_update;
@@ -194,7 +217,7 @@ void Sublayer::backward(const Pass& pass, const Tensor& x, const Tensor& d_y, co
   for (size_t i = 0; i < entries.size(); ++i)
     reads_normed = reads_normed || entries[i].projection.reads_input(pass.sink, a.of_entries[i]);
 
-  const Tensor d_own_update = backward_to_update(pass, d_result);
+  const Tensor d_own_update = backward_to_update(pass, a, d_result);
   const Tensor d_update = pass.room_for_all(d_own_update);
   const Pass::Arrivals arrivals = pass.start_gather(d_update, d_own_update);
   const Event normed = reads_normed ? start_norms(pass, a, input, {}).back() : Event{};

@@ -8,7 +8,8 @@
 
 namespace trainer {
 
-/// y = x + dropout(out(mix(in(norm(x))))), where mix is attention, an MLP, or both side by side. A serial block is two
+/// y = x + scale * dropout(exit_norm(out(mix(in(norm(x)))))), where mix is attention, an MLP, or both side by side, and
+/// either norm may be missing. A serial block is two
 /// sublayers, and a parallel-residual block one. Where that one is cut in two so that less is gathered at once, the
 /// first half passes on two planes, its input and its result, and the second adds to the result what it makes of the
 /// input.
@@ -37,6 +38,8 @@ class Sublayer : public Layer {
   std::vector<std::unique_ptr<Mixer>> mixers;  ///< one for each entry, or all behind a single entry
   Linear exit{.way = Linear::Way::narrows};
   std::array<int, 2> exit_biases{-1, -1};
+  Normalizer exit_norm;
+  float scale = 1;
   float dropout = 0;
   uint64_t dropout_site = 0;
 
@@ -50,7 +53,8 @@ class Sublayer : public Layer {
   Pass::Arrivals start_norms(const Pass& pass, const Activations& a, const Tensor& input, const op::Combine& sum) const;
   LinearInput finish_norm(const Pass& pass, const Activations& a, size_t entry, Range rows) const;
   void fill_mixed(const Pass& pass, const Activations& a, float* amax) const;
-  Tensor backward_to_update(const Pass& pass, const Tensor& d_result) const;
+  void finish_update(const Pass& pass, const Activations& a, op::Combine finish) const;
+  Tensor backward_to_update(const Pass& pass, const Activations& a, const Tensor& d_result) const;
   Tensor backward_to_projected(const Pass& pass, const Activations& a, const Tensor& d_mixed) const;
   /// The gradients of the results of `own_norms`, where `needed`.
   std::array<Tensor, 2> backward_to_normed(const Pass& pass, const Activations& a, const Tensor& d_projected,

@@ -39,10 +39,22 @@ std::string activation_advice(const Plan& plan, const Recipe& recipe) {
   if (layout.recompute != Recompute::full || layout.recomputed_blocks < recipe.architecture.layers)
     levers.emplace_back("recompute: full");
   if (layout.logit_bytes > least_logit_bytes(DeviceKind::cuda)) levers.emplace_back("smaller logits");
-  if (recipe.architecture.kv_heads % (2 * layout.mesh.tensor) == 0)
+  if (recipe.architecture.splits_heads(2 * layout.mesh.tensor))
     levers.push_back(format_text("tensor: {}", 2 * layout.mesh.tensor));
   if (levers.size() < 2) levers.emplace_back("a shorter sequence_length");
   return format_text("more ranks won't lower this; {} will", list_of(levers));
+}
+
+/// A GPU's fused kernels have no soft cap; see kernels/capped_attention.h.
+std::string soft_cap_text(const Plan& plan, Recipe recipe, const Hardware& hardware) {
+  if (hardware.kind == DeviceKind::cpu || recipe.architecture.score_cap == 0) return "";
+  const Forecast capped = forecast(recipe, plan.layout, hardware, Detail::sampled);
+  recipe.architecture.score_cap = 0;
+  const Forecast fused = forecast(recipe, plan.layout, hardware, Detail::sampled);
+  return format_text(
+      "Attention runs as GEMMs, since its scores have a soft cap. That makes a step {:.0f}% longer than "
+      "a fused kernel would.\n",
+      100 * (capped.seconds / fused.seconds - 1));
 }
 
 std::string state_advice(const Plan& plan, const Recipe& recipe, const Hardware& hardware) {
@@ -136,7 +148,7 @@ std::string summary_text(const Plan& plan, const Recipe& recipe, const Hardware&
                       format_bytes(f.sent_bytes), format_bytes(f.offloaded_bytes));
   text += format_text("Estimated speed: {} tokens/s", speed_text(plan, recipe));
   if (f.idle_share > 0) text += format_text(", with the pipeline idle {:.0f}% of the time", 100 * f.idle_share);
-  return text + ".\n" + advice_text(plan, recipe, hardware);
+  return text + ".\n" + soft_cap_text(plan, recipe, hardware) + advice_text(plan, recipe, hardware);
 }
 
 std::string alternatives_text(std::span<const Plan> alternatives, const Recipe& recipe) {

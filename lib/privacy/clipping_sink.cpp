@@ -12,6 +12,11 @@ using Outer = GradientSink::Outer;
 
 size_t index_of(Spread spread) { return static_cast<size_t>(spread); }
 
+/// What two parts of one gradient add to the square of their sum, row by row.
+op::DotRows cross_terms(const Tensor& a, const Tensor& b, const Tensor& squares) {
+  return {.a = a, .b = b, .out = reinterpret_cast<float*>(squares.data), .scale = 2};
+}
+
 /// Extends `all` by `next`, if they are neighbouring row blocks of one larger GEMM for each record.
 bool merge(op::MultiplyRecords& all, const op::MultiplyRecords& next) {
   op::MultiplyRecords both = all;
@@ -125,7 +130,7 @@ void ClippingSink::sum_pairs(const Operands& operands, Lease& scratch) {
     // u^2 times the sum that SumPairs adds. And (norm + e)^2 <= (1 + margin) (norm^2 + e^2 / margin).
     sum.lengths = scratch.take(DType::fp32, 1, operands.right.rows);
     sum.slack = 0x1p-16F / margin;
-    setup_.kernels.run(op::SumCrossTerms{{}, operands.right, operands.right, sum.lengths});
+    setup_.kernels.run(cross_terms(operands.right, operands.right, sum.lengths));
   }
   (operands.records == &batch_.scored_records ? of_scored_ : of_all_).add(operands.left, operands.right, sum, scratch);
 }
@@ -173,7 +178,7 @@ void ClippingSink::add_squares(const Tensor& squares) {
   const Kernels& kernels = setup_.kernels;
   for (const Entry& entry : held_[0]) {
     if (entry.param != setup_.plan.tied) continue;
-    kernels.run(op::SumCrossTerms{{}, std::get<op::Scatter>(entry.what).x, tied_rows_, tied_squares_});
+    kernels.run(cross_terms(std::get<op::Scatter>(entry.what).x, tied_rows_, tied_squares_));
     kernels.run(op::SumRecords{{}, squares, tied_squares_, batch_.records.on_device});
   }
   of_all_.add_to(squares);

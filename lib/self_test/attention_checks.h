@@ -12,6 +12,7 @@ struct AttentionShape {
   int64_t sequences, length, heads, kv_heads, head_size;
   int64_t window = 0;  ///< of some blocks, or 0
   bool is_private = false;
+  bool is_capped = false;  ///< its scores have a soft cap
 };
 
 /// What `backend` allocates meanwhile.

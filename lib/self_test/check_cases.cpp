@@ -12,7 +12,8 @@ void elementwise(Bench& b) {
                             b.vector(),
                             b.vector(),
                             b.matrix(),
-                            {0.25F, {3, Purpose::dropout}, b.indices(999), 5}});
+                            {0.25F, {3, Purpose::dropout}, b.indices(999), 5},
+                            0.5F});
   b.kernels.copy(b.floats(b.rows, b.cols), b.matrix());
   b.kernels.run(op::Combine{.out = b.matrix()});
   b.kernels.run(op::Amax{{}, b.matrix(), &b.scale()->largest, b.matrix()});
@@ -64,10 +65,25 @@ void norms(Bench& b) {
     b.kernels.run(op::Normalize{{}, in, weight, {}, b.matrix(), 1e-5F});
     b.kernels.run(op::NormalizeBackward{{}, in, weight, b.matrix(), b.matrix(), b.matrix()});
   }
+  const op::NormInput part{b.matrix(), b.floats(b.rows, 2), 1, b.cols, false};
+  const float* means = &b.random(DType::fp32, 1, b.rows, 1, true).at<float>(0, 0);
+  b.kernels.run(
+      op::Normalize{.in = part, .weight = b.vector(), .out = b.matrix(), .weight_offset = 1, .row_means = means});
+  b.kernels.run(op::NormalizeBackward{{}, part, b.vector(), b.matrix(), {}, b.matrix(), {}, 1, means});
+}
+
+void soft_caps(Bench& b) {
+  const auto scores = [&] { return b.floats(b.rows, b.cols); };
+  const auto by_row = [&] { return &b.random(DType::fp32, 1, b.rows, 0, true).at<float>(0, 0); };
+  const op::CausalMask mask{b.cols / 2, b.rows + 3};
+  b.kernels.run(op::SoftCap{{}, scores(), b.vector(), 0.5F, 1.5F});
+  b.kernels.run(op::SoftmaxBackward{{}, scores(), scores(), b.matrix(), b.matrix(), mask, 1.5F, by_row(), by_row()});
+  // A window as wide as the tile masks nothing. Masked scores would be left infinite, and could not be compared.
+  b.kernels.run(op::CappedSoftmax{{}, scores(), b.matrix(), {b.cols, b.cols + b.rows + 1}, 1.5F, by_row()});
 }
 
 void cross_entropy(Bench& b) {
-  const op::Logits logits{b.matrix(), b.vector(), b.indices(2 * b.cols), b.cols / 2};
+  const op::Logits logits{b.matrix(), b.vector(), b.indices(2 * b.cols), b.cols / 2, 0.5F, 5};
   const Tensor summaries = b.random(DType::fp32, 2, 2 * b.rows, 0, true);
   const Tensor joined = b.floats(b.rows, 2);
   b.kernels.run(op::SummarizeLogits{{}, logits, summaries.reshaped(b.rows, 2)});
@@ -156,7 +172,13 @@ void clipping(Bench& b) {
   const auto inner = [&] { return b.floats(tiles.count * edge, edge, 0); };
   b.kernels.run(op::SumPairs{{}, tiles, inner(), inner(), {}, {}, starts, by_tile, b.floats(1, b.rows, 0), 0.25F});
   b.kernels.run(op::SumPairs{{}, tiles, {}, inner(), ids, {1, 4}, starts, by_tile});
-  b.kernels.run(op::SumCrossTerms{{}, b.random(b.type, b.rows, b.cols, 0), b.floats(b.rows, b.cols, 0), by_row});
+  b.kernels.run(op::DotRows{{},
+                            b.random(b.type, b.rows, b.cols, 0),
+                            b.floats(b.rows, b.cols, 0),
+                            b.random(b.type, 1, b.cols, 0),
+                            &by_row.at<float>(0, 0),
+                            2,
+                            1});
   b.kernels.run(op::PickColumns{{}, b.random(b.type, b.rows, 3), b.random(b.type, b.rows, 3), starts, ids, starts, 1});
   b.kernels.run(op::GatherFromRecords{{}, b.floats(b.rows, 11), b.floats(4, 33), ids, starts, 1});
   const Tensor squares = b.upload(std::vector<double>{NAN, 0, 0, 0}, DType::fp64);
@@ -270,23 +292,26 @@ void attention(Bench& b) {
   const auto heads = [&](int64_t rows, int64_t count) { return b.random(b.type, rows, count * size); };
   const auto log_sums = [&](int64_t rows) { return b.random(DType::fp32, 2, rows, 0, true); };
   const Boundaries sequences = b.boundaries({0, 1, 34, tokens}, tokens - 34);
-  for (const int64_t kv_heads : {1, 2}) {
-    const Attention a{heads(tokens, 2),
-                      heads(tokens, kv_heads),
-                      heads(tokens, kv_heads),
-                      heads(tokens, 2),
-                      log_sums(tokens),
-                      sequences,
-                      sequences,
-                      size,
-                      kv_heads == 1 ? 40 : 0};
-    b.kernels.attend(a);
-    b.kernels.attend_backward(
-        {a, heads(tokens, 2), heads(tokens, 2), heads(tokens, kv_heads), heads(tokens, kv_heads)});
+  for (const auto& [kv_heads, cap] : {std::pair{1, 0.0F}, {2, 0.0F}, {1, 3.0F}}) {
+    Attention a{heads(tokens, 2),
+                heads(tokens, kv_heads),
+                heads(tokens, kv_heads),
+                heads(tokens, 2),
+                log_sums(tokens),
+                sequences,
+                sequences,
+                size,
+                kv_heads == 1 ? 40 : 0};
+    a.query_scale = kv_heads == 1 ? 0.5F / std::sqrt(static_cast<float>(size)) : 0;
+    a.soft_cap = cap;
+    AttentionBackward work{a, heads(tokens, 2), heads(tokens, 2), heads(tokens, kv_heads), heads(tokens, kv_heads)};
+    work.forward.workspace = b.upload(std::vector<uint8_t>(1 + b.kernels.workspace_bytes(work)), DType::uint8);
+    b.kernels.attend(work.forward);
+    b.kernels.attend_backward(work);
     b.kernels.attend({heads(3, 2), a.k, a.v, heads(3, 2), log_sums(3), b.boundaries({0, 3}, 3),
-                      b.boundaries({0, tokens}, tokens), size, a.window});
+                      b.boundaries({0, tokens}, tokens), size, a.window, work.forward.workspace, a.query_scale, cap});
     // The second sequence goes on from a prompt, as a preference pair's rejected side does.
-    Attention after_prompt = a;
+    Attention after_prompt = work.forward;
     after_prompt.q = heads(70, 2);
     after_prompt.out = heads(70, 2);
     after_prompt.log_sums = log_sums(70);
@@ -303,9 +328,10 @@ const std::array<Case, 4> typed_cases{{{"dropout and rotary", elementwise},
                                        {"activations", activations},
                                        {"norms", norms},
                                        {"records' gradients", record_gradients}}};
-const std::array<Case, 8> untyped_cases{{{"embeddings", embeddings},
+const std::array<Case, 9> untyped_cases{{{"embeddings", embeddings},
                                          {"cross-entropy", cross_entropy},
                                          {"preference losses", preference_losses},
+                                         {"soft caps", soft_caps},
                                          {"optimizers", optimizers},
                                          {"stochastic rounding", stochastic_rounding},
                                          {"NF4", nf4},

@@ -14,7 +14,7 @@ struct Case {
 
 /// The fused kernels that have instances for one type on a GPU, and the others.
 extern const std::array<Case, 4> typed_cases;
-extern const std::array<Case, 8> untyped_cases;
+extern const std::array<Case, 9> untyped_cases;
 extern const Case gemm_case, batched_gemm_case, attention_case;
 extern const Case fp8_cast_case, fp8_gemm_case, fast_accumulation_case;
 

@@ -51,7 +51,7 @@ void multiply_groups(const GroupedGemm& grouped, void* /*stream*/) {
   for (int64_t group = 0; group < grouped.groups(); ++group) multiply(grouped.of(group));
 }
 
-/// `visit(query, its column, key, its column, probability, log-sum)` for every pair that attends.
+/// `visit(query, its column, key, its column, probability, log-sum, the cap's slope)` for every pair that attends.
 template <class Visit>
 void visit_pairs(const Attention& a, Visit visit) {
   Exact q(a.q);
@@ -64,15 +64,17 @@ void visit_pairs(const Attention& a, Visit visit) {
       for (int64_t query = queries.begin; query < queries.end; ++query) {
         const int64_t end = a.keys[sequence].end - (queries.end - query) + 1;
         const int64_t begin = std::max(a.keys[sequence].begin, a.window > 0 ? end - a.window : 0);
-        std::vector<double> weights;
+        std::vector<double> weights, slopes;
         double sum = 0;
         for (int64_t key = begin; key < end; ++key) {
           double score = 0;
           for (int64_t i = 0; i < a.head_size; ++i) score += q(query, own + i) * k(key, shared + i);
-          sum += weights.emplace_back(std::exp(score * a.scale()));
+          score *= a.scale();
+          slopes.push_back(a.soft_cap > 0 ? std::pow(std::cosh(score / a.soft_cap), -2) : 1);
+          sum += weights.emplace_back(std::exp(a.soft_cap > 0 ? a.soft_cap * std::tanh(score / a.soft_cap) : score));
         }
         for (int64_t key = begin; key < end; ++key)
-          visit(query, own, key, shared, weights[key - begin] / sum, std::log(sum));
+          visit(query, own, key, shared, weights[key - begin] / sum, std::log(sum), slopes[key - begin]);
       }
     }
   }
@@ -81,7 +83,8 @@ void visit_pairs(const Attention& a, Visit visit) {
 void attend(const Attention& a) {
   Exact v(a.v);
   Exact out = Exact::zeros_for(a.out);
-  visit_pairs(a, [&](int64_t query, int64_t own, int64_t key, int64_t shared, double probability, double log_sum) {
+  visit_pairs(a, [&](int64_t query, int64_t own, int64_t key, int64_t shared, double probability, double log_sum,
+                     double /*slope*/) {
     a.log_sums.at<float>(own / a.head_size, query) = static_cast<float>(log_sum);
     for (int64_t i = 0; i < a.head_size; ++i) out(query, own + i) += probability * v(key, shared + i);
   });
@@ -93,11 +96,12 @@ void attend_backward(const AttentionBackward& backward) {
   Exact q(a.q), k(a.k), v(a.v), out(a.out), d_out(backward.d_out);
   Exact d_q = Exact::zeros_for(backward.d_q), d_k = Exact::zeros_for(backward.d_k),
         d_v = Exact::zeros_for(backward.d_v);
-  visit_pairs(a, [&](int64_t query, int64_t own, int64_t key, int64_t shared, double probability, double /*log_sum*/) {
+  visit_pairs(a, [&](int64_t query, int64_t own, int64_t key, int64_t shared, double probability, double /*log_sum*/,
+                     double slope) {
     double d_score = 0;
     for (int64_t i = 0; i < a.head_size; ++i)
       d_score += d_out(query, own + i) * (v(key, shared + i) - out(query, own + i));
-    d_score *= probability * a.scale();
+    d_score *= probability * slope * a.scale();
     for (int64_t i = 0; i < a.head_size; ++i) {
       d_v(key, shared + i) += probability * d_out(query, own + i);
       d_q(query, own + i) += d_score * k(key, shared + i);

@@ -15,29 +15,28 @@ Task = Literal["train", "checkpoint", "first-step", "resume", "load", "eval", "g
 
 @dataclass(frozen=True)
 class Model:
-    family: Literal["gptj", "gpt_neox", "llama", "qwen2"]
+    family: str  # Transformers' model_type
     layers: int
     width: int
     heads: int
     vocabulary: int
-    kv_heads: int = 0  # this and `mlp` are for the families with a gated MLP
-    mlp: int = 0
+    kv_heads: int = 0  # 0 in a family that has no key for it
+    mlp: int = 0  # of a gated MLP; any other is four times the width
     tied: bool = False
 
     def is_gated(self) -> bool:
-        return self.family in ("llama", "qwen2")
+        return self.mlp > 0
 
     def gemm_parameters(self) -> int:
-        block = 12 * self.width**2
-        if self.is_gated():
-            block = 2 * self.width**2 * (self.heads + self.kv_heads) // self.heads + 3 * self.width * self.mlp
+        block = 2 * self.width**2 * (self.heads + (self.kv_heads or self.heads)) // self.heads
+        block += 3 * self.width * self.mlp or 8 * self.width**2
         return self.layers * block + self.vocabulary * self.width
 
     def config(self) -> dict[str, object]:
         """The content of config.json, with no dropout."""
         common = {"model_type": self.family, "vocab_size": self.vocabulary, "bos_token_id": 0, "eos_token_id": 0}
-        common |= {"tie_word_embeddings": self.tied, "use_cache": False}
-        if self.family == "gptj":
+        common |= {"tie_word_embeddings": self.tied, "use_cache": False, "pad_token_id": None}
+        if self.family in ("gptj", "codegen"):
             shape = {"n_layer": self.layers, "n_embd": self.width, "n_head": self.heads, "n_positions": 2048}
             rates = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
             # The same function as gelu_new, which Transformers then computes in one pass over memory.
@@ -45,7 +44,11 @@ class Model:
             return {**common, **shape, **rates, **gelu, "rotary_dim": self.width // self.heads // 4}
         shape = {"num_hidden_layers": self.layers, "hidden_size": self.width, "num_attention_heads": self.heads}
         shape |= {"intermediate_size": self.mlp or 4 * self.width, "max_position_embeddings": 8192}
-        if self.is_gated():
+        if self.family == "falcon":
+            return {**common, **shape, "new_decoder_architecture": True, "num_kv_heads": self.kv_heads}
+        if self.family.startswith("gemma"):
+            shape["head_dim"] = self.width // self.heads
+        if self.kv_heads:
             return {**common, **shape, "num_key_value_heads": self.kv_heads}
         return {**common, **shape, "rotary_pct": 0.25, "use_parallel_residual": True, "hidden_act": "gelu"}
 
@@ -82,7 +85,15 @@ class Case:
 
     def miniature(self) -> "Case":
         """The same kind of job, in a moment and on the CPU."""
-        model = Model(self.model.family, 2, 64, 2, 1024, min(self.model.kv_heads, 1), min(self.model.mlp, 176))
+        model = Model(
+            self.model.family,
+            2,
+            64,
+            4 if self.model.family == "codegen" else 2,
+            1024,
+            min(self.model.kv_heads, 1),
+            min(self.model.mlp, 176),
+        )
         model = replace(model, tied=self.model.tied)
         sizes = replace(self, sequence=max(32, self.sequence // 16), batch=min(self.batch, 8))
         return replace(sizes, model=model, device="cpu", megabytes=self.megabytes / 100)
@@ -101,6 +112,23 @@ QWEN25_500M = Model("qwen2", 24, 896, 14, 151936, kv_heads=2, mlp=4864, tied=Tru
 QWEN25_7B = Model("qwen2", 28, 3584, 28, 152064, kv_heads=4, mlp=18944)
 TINY = Model("gptj", 2, 128, 2, 1024)
 
+# About 200M parameters each, in the proportions of the family's published models.
+FAMILIES_200M = {
+    "gemma": Model("gemma", 6, 512, 2, 256000, kv_heads=1, mlp=4096, tied=True),
+    "gemma2": Model("gemma2", 16, 512, 2, 256000, kv_heads=1, mlp=2048, tied=True),
+    "gemma3": Model("gemma3_text", 16, 512, 2, 262144, kv_heads=1, mlp=2048, tied=True),
+    "phi": Model("phi", 16, 768, 12, 51200, kv_heads=12),
+    "phi3": Model("phi3", 20, 768, 8, 32064, kv_heads=8, mlp=2048),
+    "olmo2": Model("olmo2", 16, 640, 5, 100352, kv_heads=5, mlp=1728),
+    "olmo3": Model("olmo3", 16, 640, 5, 100278, kv_heads=5, mlp=1728),
+    "smollm3": Model("smollm3", 24, 512, 4, 128256, kv_heads=1, mlp=2752, tied=True),
+    "granite": Model("granite", 20, 768, 12, 49152, kv_heads=3, mlp=3072, tied=True),
+    "falcon": Model("falcon", 24, 768, 12, 65024, kv_heads=1, tied=True),
+    "starcoder2": Model("starcoder2", 26, 768, 6, 49152, kv_heads=1, tied=True),
+    "codegen": Model("codegen", 16, 768, 12, 51200),
+    "stablelm": Model("stablelm", 16, 768, 12, 50304, kv_heads=12, mlp=2048),
+}
+
 LENGTHS = (1024, 2048, 4096, 8192)
 ONE_AT_A_TIME = ("train.micro_batch_size=1", "memory.recompute=none")
 GPU = Case(GPTJ_1B, 2048, 8, peer_micro_batch=4, device="cuda", precision="bf16", shared_weights=False)
@@ -109,6 +137,7 @@ CASES = {
     "gptj-178m": Case(GPTJ_178M, 2048, peer_micro_batch=1),
     "pythia-160m": Case(PYTHIA_160M, 1024),
     "smollm2-135m": Case(SMOLLM2_135M, 512),
+    **{f"{name}-200m": Case(model, 512, shared_weights=False) for name, model in FAMILIES_200M.items()},
     "small-job": Case(PYTHIA_160M, 128),
     "instructions": Case(SMOLLM2_135M, 512, peer_micro_batch=8, uneven=True),
     **{

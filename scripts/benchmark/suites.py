@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from benchmark.cases import LENGTHS
+from benchmark.cases import FAMILIES_200M, LENGTHS
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ SUITES = {
         },
         [*FULL_GOALS, Goal("trainer", [], 0.85)],
     ),
+    "families": Suite("The other families", {f"{name}-200m": ALONE for name in FAMILIES_200M}, [ALONE_GOAL]),
     "sharding": Suite(
         "The cost of sharding",
         {"pythia-160m": LAYOUTS, "smollm2-135m": LAYOUTS},

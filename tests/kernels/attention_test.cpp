@@ -39,7 +39,7 @@ void execute(const Call& call) {
     if (starts[1] == 0) continue;
     const Boundaries one{Tensor::dense(starts.data(), DType::int32, 1, 2), starts.data(), starts[1]};
     const Tensor own_log_sums = call.log_sums.row_range(Range{0, shape.heads}.shifted(i * shape.heads));
-    const Attention a{t[0], t[1], t[2], t[3], own_log_sums, one, one, shape.head_size, shape.window};
+    const Attention a{t[0], t[1], t[2], t[3], own_log_sums, one, one, shape.head_size, shape.window, {}, shape.scale};
     shape.is_backward() ? cpu::attend_backward({a, t[4], t[5], t[6], t[7]}) : cpu::attend(a);
   }
 }

@@ -23,16 +23,19 @@ json show(ModelDescription description) {
                     n.key_norm, n.attention_out, n.gate,  n.up,  n.down};
   shown["sizes"] = {a.layers, a.hidden, a.heads, a.kv_heads, a.head_size, a.mlp, a.vocabulary, a.context};
   shown["biases"] = {a.norm == Norm::layer, a.qkv_bias, a.attention_out_bias, a.mlp_bias, a.head_bias};
-  shown["fused"] = a.qkv_layout != QkvLayout::separate;
+  shown["fused"] = n.query == n.key;
   shown["input_major"] = a.stores_input_major;
-  shown["qk_norm"] = a.qk_norm;
+  shown["qk_norm"] = a.qk_norm != QkNorm::none;
   shown["tied"] = a.tied;
   shown["activation"] = a.activation;
   shown["residual"] = a.residual;
   shown["norm_eps"] = a.norm_eps;
   shown["init_std"] = a.init_std;
-  shown["frequencies"] = a.rotary_frequencies;
-  shown["windows"] = a.windows;
+  shown["frequencies"] = a.rotaries.empty() ? std::vector<float>{} : a.rotaries[0].frequencies;
+  for (const Block& block : a.blocks) shown["windows"].push_back(block.window);
+  for (const Block& block : a.blocks)
+    shown["rotaries"].push_back(block.rotary < 0 ? std::vector<float>{} : a.rotaries[block.rotary].frequencies);
+  shown["scales"] = {a.embedding_scale, a.query_scale, a.residual_scale, a.logit_scale, a.score_cap, a.logit_cap};
   shown["eos"] = description.eos_tokens;
   shown["has_dropout"] = description.has_dropout;
   shown["config"] = description.config_json;

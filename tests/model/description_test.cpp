@@ -22,9 +22,8 @@ ModelDescription parse(const std::string& model_type, const std::string& keys) {
 
 TEST_CASE("what the decoder cannot express is refused by name") {
   const auto [model_type, keys, message] = GENERATE(table<std::string, std::string, std::string>({
-      {"mixtral", R"("x": 1)", "config.json:1: model_type is \"mixtral\", but must be gptj, gpt_neox"},
+      {"mamba", R"("x": 1)", "config.json:1: model_type is \"mamba\", but must be gptj, gpt_neox"},
       {"gpt2", R"("activation_function": "relu")", "config.json:2: activation_function is \"relu\""},
-      {"gpt2", R"("activation_function": "silu")", "activation_function"},
       {"gpt2", R"("scale_attn_by_inverse_layer_idx": true)", "scale_attn_by_inverse_layer_idx"},
       {"gpt2", R"("scale_attn_weights": false)", "scale_attn_weights"},
       {"gpt2", R"("add_cross_attention": true)", "add_cross_attention"},
@@ -38,7 +37,19 @@ TEST_CASE("what the decoder cannot express is refused by name") {
       {"gptj", R"("rope_scaling": {"type": "linear", "factor": 2})", "rope_scaling"},
       {"gpt_neox", R"("head_dim": 8)", "head_dim"},
       {"gpt_neox", R"("rotary_pct": 0.001)", "rotary_pct"},
-      {"llama", R"("hidden_act": "gelu")", "hidden_act"},
+      {"llama", R"("hidden_act": "relu2")", "hidden_act"},
+      {"falcon", R"("alibi": true)", "alibi is true"},
+      {"falcon", R"("new_decoder_architecture": true, "parallel_attn": false)", "parallel_attn"},
+      {"falcon", R"("num_ln_in_parallel_attn": 2)", "num_ln_in_parallel_attn"},
+      {"falcon", R"("multi_query": false, "num_kv_heads": 1)", "num_kv_heads"},
+      {"codegen", R"("n_head": 2)", "n_head is 2, but this family needs a multiple of 4"},
+      {"phi3", R"("auto_map": {"AutoModelForCausalLM": "modeling.Phi3VForCausalLM"})", "auto_map"},
+      {"gemma2", R"("use_bidirectional_attention": true)", "use_bidirectional_attention"},
+      {"gemma2", R"("final_logit_softcapping": -1)", "final_logit_softcapping"},
+      {"gemma3_text", R"("attn_logit_softcapping": 50)", "attn_logit_softcapping"},
+      {"gemma3_text", R"("rope_parameters": {"rope_theta": 5})", "rope_parameters.rope_theta"},
+      {"gemma3", R"("text_config": {"final_logit_softcapping": 30})", "2: text_config.final_logit_softcapping"},
+      {"smollm3", R"("no_rope_layers": [1, 0])", "but there are 36 blocks"},
       {"llama", R"("quantization_config": {"bits": 4})", "quantization_config"},
       {"llama", R"("auto_map": {"AutoModelForCausalLM": "a.B"})", "auto_map"},
       {"llama", R"("rope_scaling": {"type": "dynamic", "factor": 2})", "2: rope_scaling.type is \"dynamic\""},
@@ -85,9 +96,9 @@ TEST_CASE("a new NeoX rotates exactly as many values as were asked for") {
   for (int64_t head = 2; head <= 100; ++head) {
     for (int64_t rotary = 2; rotary <= head; rotary += 2) {
       NewModelConfig shape{.family = "neox", .layers = 1, .hidden = head, .heads = 1, .rotary = rotary};
-      const auto frequencies = describe_new_model(shape, 10, {}).architecture.rotary_frequencies;
+      const auto frequencies = describe_new_model(shape, 10, {}).architecture.rotaries[0].frequencies;
       shape.family = "gptj";
-      REQUIRE(frequencies == describe_new_model(shape, 10, {}).architecture.rotary_frequencies);
+      REQUIRE(frequencies == describe_new_model(shape, 10, {}).architecture.rotaries[0].frequencies);
     }
   }
 }

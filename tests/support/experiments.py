@@ -1,5 +1,6 @@
 """Small Transformers models and data, and runs of the trainer on them."""
 
+import copy
 import json
 import random
 
@@ -16,6 +17,16 @@ GPT = dict(n_embd=24, n_inner=37, n_layer=2, n_head=4, attn_pdrop=0.0, resid_pdr
 LLAMA3_ROTARY = dict(
     rope_type="llama3", rope_theta=100.0, factor=4.0, low_freq_factor=1.0, high_freq_factor=4.0
 ) | dict(original_max_position_embeddings=16)
+SCALED = dict(rope_type="linear", factor=3.0, rope_theta=50.0)
+BY_TYPE = dict(full_attention=SCALED, sliding_attention=dict(rope_type="default", rope_theta=7.0))
+BOTH_TYPES = dict(sliding_window=4, layer_types=["sliding_attention", "full_attention"], rope_parameters=BY_TYPE)
+GEMMA = LLAMA | dict(head_dim=10, attention_bias=True)
+GEMMA3 = GEMMA | BOTH_TYPES | dict(query_pre_attn_scalar=7)
+CAPS = dict(attn_logit_softcapping=1.5, final_logit_softcapping=2.0)
+FALCON = dict(hidden_size=24, ffn_hidden_size=37, num_hidden_layers=2, num_attention_heads=4)
+GROUPED_FALCON = FALCON | dict(new_decoder_architecture=True, num_kv_heads=2)
+MULTIPLIERS = dict(embedding_multiplier=3.0, attention_multiplier=0.7, residual_multiplier=0.4, logits_scaling=2.5)
+PARTLY_ROTATED = LLAMA | dict(hidden_size=32, partial_rotary_factor=0.5)
 FAMILIES = {
     "gptj": ("gptj", GPT | dict(rotary_dim=4)),
     "neox": ("gpt_neox", NEOX),
@@ -27,16 +38,38 @@ FAMILIES = {
     "mistral": ("mistral", LLAMA | dict(sliding_window=5)),
     "qwen2": ("qwen2", LLAMA | dict(use_sliding_window=True, sliding_window=4, max_window_layers=1)),
     "qwen3": ("qwen3", LLAMA | dict(head_dim=10)),
+    "gemma": ("gemma", GEMMA | dict(num_key_value_heads=1)),
+    "gemma2": ("gemma2", GEMMA | CAPS | dict(sliding_window=4, query_pre_attn_scalar=7)),
+    "gemma3": ("gemma3_text", GEMMA3 | dict(final_logit_softcapping=2.0)),
+    "phi": ("phi", PARTLY_ROTATED | dict(qk_layernorm=True)),
+    "phi3": ("phi3", PARTLY_ROTATED | dict(sliding_window=5)),
+    "olmo2": ("olmo2", LLAMA | dict(attention_bias=True)),
+    "olmo3": ("olmo3", LLAMA | BOTH_TYPES),
+    "smollm3": ("smollm3", LLAMA | dict(no_rope_layer_interval=2, use_sliding_window=True, sliding_window=4)),
+    "granite": ("granite", LLAMA | MULTIPLIERS | dict(attention_bias=True, mlp_bias=True)),
+    "falcon": ("falcon", FALCON),
+    "falcon-grouped": ("falcon", GROUPED_FALCON | dict(bias=True)),
+    "starcoder2": ("starcoder2", LLAMA | dict(sliding_window=5)),
+    "codegen": ("codegen", GPT | dict(n_embd=48, n_head=8, rotary_dim=4)),
+    "stablelm": ("stablelm", PARTLY_ROTATED | dict(qk_layernorm=True, use_qkv_bias=True, use_parallel_residual=True)),
+}
+# Other settings of those, for the tests of gradients alone.
+VARIANTS = {
+    "falcon-serial": ("falcon", FALCON | dict(multi_query=False, parallel_attn=False, bias=True, activation="silu")),
+    "falcon-one-norm": ("falcon", GROUPED_FALCON | dict(num_ln_in_parallel_attn=1, tie_word_embeddings=False)),
+    "gemma2-uncapped": ("gemma2", GEMMA | dict.fromkeys(CAPS) | dict(hidden_activation="gelu")),
+    "phi-plain": ("phi", PARTLY_ROTATED),
+    "stablelm-serial": ("stablelm", PARTLY_ROTATED),
 }
 
 
 def make_model(folder, family, dtype=torch.float32, max_shard_size="5GB", **changes):
     """Saves a seeded model in which no tensor is constant, and returns its folder."""
-    kind, shape = FAMILIES[family]
-    tokens = dict(vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0, max_position_embeddings=32)
+    kind, shape = (FAMILIES | VARIANTS)[family]
+    tokens = dict(vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0, pad_token_id=None, max_position_embeddings=32)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(kind, **(shape | tokens | changes))
+        transformers.AutoConfig.for_model(kind, **copy.deepcopy(shape | tokens | changes))
     )
     with torch.no_grad():
         for parameter in model.parameters():

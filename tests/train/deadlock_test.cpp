@@ -88,7 +88,7 @@ TEST_CASE("every collective and send has its partners, and nothing deadlocks") {
     Axes mesh{1 + dice.below(6), 1 + dice.below(2), 1 + dice.below(3), dice.pick({1, 2, 4})};
     if (seed < 2) mesh = seed == 0 ? Axes{8, 4, 8, 4} : Axes{4, 2, 64, 2};
     recipe.architecture.layers = mesh.pipeline + dice.below(3);
-    recipe.architecture.windows.clear();
+    recipe.architecture.blocks.resize(recipe.architecture.layers, recipe.architecture.blocks.back());
     recipe.architecture.tied = dice.below(2) == 0 && !recipe.architecture.head_bias;
     recipe.batch_size = 1 + dice.below((seed < 2 ? 3 : 9) * mesh.data());
     if (dice.below(3) == 0) recipe.tuning.freeze = {dice.pick({"*.[01].*", "*.bias", "*[.]0[.]*"})};

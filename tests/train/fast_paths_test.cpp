@@ -136,6 +136,7 @@ TEST_CASE("new tokens in full sequences launch no block afresh", "[fast-paths]")
   const auto launched_in_third_step = [](int64_t layers) {
     Recipe recipe = test::small_recipe("gptj");
     recipe.architecture.layers = layers;
+    recipe.architecture.blocks.resize(layers);
     recipe.tuning.freeze = {"*.h.*"};  // or their updates would count
     Rig rig(recipe, {.micro_batch_size = 4}, {}, 32768, Pacing::threads);
     rig.train(2);
@@ -312,7 +313,7 @@ TEST_CASE("from the third token on, a decoding step is one launch, with the logi
       recipe.batch_size = 1;
       recipe.type = on_gpu ? DType::fp16 : DType::fp32;
       recipe.architecture.head_size = 8;
-      recipe.architecture.windows = {0, 4, 0};
+      recipe.architecture.blocks[1].window = 4;
       const Layout layout{.placement = offloads ? Placement{true, true, DType::fp32, Offload::all} : Placement{}};
       Rig rig(recipe, layout, {}, 32768, Pacing::threads);
       if (!rig.device->has_bf16()) SKIP("this GPU has no flash attention");

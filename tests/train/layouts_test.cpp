@@ -76,6 +76,60 @@ constexpr std::array features{
     Feature{"gptj", "DPO with QLoRA", pairs<PreferenceLoss::dpo, quantised>},
 };
 
+void capped(Recipe& recipe) {
+  Architecture& model = recipe.architecture;
+  model.score_cap = 1.5;
+  model.logit_cap = 2;
+  model.blocks[0].window = 4;
+  model.qkv_bias = model.attention_out_bias = true;
+  dropout(recipe);
+}
+
+void two_rotaries(Recipe& recipe) {
+  recipe.architecture.kv_heads = 1;
+  recipe.architecture.head_size = 8;
+  for (Rotary& rotary : recipe.architecture.rotaries) rotary.frequencies.push_back(0.3F);
+  recipe.architecture.blocks[1] = {.window = 0, .rotary = 0};
+}
+
+void two_key_heads(Recipe& recipe) {
+  recipe.architecture.kv_heads = 2;
+  recipe.architecture.qkv_bias = true;
+}
+
+void multipliers(Recipe& recipe) {
+  Architecture& model = recipe.architecture;
+  model.embedding_scale = 3;
+  model.residual_scale = model.logit_scale = 0.4;
+  model.mlp_bias = true;
+  model.blocks[1].rotary = -1;
+}
+
+void norms_by_head(Recipe& recipe) {
+  Architecture& model = recipe.architecture;
+  model.qk_norm = QkNorm::own_weights;
+  model.names.query_norm = "q_norms";
+  model.names.key_norm = "k_norms";
+  two_key_heads(recipe);
+}
+
+template <auto first, auto second>
+void both(Recipe& recipe) {
+  first(recipe);
+  second(recipe);
+}
+
+/// What the later families brought. Those with fewer key heads than four share them among tensor ranks.
+constexpr std::array mechanisms{
+    Feature{"gemma2", "soft caps, norms after the sublayers", capped},
+    Feature{"gemma3", "rotary settings by block, one normed key head", two_rotaries},
+    Feature{"olmo2", "Q and K norms over the whole width", two_key_heads},
+    Feature{"granite", "multipliers, a block with no rotation", multipliers},
+    Feature{"stablelm", "a norm for each head", norms_by_head},
+    Feature{"phi3", "LoRA on a fused gate and shared key heads", both<two_key_heads, lora>},
+    Feature{"falcon", "QLoRA on grouped QKV", both<two_key_heads, quantised>},
+};
+
 const Placement zero1{};
 const Placement zero2{true, false};
 const Placement zero3{true, true};
@@ -142,9 +196,9 @@ Recipe recipe_for(const Feature& feature) {
   return recipe;
 }
 
-/// Skips a layout that needs more ranks than the job has, or more key heads than the model.
+/// Skips a layout that needs more ranks than the job has, or that cannot split the heads.
 void check_layout(const Recipe& recipe, const Layout& layout, Pacing pacing, double tolerance = 1e-4) {
-  if (recipe.architecture.kv_heads % layout.mesh.tensor != 0) return;
+  if (!recipe.architecture.splits_heads(layout.mesh.tensor)) return;
   const std::optional<Ranks> ranks = test::first_ranks(layout.mesh.ranks());
   if (!ranks) return;
   const test::Outcome found = test::run_on_layout(recipe, layout, *ranks, pacing);
@@ -238,6 +292,21 @@ TEST_CASE("tensor and pipeline parallelism reproduce one rank") {
   skip_without_all_ranks();
 }
 
+TEST_CASE("each mechanism of the later families reproduces one rank", "[families]") {
+  std::vector<Layout> layouts = model_parallel_layouts();
+  layouts.push_back({.mesh = {1, 1, 2}, .placement = zero3, .recompute = Recompute::full, .wave = 2});
+  size_t turn = 0;
+  for (const Feature& feature : mechanisms) {
+    CAPTURE(feature.family, feature.name);
+    for (const Layout& layout : layouts) check_layout(recipe_for(feature), layout, pacings[turn++ % pacings.size()]);
+    Recipe recipe = recipe_for(feature);
+    recipe.privacy = {.noise_multiplier = 0.01, .clip_norm = 2};
+    for (const Clipping clipping : {Clipping::defer, Clipping::keep})
+      check_layout(recipe, {.mesh = {1, 1, 1, 4}, .micro_batch_size = 3, .clipping = clipping}, Pacing::hold_all);
+  }
+  skip_without_all_ranks();
+}
+
 TEST_CASE("private sums equal those of one record at a time, on every layout") {
   size_t turn = 0;
   for (const Feature& feature : features) {
@@ -250,7 +319,7 @@ TEST_CASE("private sums equal those of one record at a time, on every layout") {
     if (test::world().leads()) expected = one_record_at_a_time(recipe, drill.steps[0]);
     for (Layout layout : private_layouts()) {
       // Half of the layouts for each feature, in rotation.
-      if (++turn % 2 == 0 || recipe.architecture.kv_heads % layout.mesh.tensor != 0) continue;
+      if (++turn % 2 == 0 || !recipe.architecture.splits_heads(layout.mesh.tensor)) continue;
       layout.clipping = turn % 4 == 1 ? Clipping::defer : Clipping::keep;
       const std::optional<Ranks> ranks = test::first_ranks(layout.mesh.ranks());
       if (!ranks) continue;

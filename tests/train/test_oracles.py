@@ -8,6 +8,7 @@ import transformers
 from support.experiments import (
     FAMILIES,
     LENGTH,
+    VARIANTS,
     load_model,
     make_blocks,
     make_model,
@@ -33,7 +34,7 @@ def gradient_errors(tmp_path, blocks, ranks=1, **sections):
     }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | VARIANTS)
 def test_gradients_match_autograd(tmp_path, family):
     make_model(tmp_path / "base", family)
     errors = gradient_errors(tmp_path, make_blocks(tmp_path / "train.jsonl", 3 * LENGTH + 5))
@@ -41,7 +42,7 @@ def test_gradients_match_autograd(tmp_path, family):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.15), ("fp16", 0.02)])
-@pytest.mark.parametrize("family", ["gptj", "llama"])
+@pytest.mark.parametrize("family", ["gptj", "llama", "gemma2"])
 def test_gradients_in_16_bits(tmp_path, family, precision, tolerance):
     make_model(tmp_path / "base", family, dtype=torch.bfloat16)
     blocks = make_blocks(tmp_path / "train.jsonl", 8 * LENGTH)
@@ -81,6 +82,9 @@ def test_a_large_bias_of_the_keys_costs_no_precision_in_bf16(tmp_path):
         ("gpt2", torch.bfloat16, 2, {"sharding": "zero2"}),
         ("neox", torch.float32, 4, {"sharding": "zero3", "tensor": 2}),
         ("llama", torch.float32, 2, {"pipeline": 2}),
+        ("gemma", torch.float32, 2, {"tensor": 2}),
+        ("olmo2", torch.float32, 4, {"tensor": 4}),
+        ("falcon-grouped", torch.float32, 4, {"tensor": 4}),
     ],
 )
 def test_ranks_load_and_export_their_slices_of_sharded_files(tmp_path, family, dtype, ranks, parallel):

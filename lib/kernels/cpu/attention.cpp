@@ -112,6 +112,7 @@ void attend(const Head& head, Workspace& w) {
     head.visit_tiles(block, [&](Range rows, Range keys, op::CausalMask mask) {
       const Tensor scores = w.scores.staggered(rows.size(), keys.size());
       multiply_tiles({scores, {q.row_range(rows)}, k_transposed.part({0, q.cols}, keys), false, a.scale()});
+      if (a.soft_cap > 0) drivers().step(op::SoftCap{.x = scores, .cap = a.soft_cap});
       drivers().step(op::Softmax{{}, scores, out.row_range(rows), mask, largest + rows.begin, sums + rows.begin});
       multiply_tiles({out.row_range(rows), {scores}, {v.row_range(keys)}, true});
     });
@@ -129,7 +130,7 @@ void attend_backward(const Head& head, const AttentionBackward& backward, const 
   const Attention& a = head.a;
   const Tensor all_d_out = w.out.copy_of(head.of_queries(backward.d_out));
   float* expected = &w.per_query.shaped(1, all_d_out.rows).at<float>(0, 0);
-  drivers().step(op::ExpectGradients{{}, w.q.copy_of(head.of_queries(a.out)), all_d_out, expected});
+  drivers().step(op::DotRows{.a = w.q.copy_of(head.of_queries(a.out)), .b = all_d_out, .out = expected});
   const Tensor all_q = w.q.copy_of(head.of_queries(a.q));
   const Tensor d_q = zeros(w.d_q, all_q.rows, all_q.cols);
   head.visit_blocks([&](Range block) {
@@ -143,8 +144,15 @@ void attend_backward(const Head& head, const AttentionBackward& backward, const 
       const Tensor gradients = w.gradients.staggered(rows.size(), keys.size());
       multiply_tiles({scores, {q}, {k_transposed.col_range(keys)}, false, a.scale()});
       multiply_tiles({gradients, {d_out}, {v_transposed.col_range(keys)}});
-      drivers().step(
-          op::SoftmaxBackward{{}, scores, gradients, mask, head.log_sums() + rows.begin, expected + rows.begin});
+      drivers().step(op::SoftmaxBackward{{},
+                                         scores,
+                                         gradients,
+                                         scores,
+                                         gradients,
+                                         mask,
+                                         a.soft_cap,
+                                         head.log_sums() + rows.begin,
+                                         expected + rows.begin});
       multiply_tiles({d_v.row_range(keys.shifted(block.begin)), transposed(scores), {d_out}, true});
       multiply_tiles({d_k.row_range(keys.shifted(block.begin)), transposed(gradients), {q}, true, a.scale()});
       multiply_tiles({d_q.row_range(rows), {gradients}, {k.row_range(keys)}, true, a.scale()});

@@ -2,23 +2,11 @@
 
 #include <variant>
 
-#include "kernels/formulas/formula.h"
+#include "kernels/formulas/norm.h"
+#include "kernels/formulas/softmax.h"
 
-/// The steps between the GEMMs of the CPU's attention, on a tile of [queries, keys] scores.
+/// The steps that only the CPU's attention has, since it takes a query's keys a block at a time.
 namespace trainer::op {
-
-/// Row r sees the columns up to r + diagonal, and at most `window` of them.
-struct CausalMask {
-  int64_t diagonal = 0;
-  int64_t window = 0;
-
-  template <class Cursor, class Value>
-  TRAINER_HD Value operator()(int64_t row, const Cursor& at, Value score) const {
-    // Unsigned, so a column after the last one is very far back.
-    const auto back = static_cast<uint32_t>(row + diagonal) - at.columns();
-    return select(back < static_cast<uint32_t>(window), score, Value(-INFINITY));
-  }
-};
 
 /// Replaces scores by their exponentials, less the largest score that their row has had so far. The row's sum and its
 /// output so far are rescaled to match. The caller divides the output by the sum in the end.
@@ -49,36 +37,6 @@ struct Softmax : PerRow {
   }
 };
 
-/// Replaces scores by probabilities, and the gradients of the probabilities by those of the scores.
-struct SoftmaxBackward : Map {
-  Tensor scores, gradients;
-  CausalMask mask;
-  const float* log_sums = nullptr;
-  const float* expected = nullptr;  ///< each row's gradient, averaged under its probabilities
-
-  Extent extent() const { return {scores.rows, scores.cols}; }
-  template <class Cursor>
-  TRAINER_HD void apply(int64_t row, const Cursor& at) const {
-    const Line values{scores.address(row), DType::fp32};
-    const Line gradient{gradients.address(row), DType::fp32};
-    const auto probability = exp(mask(row, at, at.load(values)) - log_sums[row]);
-    at.store(values, probability);
-    at.store(gradient, probability * (at.load(gradient) - expected[row]));
-  }
-};
-
-/// Those expected gradients are the inner products of each row of the output with its gradient.
-struct ExpectGradients : PerRow {
-  Tensor out, d_out;
-  float* expected = nullptr;
-
-  Extent extent() const { return {out.rows, out.cols}; }
-  template <class Across>
-  TRAINER_HD void apply(int64_t row, const Across& across) const {
-    expected[row] = across.sum([&](const auto& at) { return at.load(line(out, row)) * at.load(line(d_out, row)); });
-  }
-};
-
 /// Writes a working copy to its head's columns, each row times its factor if there are any.
 struct StoreHead : Map {
   Tensor head, copy;
@@ -91,6 +49,6 @@ struct StoreHead : Map {
   }
 };
 
-using AttentionStep = std::variant<Softmax, SoftmaxBackward, ExpectGradients, StoreHead>;
+using AttentionStep = std::variant<SoftCap, Softmax, SoftmaxBackward, DotRows, StoreHead>;
 
 }  // namespace trainer::op

@@ -98,7 +98,7 @@ class Description {
   template <class Options>
   Options options() {
     Options options;
-    options.set_attn_scale(1 / std::sqrt(static_cast<float>(shape_.head_size))).set_causal_mask(true);
+    options.set_attn_scale(shape_.scale).set_causal_mask(true);
     // The bound counts the query's own key, as our window does.
     if (shape_.window > 0) options.set_diagonal_band_left_bound(static_cast<int>(shape_.window));
     if (shape_.input == Input::packed) {

@@ -74,18 +74,6 @@ struct MultiplyRecords {
   }
 };
 
-/// squares[row] = 2 <a[row], b[row]>: what two parts of one gradient add to the square of their sum.
-struct SumCrossTerms : PerRow {
-  Tensor a, b, squares;
-
-  Extent extent() const { return {a.rows, a.cols}; }
-  template <class Across>
-  TRAINER_HD void apply(int64_t row, const Across& across) const {
-    const float sum = across.sum([&](const auto& at) { return at.load(line(a, row)) * at.load(line(b, row)); });
-    if (across.leads()) squares.at<float>(0, row) = 2 * sum;
-  }
-};
-
 /// Adds each record's rows of `of_rows`, fp32 [1, rows], to its element of `of_records`, fp64.
 struct SumRecords : Map {
   Tensor of_records, of_rows, starts;

@@ -20,17 +20,19 @@ struct Dropout {
   }
 };
 
-/// out = residual + dropout(x + bias + second_bias). Any input may be absent, or be `out`. With `x` alone, it converts.
+/// out = residual + scale * dropout(x + bias + second_bias). Any input may be absent, or be `out`. With `x` alone, it
+/// converts.
 struct Combine : Map {
   Tensor out, x, bias, second_bias, residual;
   Dropout dropout;
+  float scale = 1;
 
   Extent extent() const { return {out.rows, out.cols}; }
   template <class Cursor>
   TRAINER_HD void apply(int64_t row, const Cursor& at) const {
     const auto start = load_or_zero(at, line(residual, row));
     const auto value = load_or_zero(at, line(x, row)) + load_or_zero(at, line(bias));
-    at.store(line(out, row), dropout(value + load_or_zero(at, line(second_bias)), row, at) + start);
+    at.store(line(out, row), dropout(value + load_or_zero(at, line(second_bias)), row, at) * scale + start);
   }
 };
 
@@ -179,6 +181,7 @@ struct Scatter : Map {
   Tensor table, x;
   Grouping groups;
   int64_t first = 0;
+  bool overwrites = false;  ///< those rows of the table start from zero
 
   Extent extent() const { return {groups.starts.cols - 1, x.cols}; }
   template <class Cursor>
@@ -187,7 +190,7 @@ struct Scatter : Map {
     const int32_t* starts = &groups.starts.at<int32_t>(0, group);
     const int64_t index = groups.indices.at<int32_t>(0, order[starts[0]]) - first;
     if (index < 0 || index >= table.rows) return;
-    auto sum = at.load(line(table, index));
+    auto sum = overwrites ? typename Cursor::Value(0.0F) : at.load(line(table, index));
     for (int32_t i = starts[0]; i < starts[1]; ++i) sum = sum + at.load(line(x, order[i]));
     at.store(line(table, index), sum);
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/formulas/formula.h"
+#include "kernels/formulas/soft_cap.h"
 
 namespace trainer::op {
 
@@ -10,6 +10,7 @@ struct Logits {
   Tensor bias;     ///< may be absent
   Tensor targets;  ///< int32 [1, tokens]
   int64_t first = 0;
+  float scale = 1, cap = 0;  ///< of the SoftCap that the values have been through, for the gradient
 
   template <class Cursor>
   TRAINER_HD auto load(int64_t row, const Cursor& at) const {
@@ -71,8 +72,10 @@ struct CrossEntropyBackward : Map {
   Extent extent() const { return {logits.values.rows, logits.values.cols}; }
   template <class Cursor>
   TRAINER_HD void apply(int64_t row, const Cursor& at) const {
-    const auto probability = exp(logits.load(row, at) - joined.at<float>(row, 0));
-    const auto gradient = select(logits.is_target(row, at), probability - 1.0F, probability);
+    const auto logit = logits.load(row, at);
+    const auto probability = exp(logit - joined.at<float>(row, 0));
+    const auto gradient = select(logits.is_target(row, at), probability - 1.0F, probability) *
+                          slope_of_capped(logit, logits.cap) * logits.scale;
     const float own_weight = label_weights ? label_weights.at<float>(row, 0) : 1.0F;
     at.store(line(out, row), gradient * (weight * *loss_scale * own_weight));
   }

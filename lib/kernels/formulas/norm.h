@@ -20,11 +20,28 @@ struct NormInput {
 };
 
 template <class Cursor, class Value>
-TRAINER_HD Value weighted(const Cursor& at, Value value, const Tensor& weight) {
-  return weight ? value * at.load(line(weight)) : value;
+TRAINER_HD Value weighted(const Cursor& at, Value value, const Tensor& weight, float offset = 0) {
+  return weight ? value * (at.load(line(weight)) + offset) : value;
 }
 
-/// out = normalized(x) * weight + bias. While the row is at hand it also starts the residual sum,
+/// out[row] = scale * the sum of a * b * (weight + weight_offset) over the row. The weight may be absent.
+struct DotRows : PerRow {
+  Tensor a, b, weight;
+  float* out = nullptr;
+  float scale = 1;
+  float weight_offset = 0;
+
+  Extent extent() const { return {a.rows, a.cols}; }
+  template <class Across>
+  TRAINER_HD void apply(int64_t row, const Across& across) const {
+    const float sum = across.sum([&](const auto& at) {
+      return weighted(at, at.load(line(a, row)) * at.load(line(b, row)), weight, weight_offset);
+    });
+    if (across.leads()) out[row] = scale * sum;
+  }
+};
+
+/// out = normalized(x) * (weight + weight_offset) + bias. While the row is at hand it also starts the residual sum,
 /// sum = residual + sum_bias + second_sum_bias, onto which the layer's last GEMM accumulates.
 struct Normalize : PerRow {
   NormInput in;
@@ -32,6 +49,9 @@ struct Normalize : PerRow {
   float eps = 0;
   Tensor sum, residual, sum_bias, second_sum_bias;
   float* largest = nullptr;  ///< if given, raised to the greatest magnitude in `out`
+  float weight_offset = 0;
+  /// For an RMS norm of which `x` has only some columns: each whole row's mean of x * x.
+  const float* row_means = nullptr;
 
   Extent extent() const { return in.extent(); }
   template <class Across>
@@ -43,10 +63,11 @@ struct Normalize : PerRow {
     float scale = 1;
     if (in.statistics) {
       if (in.centred) mean = share * across.sum([&](const auto& at) { return at.load(x); });
-      const float variance = share * across.sum([&](const auto& at) {
+      const auto square = [&](const auto& at) {
         const auto deviation = at.load(x) - mean;
         return deviation * deviation;
-      });
+      };
+      const float variance = row_means != nullptr ? row_means[row] : share * across.sum(square);
       scale = 1.0F / sqrtf(variance + eps);
       if (across.leads()) {
         in.statistics.at<float>(row, 0) = mean;
@@ -54,7 +75,8 @@ struct Normalize : PerRow {
       }
     }
     const auto write = [&](const auto& at) {
-      const auto value = weighted(at, (at.load(x) - mean) * scale, weight) + load_or_zero(at, line(bias));
+      const auto value =
+          weighted(at, (at.load(x) - mean) * scale, weight, weight_offset) + load_or_zero(at, line(bias));
       at.store(in.of(out, row), value);
       if (sum) {
         const auto biases = load_or_zero(at, line(sum_bias)) + load_or_zero(at, line(second_sum_bias));
@@ -73,6 +95,8 @@ struct NormalizeBackward : PerRow {
   NormInput in;
   Tensor weight, d_out, d_residual, d_x;
   ColumnSums sums;  ///< the gradients of the norm's weight and bias
+  float weight_offset = 0;
+  const float* row_means = nullptr;  ///< as in Normalize, of x * d_out * (weight + weight_offset)
 
   Extent extent() const { return in.extent(); }
   template <class Across, class Sums>
@@ -83,11 +107,13 @@ struct NormalizeBackward : PerRow {
     const float centre = in.mean(row);
     const float scale = in.scale(row);
     const auto normalized = [&](const auto& at) { return (at.load(x) - centre) * scale; };
-    const auto gradient = [&](const auto& at) { return weighted(at, at.load(incoming), weight); };
+    const auto gradient = [&](const auto& at) { return weighted(at, at.load(incoming), weight, weight_offset); };
     const float share = 1.0F / static_cast<float>(in.width);
     float mean = 0;
     float along = 0;
-    if (in.statistics) {
+    if (row_means != nullptr) {
+      along = row_means[row] * scale;
+    } else if (in.statistics) {
       if (in.centred) mean = share * across.sum(gradient);
       along = share * across.sum([&](const auto& at) { return gradient(at) * normalized(at); });
     }
