@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "families/description.h"
 
 namespace trainer {
 namespace {
@@ -88,7 +89,22 @@ void write_tensor(const File& file, int64_t offset, const Parts& parts, DType ty
   if (!in_order) file.write(offset, bytes.data(), std::ssize(bytes));
 }
 
+void copy_tensor(const File& file, int64_t offset, const TensorDeclaration& tensor, const WeightFiles& files) {
+  std::vector<std::byte> bytes(tensor.bytes());
+  files.read(tensor.name, {0, files.find(tensor.name)->elements()}, tensor.type, bytes.data());
+  file.write(offset, bytes.data(), std::ssize(bytes));
+}
+
 }  // namespace
+
+CarriedTensors carried_tensors(const WeightFiles* files, const Architecture& architecture) {
+  CarriedTensors carried{files};
+  for (const std::string& name : files != nullptr ? files->names() : std::vector<std::string>{}) {
+    if (is_carried_tensor(architecture, name))
+      carried.declarations.push_back({name, files->find(name)->type, files->find(name)->shape});
+  }
+  return carried;
+}
 
 std::vector<TensorDeclaration> declare_tensors(std::span<const ParamSpec> parameters, DType type) {
   std::vector<TensorDeclaration> declarations;
@@ -103,13 +119,18 @@ void feed_tensors(std::span<const ParamSpec> parameters, const ParamSource& sour
 }
 
 void write_tensors(const fs::path& folder, const SafetensorsShards& shards, std::span<const ParamSpec> parameters,
-                   DType type, const ParamSource& source) {
+                   DType type, const ParamSource& source, const CarriedTensors& carried) {
   const std::vector<Parts> tensors = group_by_tensor(parameters);
   for (const SafetensorsShard& shard : shards.shards) {
     const File file(folder / shard.file_name, File::Mode::create);
     file.write(0, shard.layout.header.data(), std::ssize(shard.layout.header));
     for (int64_t i = 0; i < shard.tensors.size(); ++i) {
-      write_tensor(file, shard.layout.offsets[i], tensors[shard.tensors.begin + i], type, source);
+      const size_t index = shard.tensors.begin + i;
+      if (index < tensors.size()) {
+        write_tensor(file, shard.layout.offsets[i], tensors[index], type, source);
+      } else {
+        copy_tensor(file, shard.layout.offsets[i], carried.declarations[index - tensors.size()], *carried.files);
+      }
     }
     file.sync();
   }

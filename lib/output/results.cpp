@@ -24,7 +24,8 @@ bool is_as_trained(const ExportedModel& exported) {
 
 /// Called once the tensors are written, since they are read as they are needed.
 void refuse_overwritten(const ExportedModel& exported) {
-  const bool reads_files = exported.origin == nullptr || !std::ranges::all_of(exported.parameters, &ParamSpec::tuned);
+  const bool reads_files = exported.origin == nullptr || !exported.model.stored.names.carried.empty() ||
+                           !std::ranges::all_of(exported.parameters, &ParamSpec::tuned);
   if (!reads_files || !was_overwritten(exported.model, exported.identity)) return;
   throw Error(
       "the weights of {} were overwritten during the export, so nothing is exported; put them back, and run "
@@ -136,8 +137,12 @@ void write_model(const fs::path& folder, const ExportedModel& exported, DType ty
       config.lora ? build_decoder(architecture, {}).parameters : std::vector(parameters.begin(), parameters.end());
   const ParamSource as_stored = nf4_source(weights);
   const ParamSource source = config.lora ? merged_source(*config.lora, architecture, parameters, as_stored) : weights;
+  ensure(model.weights || model.is_random() || architecture.names.carried.empty(), "a multimodal base is open");
+  const CarriedTensors carried = carried_tensors(model.weights.get(), architecture);
+  std::vector<TensorDeclaration> tensors = declare_tensors(plain, type);
+  tensors.insert(tensors.end(), carried.declarations.begin(), carried.declarations.end());
   write_folder(folder, {"config.json"}, [&](const fs::path& to) {
-    write_tensors(to, shard_safetensors(declare_tensors(plain, type), file_bytes), plain, type, source);
+    write_tensors(to, shard_safetensors(tensors, file_bytes), plain, type, source, carried);
     refuse_overwritten(exported);
     write_atomically(to / "config.json",
                      with_end_tokens(model, exported_config(description, type, config.model.dropout)));

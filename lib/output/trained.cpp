@@ -162,6 +162,12 @@ void choose_base(RunConfig& config, const Subject& subject, std::optional<BaseSt
 ModelInputs open_subject(const RunConfig& config, const Subject& subject) {
   ModelInputs model = open_model(config.model, Fetch::everything);
   if (!subject.checkpoint) return model;
+  if (!model.stored.names.carried.empty()) {
+    // What lies outside the text model is in no checkpoint, even if nothing was frozen.
+    ModelConfig with_files = config.model;
+    with_files.init = subject.run->parsed_config().model.init;
+    model = open_model(with_files, Fetch::everything);
+  }
   if (const std::optional<ModelIdentity> identity = subject.run->identity()) {
     model.taught_ends = identity->end_tokens;
   } else {

@@ -49,15 +49,18 @@ def test_a_multimodal_model_trains_its_text_model_and_keeps_the_rest(tmp_path, l
     blocks = make_blocks(tmp_path / "train.jsonl", 2 * LENGTH)
     held_out = make_blocks(tmp_path / "validation.jsonl", 2 * LENGTH, seed=1)
     data = {"validation": str(tmp_path / "validation.jsonl")}
-    train(write_config(tmp_path, data=data, train={"steps": 2, "batch_size": 2}, optimizer={"lr": 0.03}, lora=lora))
+    run = {"train": {"steps": 2, "batch_size": 2}, "optimizer": {"lr": 0.03}, "checkpoint": {"every": 2, "keep": 1}}
+    train(write_config(tmp_path, data=data, lora=lora, **run))
     assert read_metrics(tmp_path / "run")[0]["loss"] == pytest.approx(mean_loss(load_model(base), blocks).item(), 1e-5)
     loss = pytest.approx(read_metrics(tmp_path / "run", "eval_loss")[-1]["eval_loss"], rel=1e-5)
     exported = tmp_path / "run/model"
     if lora:
         assert mean_loss(load_adapter(tmp_path / "run/adapter", base), held_out).item() == loss
-        trainer(
-            "export", "--from", tmp_path / "run", "--to", exported := tmp_path / "merged", "--merge", "--dtype=fp32"
-        )
+        exported = tmp_path / "merged"
+        trainer("export", "--from", tmp_path / "run", "--to", exported, "--merge", "--dtype=fp32")
+    else:
+        trainer("export", "--from", tmp_path / "run/checkpoints/step-2", "--to", tmp_path / "again")
+        assert outside_the_text_model(tmp_path / "again").keys() == outside_the_text_model(base).keys()
     assert mean_loss(load_model(exported), held_out).item() == loss != mean_loss(load_model(base), held_out).item()
     assert len(outside_the_text_model(base)) > 10
     torch.testing.assert_close(outside_the_text_model(exported), outside_the_text_model(base), rtol=0, atol=0)
