@@ -27,8 +27,8 @@ using Op =
                  op::SumPairs, op::SumPairTiles, op::PickColumns, op::GatherFromRecords, op::MultiplyRecords,
                  op::DotRows, op::SumRecords, op::ChooseFactors, op::ScaleRecords, op::AddClipped, op::AddNoise,
                  op::Route, op::RouteBackward, op::CountChoices, op::SumEarlierRows, op::StartExperts, op::PlaceChoices,
-                 op::Dispatch, op::Collect, op::ActivateExperts, op::ActivateExpertsBackward,
-                 op::SumSpans, op::WeighPairs, op::ScaleRows, op::SoftCap, op::CappedSoftmax, op::SoftmaxBackward>;
+                 op::Dispatch, op::Collect, op::ActivateExperts, op::ActivateExpertsBackward, op::SumSpans,
+                 op::WeighPairs, op::ScaleRows, op::SoftCap, op::CappedSoftmax, op::SoftmaxBackward>;
 
 /// The piece of `size` that begins at `first`, within `whole`.
 inline Range piece_of(int64_t whole, int64_t first, int64_t size) {

@@ -90,7 +90,9 @@ Tensor Head::score(const Pass& pass, const Tensor& normed, Goal goal) const {
   const auto chunk_at = [&](int64_t begin) { return piece_of(count, begin, size); };
   const bool is_capped = logit_scale != 1 || logit_cap > 0;  // in a pass that also adds the bias
   const auto logits_of = [&](Range rows) {
-    return op::Logits{part(buffer, rows), pass.weight(is_capped ? -1 : bias), batch.targets.col_range(rows), first, logit_scale, logit_cap};
+    return op::Logits{
+        part(buffer, rows), pass.weight(is_capped ? -1 : bias), batch.targets.col_range(rows), first, logit_scale,
+        logit_cap};
   };
   const auto project = [&](Range rows) {
     projection.forward(pass, {hidden, rows, kept}, batch.scored_serials.col_range(rows), logits_of(rows).values);
