@@ -70,7 +70,7 @@ StepResult Engine::count(std::span<const Sequence> sequences) const {
 
 void Engine::queue(Work work, std::span<const Sequence> sequences, Range part, ForwardHooks* hooks) {
   const int micro_batches = rank_plan_.schedule_options(work.goal).micro_batches;
-  ensure(part.size() <= mesh_.shape.data() * rank_plan_.layout.micro_batch_size * micro_batches,
+  ensure(hooks != nullptr || part.size() <= mesh_.shape.data() * rank_plan_.layout.micro_batch_size * micro_batches,
          "a program has room for its sequences");
   std::swap(words_[0], words_[1]);
   Words& words = words_[1];
@@ -81,7 +81,8 @@ void Engine::queue(Work work, std::span<const Sequence> sequences, Range part, F
   const int64_t each = batch_words(rank_plan_.micro_batch_tokens);
   std::vector<Batch> batches;
   for (int64_t i = 0; i < micro_batches; ++i) {
-    const Range own = even_part(mine.size(), micro_batches, i).shifted(mine.begin);
+    Range own = even_part(mine.size(), micro_batches, i).shifted(mine.begin);
+    if (hooks != nullptr) own = i == 0 && mesh_.data_rank() == 0 ? part : Range{};
     const BatchMemory memory{reinterpret_cast<int32_t*>(words.memory.get()) + i * each,
                              reinterpret_cast<int32_t*>(device_words_.get()) + i * each};
     batches.push_back(pack_batch(sequences.subspan(own.begin, own.size()), own.begin * length, length,

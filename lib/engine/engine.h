@@ -39,7 +39,8 @@ class Engine {
   /// Up to the recipe's batch size of sequences; with privacy any number, each a record, and the result then has no
   /// loss and no norm. `step` counts from 0.
   void train(std::span<const Sequence> sequences, int64_t step, double lr);
-  /// `hooks` go with a single sequence, and are called only on the ranks that run it.
+  /// With `hooks`, any number of sequences share one micro-batch of the first data-parallel rank, and must fit its
+  /// tokens. The hooks are called only on the ranks that run it.
   void evaluate(std::span<const Sequence> sequences, ForwardHooks* hooks = nullptr);
   /// DPO needs the scores of every pair here before it trains on it or evaluates it.
   ReferenceScores& reference() { return reference_; }

@@ -11,14 +11,20 @@ struct Boundaries {
   Tensor on_device;
   const int32_t* on_host = nullptr;
   int64_t longest = 0;
+  /// A KV cache has unused rows after each sequence. The sequences' sizes then follow those words, in both memories.
+  bool has_gaps = false;
 
   int64_t count() const { return on_device.cols - 1; }
-  Range operator[](int64_t sequence) const { return {on_host[sequence], on_host[sequence + 1]}; }
+  int64_t words() const { return on_device.cols + (has_gaps ? count() : 0); }
+  Range operator[](int64_t sequence) const {
+    const int32_t begin = on_host[sequence];
+    return {begin, has_gaps ? begin + on_host[on_device.cols + sequence] : on_host[sequence + 1]};
+  }
 };
 
 /// Causal attention within each sequence. Where a sequence has more keys than queries, the queries are its last tokens.
-/// In decoding, `keys` may have no copy on the host: K and V are then `longest` rows, of which the device says how many
-/// count.
+/// In decoding, `keys` may have no copy on the host: the device then says how many count, and `longest` is the most
+/// that a sequence has room for.
 struct Attention {
   Tensor q, k, v;   ///< [tokens, heads * head_size]; K and V may have fewer heads
   Tensor out;       ///< like q

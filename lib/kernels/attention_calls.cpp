@@ -76,7 +76,7 @@ Call call_of(const AttentionBackward& work, const GraphShape& shape, Range seque
 Support suits(const AttentionBackward& work, Input input) {
   const Attention& a = work.forward;
   if (!suits_heads(a)) return {format_text("it has no heads of {} in {}", a.head_size, name_of(a.q.type))};
-  if (a.keys.on_host == nullptr || a.k.rows != a.q.rows) return {"it takes no cached keys"};
+  if (a.keys.on_host == nullptr || a.keys.has_gaps || a.k.rows != a.q.rows) return {"it takes no cached keys"};
   for (const Tensor& operand : operands_of(work)) {
     if (reinterpret_cast<uintptr_t>(operand.data) % 16 != 0 || operand.stride % 8 != 0)
       return {"it needs rows that are aligned to 16 bytes"};

@@ -55,7 +55,7 @@ void launch_attention(Stream& stream, const Backend& backend, AttentionBackward 
   std::vector<int32_t> starts;
   for (Boundaries* boundaries : {&a.queries, &a.keys}) {
     if (const int32_t* first = std::exchange(boundaries->on_host, nullptr))
-      starts.insert(starts.end(), first, first + boundaries->count() + 1);
+      starts.insert(starts.end(), first, first + boundaries->words());
   }
   const auto name = [&] {
     return format_text("attention{} {}x{}x{}", work.d_out ? " backward" : "", a.q.rows, a.heads(), a.head_size);

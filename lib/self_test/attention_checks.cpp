@@ -56,17 +56,20 @@ void check_decoding(Device& device, const Backend& backend, const AttentionShape
   step.out = step.out.row_range({0, 1});
   step.log_sums = step.log_sums.reshaped(shape.heads, 1);
   step.queries = {bench.allocate(DType::int32, 1, 2), one_query.data(), 1};
-  step.keys = {bench.allocate(DType::int32, 1, 2), nullptr, step.k.rows};
+  const Tensor words = bench.allocate(DType::int32, 1, 3);
+  step.keys = {words.col_range({0, 2}), nullptr, step.k.rows, true};
   bench.upload(step.queries.on_device, one_query.data());
   const auto attend = [](const Kernels& kernels, const Attention& attention) {
     kernels.attend(attention);
     kernels.add(attention.out, attention.out);
   };
   for (const int64_t count : {int64_t{1}, step.k.rows / 2 + 1, step.k.rows, step.k.rows / 7 + 1}) {
-    const std::array<int32_t, 2> keys{0, static_cast<int32_t>(count)};
-    bench.upload(step.keys.on_device, keys.data());
+    const std::array<int32_t, 3> in_cache{0, static_cast<int32_t>(step.k.rows), static_cast<int32_t>(count)};
+    bench.upload(words, in_cache.data());
     replayer.perform([] { return "self-test"; }, [&] { attend({replayer, backend}, step); });
     const AttentionBench::Result replayed = bench.read("output", step.out);
+    const std::array<int32_t, 2> keys{0, static_cast<int32_t>(count)};
+    bench.upload(step.keys.on_device, keys.data());
     Attention told = step;
     told.k = step.k.row_range({0, count});
     told.v = step.v.row_range({0, count});

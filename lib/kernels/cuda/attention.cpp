@@ -31,6 +31,12 @@ at::Tensor heads_of(const Tensor& tensor, const Attention& a) { return view(tens
 
 at::Tensor starts_of(const Boundaries& boundaries) { return view(boundaries.on_device).select(0, 0); }
 
+/// Flash calls them `seqused_k`.
+std::optional<at::Tensor> sizes_of(const Boundaries& keys) {
+  if (!keys.has_gaps) return {};
+  return view(Tensor::dense(keys.on_device.address(0, keys.on_device.cols), DType::int32, 1, keys.count())).select(0, 0);
+}
+
 Support flash_supports(const AttentionBackward& work) {
   const Attention& a = work.forward;
   const cudaDeviceProp& gpu = *at::cuda::getCurrentDeviceProperties();
@@ -132,7 +138,7 @@ void flash_backward(const AttentionBackward& backward) {
 void flash_forward(const Attention& a) {
   const auto result = at::_flash_attention_forward(
       aligned(a.q, a), aligned(a.k, a), aligned(a.v, a), starts_of(a.queries), starts_of(a.keys), a.queries.longest,
-      a.keys.longest, 0.0, true, false, a.scale(), keys_before(a), keys_after(a));
+      a.keys.longest, 0.0, true, false, a.scale(), keys_before(a), keys_after(a), sizes_of(a.keys));
   store(a.out, std::get<0>(result), {0, a.q.rows});
   view(a.log_sums).copy_(std::get<1>(result).reshape({a.heads(), a.q.rows}));
 }
