@@ -8,23 +8,32 @@
 
 namespace trainer {
 
+void run_on_worker(double timeout, const std::function<void(Worker&)>& work) {
+  const Job job;
+  if (!job.ranks().leads()) log::set_level(log::Level::error);
+  Worker worker(job.ranks(), timeout);
+  try {
+    agree_on_program(worker.ranks);
+    work(worker);
+  } catch (const std::exception& error) {
+    // The job ends before the worker is taken down, since that could wait for ranks that will never answer.
+    const int status = report_failure(error);
+    // Every rank meets bad input, and leaves without MPI's long notice.
+    if (status == exit_status::bad_input) std::_Exit(status);
+    Job::abort(status);
+  }
+}
+
 CLI::App& add_worker_command(CLI::App& app, const std::string& name, const std::string& help, WorkerAction action) {
   return add_config_command(app, name, help, [action = std::move(action)](const LoadedConfig& loaded) {
-    const Job job;
-    if (!job.ranks().leads()) log::set_level(log::Level::error);
-    Worker worker(job.ranks(), loaded.config.parallel.timeout);
-    try {
-      agree_on_program(worker.ranks);
-      agree_on_config(worker.ranks, loaded.config);
-      action(worker, loaded.config);
-    } catch (const std::exception& error) {
-      // The job ends before the worker is taken down, since that could wait for ranks that will never answer.
-      const auto* setting = dynamic_cast<const SettingError*>(&error);
-      const int status = setting != nullptr ? report_failure(loaded.located(*setting)) : report_failure(error);
-      // Every rank meets bad input, and leaves without MPI's long notice.
-      if (status == exit_status::bad_input) std::_Exit(status);
-      Job::abort(status);
-    }
+    run_on_worker(loaded.config.parallel.timeout, [&](Worker& worker) {
+      try {
+        agree_on_config(worker.ranks, loaded.config);
+        action(worker, loaded.config);
+      } catch (const SettingError& error) {
+        throw loaded.located(error);
+      }
+    });
   });
 }
 

@@ -1,1 +1,3 @@
-trainer_library(generate PUBLIC trainer_output)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(simdjson REQUIRED)
+trainer_library(generate PUBLIC trainer_output PRIVATE OpenMP::OpenMP_CXX simdjson::simdjson)

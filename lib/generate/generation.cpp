@@ -2,24 +2,11 @@
 
 #include "base/log.h"
 #include "engine/fast_paths.h"
-#include "generate/continuation.h"
-#include "output/trained.h"
+#include "inputs/agreement.h"
 #include "planner/recipe.h"
-#include "text/unicode.h"
 
 namespace trainer {
 namespace {
-
-std::vector<int32_t> encode_prompt(const std::string& prompt, const ModelInputs& model) {
-  std::vector<int32_t> ids = prompt_tokens(*model.tokenizer, prompt);
-  if (ids.empty()) throw InputError("--prompt is empty, and the tokenizer has no token to begin with; give some text");
-  const int64_t context = model.description.architecture.context;
-  if (std::ssize(ids) >= context) {
-    throw InputError("--prompt has {} tokens, which leaves no room in the model's context of {}; shorten it",
-                     format_count(std::ssize(ids)), format_count(context));
-  }
-  return ids;
-}
 
 std::set<int64_t> stop_tokens(const ModelInputs& model, const std::vector<std::string>& named) {
   std::set<int64_t> stops = end_tokens(model);
@@ -31,91 +18,132 @@ std::set<int64_t> stop_tokens(const ModelInputs& model, const std::vector<std::s
   return stops;
 }
 
-/// Loads the model for one sequence of `length` tokens.
-Engine& start(Worker& worker, RunConfig config, const ModelInputs& model, const Subject& subject, int64_t length) {
-  config.data.sequence_length = length;
-  config.train.batch_size = 1;
-  worker.open_hardware(config.device);
-  Hardware hardware = worker.hardware;
-  const Architecture& shape = model.description.architecture;
-  const DType type = resolve_recipe(config, shape, hardware, false).type;
-  hardware.memory -= 2 * shape.layers * length * shape.kv_heads * shape.head_size * size_of(type);  // the cache
-  const ResolvedRun run = worker.admit(resolve(config, nullptr, model, hardware, false));
-  // Replay spares the CPU too the work of queueing each step. A GPU's stream replays once its graphs are tested.
-  if (Device& device = *worker.device; device.kind() == DeviceKind::cpu)
-    device.interpose(Lane::compute, std::make_unique<Replayer>(device.compute(), [](const std::string&) {}));
-  return worker.start(run, weights_of(subject, model, run.parameters, worker.ranks));
+/// A model without an adapter is stored as the base of one that adapts nothing.
+void store_in_nf4(RunConfig& config, const Subject& subject) {
+  if (config.lora || subject.kind == "adapter") return choose_base(config, subject, BaseStorage::nf4);
+  if (subject.checkpoint) {
+    throw InputError("--nf4 takes a model or an adapter, and {} is a checkpoint; make it one with `trainer export`",
+                     subject.name);
+  }
+  config.lora = LoraConfig{.targets = {}, .base = BaseStorage::nf4};
+}
+
+/// Tensor ranks all work on each token, and pipeline stages take turns. So there are as many of the first as can be.
+int tensor_degree(const Recipe& recipe, const Hardware& hardware, std::optional<int> wanted) {
+  std::vector<std::string> suitable;
+  for (int degree = hardware.ranks_per_host; degree >= 1; --degree) {
+    if (hardware.ranks_per_host % degree != 0) continue;
+    try {
+      if (degree > 1) build_decoder(recipe.architecture, recipe.tuning, {.tensor_degree = degree});
+    } catch (const SettingError&) {
+      continue;
+    }
+    if (wanted.value_or(degree) == degree) return degree;
+    suitable.push_back(std::to_string(degree));
+  }
+  throw InputError("--tensor is {}, but with this model and {} ranks on a host it can be {}", *wanted,
+                   hardware.ranks_per_host, list_of(suitable));
 }
 
 }  // namespace
 
-std::vector<int32_t> prompt_tokens(const Tokenizer& tokenizer, const std::string& prompt) {
-  std::vector<int32_t> ids = tokenizer.encode_prompt(prompt);
-  // With neither text nor a BOS, the end of an earlier document is the only way to begin.
-  if (ids.empty() && tokenizer.eos()) ids.push_back(*tokenizer.eos());
-  return ids;
+Generator::Generator(Worker& worker, GenerationRequest request)
+    : worker_(worker),
+      request_(std::move(request)),
+      config_{.device = request_.device,
+              .model = {.tokenizer = request_.tokenizer},
+              .train = {.precision = request_.precision}} {
+  const Ranks& ranks = worker.ranks;
+  worker.open_hardware(config_.device);
+  once_per_cache(ranks, worker.on_host, [&] {
+    subject_ = select_subject(config_, request_.model);
+    choose_base(config_, subject_, request_.lora_base);
+    if (request_.nf4) store_in_nf4(config_, subject_);
+    model_ = open_subject(config_, subject_);
+  });
+  agree_on_inputs(ranks, model_, {});
+  if (ranks.largest({ranks.broadcast(subject_.name) != subject_.name ? 1 : 0}).front() != 0)
+    throw InputError("the ranks find different weights in {}; name one of its checkpoints in --model", request_.model);
+  if (!model_.tokenizer) throw InputError("{} has no tokenizer; name one with --tokenizer", subject_.name);
+  adopt_adapter(config_, model_);
+  stops_ = stop_tokens(model_, request_.stop_tokens);
+  sampling_ = settle_sampling(request_.sampling,
+                              request_.uses_generation_config ? model_.generation_config.value_or("{}") : "{}");
 }
 
-std::string take_characters(std::string& bytes) {
-  std::string whole;
-  for (;;) {
-    const size_t valid = std::min(text::find_invalid_utf8(bytes), bytes.size());
-    whole += bytes.substr(0, valid);
-    bytes.erase(0, valid);
-    if (bytes.empty()) return whole;
-    size_t begun = 1;
-    while (begun < bytes.size() && is_inner_byte(bytes[begun])) ++begun;
-    const bool unfinished = begun < char_size(bytes.front());
-    if (unfinished && begun == bytes.size()) return whole;
-    whole += "\uFFFD";
-    bytes.erase(0, unfinished ? begun : 1);
-  }
-}
+DataConfig Generator::trained_on() const { return subject_.run ? subject_.run->parsed_config().data : DataConfig{}; }
 
-Generation decode(Continuation& continuation, const std::vector<int32_t>& prompt, const Decoding& decoding) {
-  Generation made{.prompt = prompt};
-  std::string pending;
-  const auto add = [&](const std::string& text) {
-    made.text += text;
-    decoding.show(text);
+ResolvedRun Generator::plan(Continuation::Size& size) const {
+  const ResolvedRun bare = resolve(config_, nullptr, model_, worker_.hardware, false);
+  const RankPlan own(bare.recipe, bare.layout, worker_.ranks.rank());
+  const auto with_slots = [&](int64_t slots) {
+    Hardware hardware = worker_.hardware;
+    hardware.memory -= worker_.ranks.largest({Continuation::bytes(own, {slots, size.length})}).front();
+    return resolve(config_, nullptr, model_, hardware, false);
   };
-  for (std::vector<int32_t> input = prompt; std::ssize(input) < continuation.room() && !made.ended;) {
-    input = {decoding.choose(continuation.append(input), std::ssize(made.tokens))};
-    made.ended = decoding.stops.contains(input.front());
-    const Piece piece = made.tokens.empty() ? decoding.opening : Piece::continuation;
-    made.tokens.push_back(input.front());
-    if (!made.ended) pending += decoding.tokenizer.decode(input, piece);
-    add(take_characters(pending));
+  const ResolvedRun least = with_slots(1);
+  const char* remedy = request_.nf4 ? "spread it over more GPUs with mpirun"
+                                    : "store it in 4 bits with --nf4, or spread it over more GPUs with mpirun";
+  if (!least.fits) {
+    throw InputError("{} needs {} a rank for a text of {} tokens, but {} is free; {}", subject_.name,
+                     format_bytes(least.forecast.peak() + worker_.hardware.memory - least.hardware.memory),
+                     format_count(size.length), format_bytes(worker_.hardware.memory), remedy);
   }
-  if (!pending.empty()) add("\uFFFD");
-  return made;
+  const Offload offload = least.layout.placement.offload;
+  if (offload != Offload::none) log::warning("Weights stay in host memory, which is slow; {}.", remedy);
+  for (; size.slots > 1; size.slots = size.slots * 3 / 4) {
+    ResolvedRun run = with_slots(size.slots);
+    if (run.fits && run.layout.placement.offload == offload) return run;
+  }
+  return least;
 }
 
-Generation generate(const GenerationRequest& request, const std::function<void(std::string_view)>& show) {
-  RunConfig config{
-      .device = request.device, .model = {.tokenizer = request.tokenizer}, .train = {.precision = request.precision}};
-  const Subject subject = select_subject(config, request.model);
-  choose_base(config, subject, request.lora_base);
-  const ModelInputs model = open_subject(config, subject);
-  if (!model.tokenizer) throw InputError("{} has no tokenizer; name one with --tokenizer", subject.name);
-  const std::set<int64_t> stops = stop_tokens(model, request.stop_tokens);
-  const std::vector<int32_t> prompt = encode_prompt(request.prompt, model);
-  const int64_t context = model.description.architecture.context;
-  const int64_t limit = std::min(request.max_tokens, context - std::ssize(prompt));
-  if (limit < request.max_tokens) log::info("The model's context leaves room for {} new tokens.", limit);
+void Generator::start(std::span<const Prompt> prompts) {
+  int64_t tokens = 0;
+  for (const Prompt& prompt : prompts) tokens += std::ssize(prompt.tokens);
+  start({std::min(request_.batch_size, std::ssize(prompts)), longest_text(prompts, request_.max_tokens, context())},
+        tokens);
+}
 
-  Worker worker(Ranks(), config.parallel.timeout);
-  const int64_t length = std::ssize(prompt) + limit;
-  Engine& engine = start(worker, config, model, subject, length);
-  const AttentionShape shape = attention_shape(engine.rank_plan().recipe, engine.rank_plan().layout);
-  Continuation continuation(engine, worker.ranks, length,
-                            decoding_replayer(engine.device(), engine.kernels().backend(), shape));
-  const auto choose = [&](std::span<const float> logits, int64_t position) {
-    return choose_token(logits, request.sampling, position);
+void Generator::start(Continuation::Size size, int64_t prompt_tokens) {
+  const Hardware& hardware = worker_.hardware;
+  length_ = size.length;
+  config_.data.sequence_length = size.length;
+  // A pass is a micro-batch. With this many tokens, its GEMMs are as fast as they get.
+  const int64_t pass = std::clamp<int64_t>(prompt_tokens, 1, hardware.kind == DeviceKind::cuda ? 4096 : 1024);
+  config_.train.batch_size = config_.train.micro_batch_size = ceil_div(std::max(pass, size.slots), size.length);
+  const Recipe recipe = resolve_recipe(config_, model_.description.architecture, hardware, false);
+  config_.parallel.tensor = tensor_degree(recipe, hardware, request_.tensor);
+  config_.parallel.pipeline = hardware.ranks / config_.parallel.tensor;
+
+  const int64_t wanted = size.slots;
+  const ResolvedRun run = worker_.admit(plan(size));
+  if (size.slots < wanted) log::info("Memory has room for {} prompts at a time.", size.slots);
+  if (hardware.ranks > 1)
+    log::info("Tensor parallelism {}, pipeline parallelism {}.", config_.parallel.tensor, config_.parallel.pipeline);
+  // Replay spares the CPU too the work of queueing each step. A GPU's stream replays once its graphs are tested.
+  Device& device = *worker_.device;
+  if (device.kind() == DeviceKind::cpu && hardware.ranks == 1)
+    device.interpose(Lane::compute, std::make_unique<Replayer>(device.compute(), [](const std::string&) {}));
+  Engine& engine = worker_.start(run, weights_of(subject_, model_, run.parameters, worker_.ranks));
+  Replayer* replayer = hardware.ranks > 1 ? nullptr
+                                          : decoding_replayer(device, engine.kernels().backend(),
+                                                              attention_shape(run.recipe, run.layout));
+  continuation_.emplace(engine, worker_.ranks, size, replayer);
+}
+
+void Generator::complete(std::span<const Prompt> prompts, const std::function<void(const Generation&)>& finish,
+                         const std::function<void(std::string_view)>& show) {
+  const bool leads = worker_.ranks.leads();
+  const auto choose = [&](std::span<float> logits, Draw draw) {
+    draw.prompt += completed_;
+    return choose_token(logits, sampling_, draw);
   };
-  show(request.prompt);
-  return decode(continuation, prompt,
-                {*model.tokenizer, stops, request.prompt.empty() ? Piece::first : Piece::continuation, choose, show});
+  Decoding decoding{tokenizer(), stops_, request_.max_tokens, length_, choose, [](const Generation&) {}};
+  if (leads) decoding.finish = finish;
+  if (leads && show) decoding.show = show;
+  decode(*continuation_, prompts, decoding);
+  completed_ += std::ssize(prompts);
 }
 
 }  // namespace trainer

@@ -1,56 +1,63 @@
 #pragma once
 
-#include <functional>
-#include <set>
-#include <string_view>
-
-#include "config/run_config.h"
-#include "generate/sampling.h"
-#include "text/tokenizer.h"
+#include "generate/continuation.h"
+#include "generate/decoding.h"
+#include "output/trained.h"
 
 namespace trainer {
 
-class Continuation;
-
-/// The ids of `prompt` as a document's beginning. Empty if it has none, and the tokenizer has no token to begin with.
-std::vector<int32_t> prompt_tokens(const Tokenizer& tokenizer, const std::string& prompt);
-
-/// Takes the whole characters off the front of `bytes`, and leaves what may yet become one. Bytes that form none
-/// become U+FFFD.
-std::string take_characters(std::string& bytes);
-
 struct GenerationRequest {
   std::string model;  ///< as for `select_subject`
-  std::string prompt;
   std::optional<std::string> tokenizer;
   std::optional<DeviceKind> device;
   std::optional<Precision> precision;
   std::optional<BaseStorage> lora_base;  ///< by default as in training
+  bool nf4 = false;                      ///< for any model
+  std::optional<int> tensor;             ///< the other ranks are pipeline stages; by default the most that suits
+  int64_t batch_size = 64;               ///< fewer if memory is short
   int64_t max_tokens = 128;
   std::vector<std::string> stop_tokens;  ///< beside the model's EOS tokens, as the tokenizer spells them
-  Sampling sampling;
+  SamplingFlags sampling;
+  bool uses_generation_config = true;  ///< for sampling
 };
 
-struct Generation {
-  std::vector<int32_t> prompt;
-  std::vector<int32_t> tokens;  ///< with the EOS, if there was one
-  std::string text;             ///< without it
-  bool ended = false;           ///< by an EOS rather than a limit
+/// A model that completes prompts, cut up among all of a worker's ranks. Every function that is not const is
+/// collective.
+class Generator {
+ public:
+  /// Opens the model, and loads no weights yet.
+  Generator(Worker& worker, GenerationRequest request);
+
+  const Tokenizer& tokenizer() const { return *model_.tokenizer; }
+  int64_t context() const { return model_.description.architecture.context; }
+  /// The settings of the run that made the weights, if that is known; else the defaults.
+  DataConfig trained_on() const;
+  void stop_at(std::span<const int32_t> tokens) { stops_.insert(tokens.begin(), tokens.end()); }
+
+  /// Loads the weights, with room for as many of these prompts at once as fit.
+  void start(std::span<const Prompt> prompts);
+  /// The same for one text of up to `length` tokens.
+  void start(int64_t length) { start({1, length}, length); }
+
+  /// See Decoding. Only the leader calls `finish` and `show`.
+  void complete(std::span<const Prompt> prompts, const std::function<void(const Generation&)>& finish,
+                const std::function<void(std::string_view)>& show = {});
+
+ private:
+  void start(Continuation::Size size, int64_t prompt_tokens);
+  /// Lowers `size.slots` to what fits beside the model.
+  ResolvedRun plan(Continuation::Size& size) const;
+
+  Worker& worker_;
+  GenerationRequest request_;
+  RunConfig config_;
+  Subject subject_;
+  ModelInputs model_;
+  std::set<int64_t> stops_;
+  Sampling sampling_;
+  int64_t length_ = 0;
+  int64_t completed_ = 0;
+  std::optional<Continuation> continuation_;
 };
-
-struct Decoding {
-  const Tokenizer& tokenizer;
-  const std::set<int64_t>& stops;
-  Piece opening;  ///< what the first new token is to the text
-  std::function<int32_t(std::span<const float> logits, int64_t position)> choose;
-  std::function<void(std::string_view)> show = [](std::string_view) {};
-};
-
-/// Adds tokens to `prompt` up to a stop, or until the text is as long as `continuation` has room for. Collective.
-Generation decode(Continuation& continuation, const std::vector<int32_t>& prompt, const Decoding& decoding);
-
-/// Continues the prompt on one device. `show` gets the prompt and then the text as it is made, always in whole UTF-8
-/// characters; bytes that form none become U+FFFD.
-Generation generate(const GenerationRequest& request, const std::function<void(std::string_view)>& show);
 
 }  // namespace trainer

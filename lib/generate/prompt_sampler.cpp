@@ -1,7 +1,6 @@
 #include "generate/prompt_sampler.h"
 
 #include "generate/continuation.h"
-#include "generate/generation.h"
 
 namespace trainer {
 
@@ -11,7 +10,7 @@ PromptSampler::PromptSampler(const Run& run, Engine& engine) : run_(run), engine
   const std::optional<Tokenizer>& tokenizer = run.model.tokenizer;
   if (!tokenizer) throw SettingError("report.prompts", "is set, but the model has no tokenizer; set model.tokenizer");
   for (const std::string& prompt : config.report.prompts) {
-    const int64_t length = std::ssize(prompts_.emplace_back(prompt_tokens(*tokenizer, prompt)));
+    const int64_t length = std::ssize(prompts_.emplace_back(plain_prompt(*tokenizer, prompt)).tokens);
     if (length > 0 && length < run.recipe.sequence_length) continue;
     throw SettingError("report.prompts",
                        "has {} tokens in prompt {}, but a prompt needs from 1 to {}, one fewer than "
@@ -25,21 +24,18 @@ PromptSampler::PromptSampler(const Run& run, Engine& engine) : run_(run), engine
 }
 
 std::vector<Sample> PromptSampler::complete() const {
+  if (prompts_.empty()) return {};
   // Unlike `choose_token` it takes logits that are not finite, since a sample must not end a run.
-  const auto likeliest = [](std::span<const float> logits, int64_t /*position*/) {
-    return static_cast<int32_t>(std::ranges::max_element(logits) - logits.begin());
-  };
+  const auto choose = [](std::span<const float> logits, const Draw& /*draw*/) { return likeliest_token(logits); };
   const auto& report = run_.config.report;
   std::vector<Sample> samples;
-  for (const std::vector<int32_t>& tokens : prompts_) {
-    const std::string& prompt = report.prompts[samples.size()];
-    const int64_t number = std::ssize(samples) + 1;
-    Continuation continuation(engine_, run_.ranks,
-                              std::min(std::ssize(tokens) + report.sample_tokens, run_.recipe.sequence_length));
-    const Piece opening = prompt.empty() ? Piece::first : Piece::continuation;
-    samples.push_back(
-        {number, prompt, decode(continuation, tokens, {*run_.model.tokenizer, ends_, opening, likeliest}).text});
-  }
+  const auto finish = [&](const Generation& made) {
+    samples.push_back({std::ssize(samples) + 1, report.prompts[samples.size()], made.text});
+  };
+  constexpr int64_t most_at_once = 64;
+  const int64_t length = longest_text(prompts_, report.sample_tokens, run_.recipe.sequence_length);
+  Continuation continuation(engine_, run_.ranks, {std::min(std::ssize(prompts_), most_at_once), length});
+  decode(continuation, prompts_, {*run_.model.tokenizer, ends_, report.sample_tokens, length, choose, finish});
   return samples;
 }
 

@@ -1,13 +1,12 @@
 #pragma once
 
-#include <set>
-
+#include "generate/decoding.h"
 #include "report/metrics.h"
 #include "run/run.h"
 
 namespace trainer {
 
-/// Completes report.prompts with the likeliest tokens, one prompt at a time. It works on every layout, allocates no
+/// Completes report.prompts with the likeliest tokens, in batches. It works on every layout, allocates no
 /// memory on the device, and leaves training as it was.
 class PromptSampler {
  public:
@@ -20,7 +19,7 @@ class PromptSampler {
  private:
   const Run& run_;
   Engine& engine_;
-  std::vector<std::vector<int32_t>> prompts_;
+  std::vector<Prompt> prompts_;
   std::set<int64_t> ends_;
 };
 

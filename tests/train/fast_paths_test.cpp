@@ -299,10 +299,27 @@ TEST_CASE("decoding passes its self-test, unless a kernel misses the keys' numbe
     Attention all_keys = attention;
     const std::array<int32_t, 2> keys{0, static_cast<int32_t>(attention.k.rows)};
     all_keys.keys.on_host = keys.data();
+    all_keys.keys.has_gaps = false;
     cpu::attend(all_keys);
   };
   CHECK(try_decoding(*open_cpu(1), backend, windowed).starts_with("row 0 of its output is off"));
 }
+
+namespace {
+
+/// From one pass over the whole text.
+std::vector<float> logits_after(Engine& engine, const std::vector<int32_t>& text) {
+  Continuation alone(engine, {}, {1, std::ssize(text)});
+  alone.begin(0, text);
+  const std::span logits = alone.advance().at(0).logits;
+  return {logits.begin(), logits.end()};
+}
+
+bool are_close(std::span<const float> found, std::span<const float> expected, float tolerance) {
+  return std::ranges::equal(found, expected, [&](float a, float b) { return std::abs(a - b) < tolerance; });
+}
+
+}  // namespace
 
 TEST_CASE("from the third token on, a decoding step is one launch, with the logits of a whole pass", "[fast-paths]") {
   if (!test::world().leads()) return;
@@ -317,20 +334,20 @@ TEST_CASE("from the third token on, a decoding step is one launch, with the logi
       const Layout layout{.placement = offloads ? Placement{true, true, DType::fp32, Offload::all} : Placement{}};
       Rig rig(recipe, layout, {}, 32768, Pacing::threads);
       if (!rig.device->has_bf16()) SKIP("this GPU has no flash attention");
-      Continuation continuation(*rig.engine, {}, recipe.sequence_length, rig.replayer);
-      std::vector<int32_t> text{7, 3, 50};
-      continuation.append(text);
-      while (std::ssize(text) < recipe.sequence_length) {
-        text.push_back(static_cast<int32_t>(text.size() * 11 % 53));
-        CAPTURE(family, offloads, text.size());
+      Continuation continuation(*rig.engine, {}, {3, recipe.sequence_length}, rig.replayer);
+      continuation.begin(0, {7, 3, 50});
+      continuation.begin(2, {11});
+      continuation.advance();
+      for (int32_t step = 1; 3 + step <= recipe.sequence_length; ++step) {
+        CAPTURE(family, offloads, step);
+        continuation.append(0, step * 11 % 53);
+        continuation.append(2, step * 7 % 53);
         const int64_t before = rig.engine->finished();
-        const std::vector found = continuation.append({text.back()});
-        const int64_t passes = rig.engine->finished() - before;
-        CHECK(passes == (offloads || text.size() <= 5 ? 1 : 0));
-        Continuation afresh(*rig.engine, {}, recipe.sequence_length);
-        const float tolerance = on_gpu ? 0.05F : 1e-4F;
-        CHECK(std::ranges::equal(found, afresh.append(text),
-                                 [&](float a, float b) { return std::abs(a - b) < tolerance; }));
+        const std::vector found = continuation.advance();
+        CHECK(rig.engine->finished() - before == (offloads || step <= 2 ? 1 : 0));
+        REQUIRE(found.size() == 2);
+        for (const auto& [slot, logits] : found)
+          CHECK(are_close(logits, logits_after(*rig.engine, continuation.text(slot)), on_gpu ? 0.05F : 1e-4F));
       }
     }
   }
@@ -341,14 +358,26 @@ TEST_CASE("decoding between steps gives the logits of a whole pass, with room fo
   const Recipe recipe = test::small_recipe("qwen3");
   Rig rig(recipe, {}, {}, 0, Pacing::hold_compute);
   rig.train(1);
-  const std::vector whole = Continuation(*rig.engine, {}, 4).append({7, 3, 50, 9});
-  for (const int64_t length : {4, 1 << 30}) {
-    Continuation continuation(*rig.engine, {}, length);
-    CHECK(continuation.is_cached() == (length == 4));
-    continuation.append({7, 3});
-    continuation.append({50});
-    CHECK(
-        std::ranges::equal(whole, continuation.append({9}), [](float a, float b) { return std::abs(a - b) < 1e-4F; }));
+  for (const int64_t length : {recipe.sequence_length, int64_t{1} << 30}) {
+    // More tokens than a pass holds. The second round shares their beginnings with the cache.
+    std::vector<std::vector<int32_t>> texts(5);
+    for (int32_t i = 0; i < 5 * (recipe.sequence_length - 2); ++i) texts[i % 5].push_back(i * 7 % 53);
+    for (int round = 0; round < 2; ++round) texts.push_back(texts[round]), texts.back().back() = 1;
+    std::vector<std::vector<float>> expected;
+    expected.reserve(texts.size());
+    for (const auto& text : texts) expected.push_back(logits_after(*rig.engine, text));
+    Continuation continuation(*rig.engine, {}, {5, length});
+    CHECK(continuation.is_cached() == (length == recipe.sequence_length));
+    for (int64_t first = 0; first < std::ssize(texts); first += continuation.slots()) {
+      int64_t waiting = std::min(continuation.slots(), std::ssize(texts) - first);
+      for (int64_t slot = 0; slot < waiting; ++slot) continuation.begin(slot, texts[first + slot]);
+      while (waiting > 0) {
+        for (const auto& [slot, logits] : continuation.advance()) {
+          CHECK(are_close(logits, expected[first + slot], 1e-4F));
+          --waiting;
+        }
+      }
+    }
   }
 }
 

@@ -1,0 +1,92 @@
+#include "generate/prompts.h"
+
+#include <utility>
+
+#include "base/sizes.h"
+#include "readers/characters.h"
+#include "readers/json_syntax.h"
+#include "readers/rows.h"
+
+namespace trainer {
+namespace {
+
+std::unique_ptr<RowReader> open_prompts(const fs::path& file, const std::vector<std::string>& fields) try {
+  DataConfig config;
+  config.text_field = "prompt";
+  config.split_text = TextSplit::lines;
+  return open_rows(file, {.names = fields}, config);
+} catch (const SettingError& error) {
+  if (error.key() != "data.format") throw;
+  throw InputError("{} does not seem to hold a prompt on each line; name it .jsonl, .json, .csv, .tsv or .parquet",
+                   file.string());
+}
+
+}  // namespace
+
+Prompt Prompter::checked(Prompt prompt) const {
+  if (prompt.tokens.empty()) throw RowError("is empty, and the tokenizer has no token to begin with; give some text");
+  if (std::ssize(prompt.tokens) >= context_) {
+    throw RowError("has {} tokens, which leaves no room in the model's context of {}; shorten it",
+                   format_count(std::ssize(prompt.tokens)), format_count(context_));
+  }
+  return prompt;
+}
+
+Prompt Prompter::of_text(const std::string& text) { return checked(plain_prompt(tokenizer_, text)); }
+
+Prompt Prompter::of_flag(const std::string& text) try {
+  return of_text(text);
+} catch (const RowError& error) {
+  throw InputError("--prompt {}", error.what());
+}
+
+std::vector<Prompt> Prompter::of_file(const fs::path& file) {
+  const RowField field("prompt");
+  const auto reader = open_prompts(file, {field.name()});
+  simdjson::dom::parser parser;
+  const auto of_record = [&](const Row& row) {
+    const JsonValue value = field.get(parse_json(parser, row.content), "a row needs that, or \"messages\"");
+    if (!value.is_string()) throw RowError("has {} in \"prompt\", which must be text or messages", kind_of(value));
+    if (is_blank(std::string_view(value))) throw RowError("has an empty prompt; fill it in or remove the row");
+    return of_text(std::string(std::string_view(value)));
+  };
+  std::vector<Prompt> prompts;
+  std::string line;
+  while (const std::optional<Row> row = reader->next()) {
+    try {
+      if (row->kind == Row::Kind::record) {
+        prompts.push_back(of_record(*row));
+      } else if (row->kind != Row::Kind::text) {
+        throw RowError("holds token ids, but a prompt is text");
+      } else if (std::ssize(line += row->content) > largest_row) {
+        throw RowError("is longer than the limit of {}", format_bytes(largest_row));
+      } else if (row->last) {
+        prompts.push_back(of_text(std::exchange(line, {})));
+      }
+    } catch (const RowError& error) {
+      throw InputError("{} {}", place_of(file, *row), error.what());
+    }
+  }
+  if (prompts.empty()) throw InputError("{} has no row 1; --prompts needs at least one prompt", file.string());
+  return prompts;
+}
+
+std::vector<Prompt> from_leader(const Ranks& ranks, const std::function<std::vector<Prompt>()>& make) {
+  std::vector<int32_t> words;
+  ranks.together([&] {
+    if (!ranks.leads()) return;
+    for (const auto& [tokens, opening] : make()) {
+      words.insert(words.end(), {static_cast<int32_t>(opening), static_cast<int32_t>(tokens.size())});
+      words.insert(words.end(), tokens.begin(), tokens.end());
+    }
+  });
+  const std::string bytes = ranks.broadcast({reinterpret_cast<const char*>(words.data()), words.size() * 4});
+  words.resize(bytes.size() / 4);
+  std::ranges::copy(bytes, reinterpret_cast<char*>(words.data()));
+  std::vector<Prompt> prompts;
+  for (auto next = words.begin(); next != words.end(); next += 2 + next[1])
+    prompts.push_back({{next + 2, next + 2 + next[1]}, static_cast<Piece>(next[0])});
+  return prompts;
+}
+
+}  // namespace trainer
