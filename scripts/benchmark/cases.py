@@ -10,7 +10,9 @@ CLIP_NORM = 1.0
 NOISE_MULTIPLIER = 1.0
 PROMPT = "def read_config(path):"
 
-Task = Literal["train", "checkpoint", "first-step", "resume", "load", "eval", "generate", "export", "tokenize"]
+Task = Literal[
+    "train", "checkpoint", "first-step", "resume", "load", "eval", "generate", "prompts", "export", "tokenize"
+]
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,9 @@ class Case:
     save_every: int = 0  # steps between the checkpoints of the task of that name
     megabytes: float = 0  # of the text to tokenize
     settings: tuple[str, ...] = ()  # for the trainer
+
+    def new_tokens(self) -> int:
+        return {"load": 1, "prompts": self.sequence // 4}.get(self.task, self.sequence)
 
     def attention_flops_per_token(self) -> int:
         return 6 * self.model.layers * self.sequence * self.model.width
@@ -155,6 +160,7 @@ CASES = {
     "load": Case(SMOLLM2_135M, 1, task="load"),
     "eval": Case(SMOLLM2_135M, 512, 8, task="eval"),
     "generate": Case(SMOLLM2_135M, 128, task="generate"),
+    "generate-batch": Case(SMOLLM2_135M, 256, 64, task="prompts"),
     "tokenize": Case(SMOLLM2_135M, 512, task="tokenize", megabytes=20),
     "tokenize-large": Case(SMOLLM2_135M, 512, task="tokenize", megabytes=200),
     "checkpoint": Case(GPTJ_178M, 256, task="checkpoint", save_every=3),

@@ -87,7 +87,21 @@ def write_text(path: Path, megabytes: float) -> None:
             file.write(json.dumps({"text": piece}) + "\n")
 
 
+def prompts_of(case: Case) -> list[str]:
+    """Source code with the lengths of `uneven_rows`, at four characters a token. No two begin alike."""
+    rows = itertools.islice(uneven_rows(case, random.Random(0)), case.batch)
+    texts = (text[len(text) // 2 :] for text in source_texts() if len(text) > 8 * case.sequence)
+    return [text[: 4 * len(row["input_ids"])] for row, text in zip(rows, texts, strict=False)]
+
+
+def digest_of(completions: list[list[int]]) -> int:
+    return int(hashlib.sha256(json.dumps(completions).encode()).hexdigest()[:12], 16)
+
+
 def data_file(job: Job, cache: Path) -> Path:
+    if job.case.task == "prompts":
+        prompts = "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts_of(job.case))
+        return kept(cache / "data", prompts, ".jsonl", lambda path: path.write_text(prompts))
     if job.case.task == "tokenize":
         return kept(cache / "data", job.case.megabytes, ".jsonl", lambda path: write_text(path, job.case.megabytes))
     distinct = batches(job)[: 1 if job.case.one_batch else None]

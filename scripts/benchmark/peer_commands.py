@@ -12,7 +12,7 @@ import transformers
 from tokenizers import Tokenizer
 
 from benchmark.cases import CLIP_NORM, LEARNING_RATE, PROMPT
-from benchmark.inputs import batches, targets_of
+from benchmark.inputs import batches, digest_of, prompts_of, targets_of
 from benchmark.jobs import Files, Job
 from benchmark.peer import micro_batches
 from benchmark.peer_engines import Plain
@@ -78,16 +78,23 @@ def evaluate(job: Job, files: Files) -> Outcome:
 
 
 def generate(job: Job, files: Files) -> Outcome:
+    """All prompts in one batch, padded on the left. Token 0 is the EOS."""
+    texts = prompts_of(job.case) if job.case.task == "prompts" else [PROMPT]
     start = time.time()
-    prompt = torch.tensor([Tokenizer.from_file(str(files.model / "tokenizer.json")).encode(PROMPT).ids])
-    model, length = load_model(job, files.model).eval(), 1 if job.case.task == "load" else job.case.sequence
+    tokenizer = Tokenizer.from_file(str(files.model / "tokenizer.json"))
+    tokenizer.enable_padding(direction="left")
+    encodings = tokenizer.encode_batch(texts)
+    prompts = torch.tensor([each.ids for each in encodings])
+    mask = torch.tensor([each.attention_mask for each in encodings])
+    options = {"max_new_tokens": job.case.new_tokens(), "do_sample": False, "use_cache": True, "pad_token_id": 0}
+    model = load_model(job, files.model).eval()
     with torch.inference_mode():
-        ids = model.generate(prompt, max_new_tokens=length, do_sample=False, use_cache=True, pad_token_id=0)
-    return start, int(ids[0, prompt.shape[1] :].sum())
+        added = model.generate(prompts, attention_mask=mask, **options)[:, prompts.shape[1] :].tolist()
+    return start, digest_of([ids[: ids.index(0) + 1] if 0 in ids else ids for ids in added])
 
 
 TASKS = {"first-step": first_step, "resume": resume, "export": export, "eval": evaluate}
-TASKS |= {"load": generate, "generate": generate}
+TASKS |= {"load": generate, "generate": generate, "prompts": generate}
 
 
 def main(order: str) -> None:

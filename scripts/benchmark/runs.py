@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmark.cases import CLIP_NORM, LEARNING_RATE, LORA_ALPHA, LORA_RANK, NOISE_MULTIPLIER, PROMPT
-from benchmark.inputs import batches, tokens_of
+from benchmark.inputs import batches, digest_of, tokens_of
 from benchmark.jobs import Files, Job, Timing
 from benchmark.processes import POLL_SECONDS, Finished, RunFailed, python_command, run_together
 
@@ -82,8 +82,11 @@ class Trainer:
     def configured(self, *settings: str) -> list[str]:
         return [f"--config={self.config}", *(f"--set={setting}" for setting in [*self.settings, *settings])]
 
+    def all_printed(self) -> list[Any]:
+        return [json.loads(line) for line in self.log.read_text().splitlines() if line.startswith("{")]
+
     def printed(self) -> Any:
-        return json.loads(next(line for line in self.log.read_text().splitlines() if line.startswith("{")))
+        return self.all_printed()[0]
 
     def train(self, *settings: str, folder: str = "run") -> tuple[list[Any], Finished]:
         output = self.files.output / folder
@@ -139,9 +142,10 @@ class Trainer:
             cold = self.configured(f"data.cache={files.output}")
             finished, answer = self.command("preview", "--json", "--count=1", *cold), self.printed()["tokens"]
         else:
-            length = 1 if case.task == "load" else case.sequence
-            request = ["--model", files.model, "--prompt", PROMPT, "--max-tokens", length, "--device", case.device]
-            finished, answer = self.command("generate", "--json", *request), sum(self.printed()["tokens"])
+            asked = ["--prompts", files.data] if case.task == "prompts" else ["--prompt", PROMPT]
+            request = ["--model", files.model, *asked, "--max-tokens", case.new_tokens(), "--device", case.device]
+            finished = self.command("generate", "--json", *request)
+            answer = digest_of([row["tokens"] for row in self.all_printed()])
         return Timing([finished.seconds], finished.peak_memory_bytes, answer)
 
     def time(self) -> Timing:

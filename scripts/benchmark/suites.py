@@ -88,6 +88,9 @@ SUITES = {
         | {"tokenize": ["trainer-single", "tokenizers"], "tokenize-large": ["trainer-single"]},
         [ALONE_GOAL],
     ),
+    "generation": Suite(
+        "Completing a file of prompts", {"generate-batch": ALONE}, [Goal("trainer-single", ["transformers"], 2)]
+    ),
     "untuned": Suite(
         "Odd shapes, three ranks and a larger model",
         {name: ["trainer", "fsdp2", "transformers"] for name in ("odd-widths", "one-over-a-tile", "three-ranks")}

@@ -52,6 +52,7 @@ def case_caption(name: str, record: Record) -> str:
         "tokenize": f"{case.megabytes:g} MB of Python source",
         "load": f"{shape}, to the first token",
         "generate": f"{shape}, {case.sequence} new tokens",
+        "prompts": f"{shape}, {case.batch} prompts of uneven length, {case.new_tokens()} new tokens each",
         "export": shape,
         "eval": f"{shape}, {2 * case.batch} sequences of {case.sequence:,}",
     }.get(case.task, f"{shape}, {case.batch} x {case.sequence:,} tokens a step, {case.precision}")
