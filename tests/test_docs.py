@@ -52,6 +52,7 @@ def desk(tmp_path_factory):
     options = {"cwd": folder, "env": offline_hub(folder / "hub")}
     shutil.copytree(ROOT / "configs", folder / "configs")
     (folder / "corpus.jsonl").write_text("".join(json.dumps({"text": f"Line {i}."}) + "\n" for i in range(60)))
+    (folder / "held-out.jsonl").write_text('{"prompt": "Line"}\n')
     (folder / "hosts").write_text("localhost slots=64\n")
     (folder / "tiny.yaml").write_text(yaml.safe_dump(TINY))
     (folder / "deepspeed.json").write_text('{"zero_optimization": {"stage": 2}}')
