@@ -20,8 +20,8 @@ std::string take_characters(std::string& bytes) {
     bytes.erase(0, valid);
     if (bytes.empty()) return whole;
     size_t begun = 1;
-    while (begun < bytes.size() && text::is_inner_byte(bytes[begun])) ++begun;
-    const bool unfinished = begun < text::char_size(bytes.front());
+    while (begun < bytes.size() && is_inner_byte(bytes[begun])) ++begun;
+    const bool unfinished = begun < char_size(bytes.front());
     if (unfinished && begun == bytes.size()) return whole;
     whole += "\uFFFD";
     bytes.erase(0, unfinished ? begun : 1);

@@ -34,9 +34,7 @@ Prompt Prompter::checked(Prompt prompt) const {
 
 Prompt Prompter::of_text(const std::string& text) { return checked(plain_prompt(tokenizer_, text)); }
 
-Prompt Prompter::of_flag(const std::string& text) try {
-  return of_text(text);
-} catch (const RowError& error) {
+Prompt Prompter::of_flag(const std::string& text) try { return of_text(text); } catch (const RowError& error) {
   throw InputError("--prompt {}", error.what());
 }
 

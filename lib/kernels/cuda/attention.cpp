@@ -34,7 +34,8 @@ at::Tensor starts_of(const Boundaries& boundaries) { return view(boundaries.on_d
 /// Flash calls them `seqused_k`.
 std::optional<at::Tensor> sizes_of(const Boundaries& keys) {
   if (!keys.has_gaps) return {};
-  return view(Tensor::dense(keys.on_device.address(0, keys.on_device.cols), DType::int32, 1, keys.count())).select(0, 0);
+  return view(Tensor::dense(keys.on_device.address(0, keys.on_device.cols), DType::int32, 1, keys.count()))
+      .select(0, 0);
 }
 
 Support flash_supports(const AttentionBackward& work) {
