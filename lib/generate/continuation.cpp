@@ -137,12 +137,12 @@ void Continuation::on_batch(Batch& batch) {
   const int64_t count = batch.sequences.count();
   const int32_t* sizes = on_host(Index::keys) + count + 1;
   batch.keys = {on_device(Index::keys, count + 1), on_host(Index::keys), *std::max_element(sizes, sizes + count), true};
+  batch.positions = on_device(Index::positions, batch.tokens);
   if (!replays_) return;
   // No operand of any kernel may depend on the tokens, their positions or another batch's words.
   batch.keys.on_host = nullptr;
   batch.keys.longest = length_;
   batch.ids = on_device(Index::ids, count);
-  batch.positions = on_device(Index::positions, count);
   batch.sequences.on_device = on_device(Index::counting, count + 1);
   for (Tensor* rows : {&batch.scored, &batch.targets, &batch.serials, &batch.own_serials, &batch.scored_serials})
     *rows = on_device(Index::counting, count);

@@ -61,7 +61,7 @@ class Continuation : private ForwardHooks {
   /// Each has room for a number for each token of a pass. The keys' boundaries take the room of two.
   enum class Index { counting, ids, positions, cache_rows, keys };
 
-  int64_t past(int64_t sequence) const override { return chunks_[sequence].tokens.begin; }
+  int64_t past() const override { return 0; }
   void on_batch(Batch& batch) override;
   void on_attention(const Batch& batch, int64_t block, Attention& attention) override;
   void on_logits(const op::Logits& logits) override;
