@@ -20,7 +20,7 @@ TINY = {
     "train": {"steps": 2},
 }
 # These start jobs that take seconds, and have tests of their own.
-SLOW = ("doctor", "compare")
+SLOW = ("doctor", "compare", "sweep")
 
 
 def blocks(*languages):

@@ -6,7 +6,8 @@ file(GLOB shared_sources CONFIGURE_DEPENDS cli11.cpp config_command.cpp failure.
      program.cpp)
 add_library(trainer_apps STATIC ${shared_sources})
 target_include_directories(trainer_apps PUBLIC .)
-target_link_libraries(trainer_apps PUBLIC CLI11::CLI11 trainer_config PRIVATE trainer_device trainer_hub ${CMAKE_DL_LIBS})
+target_link_libraries(trainer_apps PUBLIC CLI11::CLI11 trainer_config
+                      PRIVATE trainer_device trainer_hub trainer_importers ${CMAKE_DL_LIBS})
 # CLI11_COMPILE leaves CLI11's function bodies to cli11.cpp, which makes every other file quick to compile.
 target_compile_definitions(trainer_apps PUBLIC CLI11_COMPILE)
 set_source_files_properties(installation.cpp PROPERTIES COMPILE_DEFINITIONS

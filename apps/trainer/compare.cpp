@@ -4,37 +4,25 @@
 
 #include <cstring>
 #include <iostream>
-#include <nlohmann/json.hpp>
 
 #include "base/log.h"
 #include "base/sizes.h"
 #include "commands.h"
-#include "config/variants.h"
-#include "config_command.h"
 #include "diagnose/benchmark.h"
 #include "failure.h"
-#include "launch/launch.h"
 #include "launch/process.h"
+#include "variant_runs.h"
 #include "worker_command.h"
 
 namespace trainer {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 /// The hidden command that the ranks of one run execute. Its leader prints a line of this word and the run's JSON.
 const std::string benchmark_command = "compare-one";
 
-struct Flags {
-  std::vector<std::string> variations;
-  LaunchFlags launch;
+struct Flags : VariantFlags {
   BenchmarkOptions options;
-  bool json = false;
 };
-
-std::string dumped(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
-
-Json not_run(const char* status, const std::string& reason) { return {{"status", status}, {"reason", reason}}; }
 
 Json json_of(const BenchmarkResult& result, int ranks) {
   using enum BenchmarkResult::Status;
@@ -80,17 +68,9 @@ Json run_in_new_job(const LoadedConfig& loaded, const Flags& flags) {
   const auto [status, output] = run_for_output(launch_command(flags.launch, arguments, loaded.config));
   if (status == exit_status::stopped_early) return not_run("stopped", "a signal ended the comparison");
   const size_t start = output.rfind(benchmark_command + " {");
-  if (status != exit_status::done || start == std::string::npos) {
-    return not_run(status == exit_status::bad_input ? "refused" : "failed", "its message is on standard error");
-  }
+  if (status != exit_status::done || start == std::string::npos) return failed_job(status);
   const std::string line = output.substr(start, output.find('\n', start) - start);
   return Json::parse(line.substr(benchmark_command.size()));
-}
-
-LoadedConfig load_variant(const LoadedConfig& base, const Variant& variant) {
-  std::vector<std::string> overrides = base.overrides;
-  overrides.insert(overrides.end(), variant.begin(), variant.end());
-  return load_config(base.file, overrides);
 }
 
 /// One private run makes the data private for all: a run without noise would say even more of it.
@@ -99,23 +79,8 @@ bool any_is_private(const LoadedConfig& base, const std::vector<Variant>& varian
   return base.config.privacy || std::ranges::any_of(variants.front(), names_privacy);
 }
 
-Json run_variant(const LoadedConfig& base, const Variant& variant, const Flags& flags) {
-  Json run{{"settings", Json::object()}};
-  for (const std::string& setting : variant) {
-    const size_t equals = setting.find('=');
-    run["settings"][setting.substr(0, equals)] = setting.substr(equals + 1);
-  }
-  try {
-    run.update(run_in_new_job(load_variant(base, variant), flags));
-  } catch (const InputError& error) {
-    run.update(not_run("refused", error.what()));
-  }
-  return run;
-}
-
 std::vector<std::string> cells_of(const Json& run, bool with_loss) {
   std::vector<std::string> cells;
-  for (const Json& value : run["settings"]) cells.push_back(value.get<std::string>());
   const auto bytes = [&](const char* key) { return run.contains(key) ? format_bytes(run[key]) : "-"; };
   std::string status = run["status"];
   std::ranges::replace(status, '_', ' ');
@@ -132,26 +97,10 @@ std::vector<std::string> cells_of(const Json& run, bool with_loss) {
   return cells;
 }
 
-std::string table_of(const Json& runs, const BenchmarkOptions& options) {
-  std::vector<std::vector<std::string>> rows(1);
-  for (const auto& setting : runs[0]["settings"].items()) rows[0].push_back(setting.key());
-  const size_t settings = rows[0].size();
-  rows[0].insert(rows[0].end(), {"tokens/s", "peak", "planned", "loss", "ranks", "layout"});
-  if (options.made_up_data) std::erase(rows[0], "loss");
-  for (const Json& run : runs) rows.push_back(cells_of(run, !options.made_up_data));
-
-  std::vector<size_t> widths(rows[0].size() - 1);
-  for (const auto& row : rows) {
-    for (size_t i = 0; i < widths.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  std::string text;
-  for (const auto& row : rows) {
-    for (size_t i = 0; i < widths.size(); ++i) {
-      const std::string padding(widths[i] - row[i].size(), ' ');
-      text += (i < settings ? row[i] + padding : padding + row[i]) + "  ";
-    }
-    text += row.back() + '\n';
-  }
+std::string text_of(const Json& runs, const BenchmarkOptions& options) {
+  std::vector<std::string> titles{"tokens/s", "peak", "planned", "loss", "ranks", "layout"};
+  if (options.made_up_data) std::erase(titles, "loss");
+  std::string text = table_of(runs, titles, [&](const Json& run) { return cells_of(run, !options.made_up_data); });
   const int64_t last = BenchmarkOptions::warmup_steps + options.timed_steps;
   text += format_text("Speed is over steps {} to {}, and memory is the largest rank's. ",
                       BenchmarkOptions::warmup_steps + 1, last);
@@ -160,25 +109,17 @@ std::string table_of(const Json& runs, const BenchmarkOptions& options) {
 }
 
 int compare(const LoadedConfig& base, Flags flags) {
-  if (std::getenv("OMPI_COMM_WORLD_RANK") != nullptr) {
-    throw InputError("compare starts mpirun itself, once for each run; start it alone, with --ranks N");
-  }
   if (flags.variations.empty() && !flags.options.profiles)
     throw InputError("--vary is required, as in --vary parallel.sharding=zero2,fsdp; only --profile needs none");
   const std::vector<Variant> variants = cross_variants(flags.variations);
   flags.options.made_up_data = any_is_private(base, variants);
-  Json runs;
-  std::map<std::string, size_t> counts;
-  for (const Variant& variant : variants) {
-    const std::string title = format_text("Run {} of {}{}{}", runs.size() + 1, variants.size(),
-                                          variant.empty() ? "" : ": ", list_of(variant, "and"));
-    log::info("{}", title);
-    runs.push_back(run_variant(base, variant, flags));
-    if (runs.back().contains("profile") && !flags.json)
-      std::cout << title << '\n' << runs.back()["profile"].get<std::string>() << '\n' << std::flush;
-    ++counts[runs.back()["status"].get<std::string>()];
-    if (counts["stopped"] > 0) break;
-  }
+  const Json runs = run_variants(variants, [&](size_t index) {
+    Json run = run_in_new_job(load_variant(base, variants[index]), flags);
+    if (run.contains("profile") && !flags.json) {
+      std::cout << title_of(variants, index) << '\n' << run["profile"].get<std::string>() << '\n' << std::flush;
+    }
+    return run;
+  });
   if (flags.json) {
     std::cout << dumped({{"warmup_steps", BenchmarkOptions::warmup_steps},
                          {"timed_steps", flags.options.timed_steps},
@@ -186,10 +127,10 @@ int compare(const LoadedConfig& base, Flags flags) {
                          {"runs", runs}})
               << '\n';
   } else {
-    std::cout << table_of(runs, flags.options);
+    std::cout << text_of(runs, flags.options);
   }
-  if (counts["stopped"] + counts["failed"] > 0) return exit_status::failed;
-  return counts["refused"] == runs.size() ? exit_status::bad_input : exit_status::done;
+  if (count_status(runs, "stopped") + count_status(runs, "failed") > 0) return exit_status::failed;
+  return count_status(runs, "refused") == std::ssize(runs) ? exit_status::bad_input : exit_status::done;
 }
 
 void add_benchmark_command(CLI::App& app) {
@@ -210,21 +151,14 @@ void add_benchmark_command(CLI::App& app) {
 
 void add_compare_command(CLI::App& app) {
   const auto flags = std::make_shared<Flags>();
-  const auto action = [flags](const LoadedConfig& loaded) {
-    if (const int status = compare(loaded, *flags); status != exit_status::done) throw Exit{status};
-  };
-  CLI::App& command =
-      add_config_command(app, "compare", "Runs a few steps of several settings, and shows speed and memory", action);
-  command.add_option("--vary", flags->variations, "YAML values to try for a key; several of these are crossed")
-      ->type_name("KEY=A,B")
-      ->allow_extra_args(false);
-  add_launch_flags(command, flags->launch);
+  const auto action = [flags](const LoadedConfig& loaded) { return compare(loaded, *flags); };
+  CLI::App& command = add_variants_command(
+      app, "compare", "Runs a few steps of several settings, and shows speed and memory", *flags, action);
   command.add_option("--steps", flags->options.timed_steps, "How many steps are timed, after two to warm up")
       ->check(CLI::Range(1, 10'000))
       ->capture_default_str();
   command.add_flag("--profile", flags->options.profiles,
                    "Shows where the time goes in one more step of each run; with privacy, on made-up records");
-  command.add_flag("--json", flags->json, "Prints one JSON object");
   add_benchmark_command(app);
 }
 

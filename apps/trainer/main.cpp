@@ -8,6 +8,7 @@ void add_commands(CLI::App& app) {
   add_train_command(app);
   add_plan_command(app);
   add_compare_command(app);
+  add_sweep_command(app);
   add_import_command(app);
   add_check_command(app);
   add_options_command(app);

@@ -5,7 +5,9 @@
 
 #include "base/error.h"
 #include "base/signals.h"
+#include "config/layers.h"
 #include "failure.h"
+#include "importers/import.h"
 #include "installation.h"
 #include "launch/binding.h"
 #include "launch/site_network.h"
@@ -40,6 +42,10 @@ void run(std::vector<std::string> arguments, AddCommands add_commands) {
     app.parse(arguments);
   } catch (const CLI::Success& request) {
     app.exit(request);
+  } catch (const UnknownKey& error) {
+    const std::string answer = answer_to(error.name());
+    if (answer.empty()) throw;
+    throw InputError("{}; {}", error.complaint(), answer);
   } catch (const CLI::ParseError& error) {
     throw InputError("{}; see trainer {} --help", error.what(), command);
   }

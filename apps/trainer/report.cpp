@@ -1,7 +1,5 @@
 #include "base/log.h"
 #include "commands.h"
-#include "config/describe.h"
-#include "config/load.h"
 #include "output/run_files.h"
 #include "report/journal.h"
 #include "report/page.h"
@@ -14,21 +12,6 @@ struct ReportFlags {
   std::string output = page_name;
 };
 
-RunSummary read_run(const std::string& name) {
-  const fs::path folder = expand_home(name);
-  if (std::error_code missing; !fs::is_regular_file(folder / "metrics.jsonl", missing)) {
-    throw InputError("{} is not a folder with a metrics.jsonl; name the output folder of a run that has started", name);
-  }
-  RunSummary run{.name = name.size() > 1 && name.ends_with('/') ? name.substr(0, name.size() - 1) : name};
-  if (const std::optional<EarlierRun> recorded = read_record(folder)) {
-    run.config = flatten(recorded->record.parsed_config());
-  } else if (const fs::path config = folder / config_name; fs::exists(config)) {
-    run.config = flatten(parse_config(read_text(config), config.string()));
-  }
-  read_journal(folder / "metrics.jsonl", run);
-  return run;
-}
-
 void write_report(const ReportFlags& flags) {
   const fs::path page = expand_home(flags.output);
   if (is_foreign_page(page))
@@ -37,7 +20,7 @@ void write_report(const ReportFlags& flags) {
     throw InputError("--output is \"{}\", but must name a file in a folder that exists", flags.output);
   }
   std::vector<RunSummary> runs;
-  std::ranges::transform(flags.runs, std::back_inserter(runs), read_run);
+  std::ranges::transform(flags.runs, std::back_inserter(runs), read_summary);
   write_atomically(page, report_page(runs));
   log::info("The report is in {}.", page.string());
 }

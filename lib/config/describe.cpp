@@ -46,10 +46,12 @@ std::map<std::string, std::string> flatten(const RunConfig& config) {
   return values;
 }
 
+std::string with_doubled_braces(std::string_view text) { return escaped(text, "{}"); }
+
 std::string to_yaml(const RunConfig& config) { return to_yaml(flatten(config)); }
 
 std::string to_yaml(std::map<std::string, std::string> values) {
-  if (values.contains("output")) values["output"] = escaped(values["output"], "{}");  // it is filled in already
+  if (values.contains("output")) values["output"] = with_doubled_braces(values["output"]);  // it is filled in already
   std::string text;
   std::string_view open_section;
   for (const Option& option : all_options()) {
@@ -91,7 +93,7 @@ std::string options_help(std::string_view prefix) {
     text += format_text("{}: {}\n    Takes {}.\n    {}\n", option.key, default_of(option), option.type.expects,
                         meaning_of(option));
   }
-  if (text.empty()) throw InputError("no key starts with {}; {}", prefix, suggest_key(prefix));
+  if (text.empty()) throw UnknownKey(format_text("no key starts with {}", prefix), prefix);
   return text;
 }
 

@@ -13,6 +13,9 @@ namespace trainer {
 /// From each key that has a meaning in this config to its value, as one line of YAML.
 std::map<std::string, std::string> flatten(const RunConfig& config);
 
+/// Text that `output` and the templates of `data` take as it is.
+std::string with_doubled_braces(std::string_view text);
+
 /// A file with those keys, which `load_config` reads back to the same config.
 std::string to_yaml(const RunConfig& config);
 

@@ -33,7 +33,7 @@ class Layer {
     } else if (is_section(key)) {
       apply_section(key, value);
     } else if (key != "extends" || file_.empty()) {
-      throw InputError("{}: unknown key {}; {}", origin, yaml_scalar(key.substr(0, 80)), suggest_key(key));
+      throw UnknownKey(format_text("{}: unknown key {}", origin, yaml_scalar(key.substr(0, 80))), key);
     }
   }
 
@@ -59,8 +59,9 @@ class Layer {
     }
     if (value.kind != Yaml::Kind::map) {
       const auto first = std::ranges::find(all_options(), section, [](const Option& o) { return section_of(o.key); });
-      throw InputError("{}: {} is a section, and takes keys rather than a value; write {}: {{{}: ...}}",
-                       origin_of(value), section, section, last_part(first->key));
+      throw InputError("{}: {} is a section, and takes keys rather than a value; write {}: {{{}: ...}}{}",
+                       origin_of(value), section, section, last_part(first->key),
+                       section == "train" ? ". Data goes in data.train: files, or hf://datasets/OWNER/NAME/GLOB" : "");
     }
     settings_[section].origin = origin_of(value);
     for (const Yaml& item : value.items) apply(section + "." + item.key, item);
@@ -140,24 +141,10 @@ Settings parse_layer(const std::string& text, const std::string& origin) {
 }
 
 std::string suggest_key(std::string_view key) {
-  static const std::map<std::string_view, std::string_view> in_other_trainers{
-      {"learning_rate", "optimizer.lr"},
-      {"warmup_steps", "optimizer.warmup"},
-      {"max_steps", "train.steps"},
-      {"num_train_epochs", "train.epochs"},
-      {"max_grad_norm", "train.clip_norm"},
-      {"gradient_accumulation_steps", "train.batch_size"},
-      {"gradient_checkpointing", "memory.recompute"},
-      {"block_size", "data.sequence_length"},
-      {"output_dir", "output"},
-      {"r", "lora.rank"}};
   const std::string lower = lower_case(key);
   const std::string_view name = last_part(lower);
   if (name == "<<") return "YAML's merge key is not read: share settings with extends";
   if (name == "extends") return "extends belongs at the top level of a file";
-  if (const auto known = in_other_trainers.find(name); known != in_other_trainers.end()) {
-    return format_text("did you mean {}?", known->second);
-  }
   std::vector<std::string> keys{"extends"};
   std::vector<std::string> misplaced;
   for (const Option& option : all_options()) {
@@ -167,6 +154,14 @@ std::string suggest_key(std::string_view key) {
     }
   }
   return format_text("did you mean {}?", nearest(lower, misplaced.empty() ? keys : misplaced));
+}
+
+UnknownKey::UnknownKey(std::string complaint, std::string_view key)
+    : InputError("{}; {}", complaint, suggest_key(key)),
+      complaint_(std::move(complaint)),
+      name_(last_part(lower_case(key))) {
+  const auto is_ours = [&](const Option& option) { return last_part(option.key) == name_; };
+  if (is_section(name_) || std::ranges::any_of(all_options(), is_ours)) name_.clear();
 }
 
 }  // namespace trainer

@@ -3,6 +3,7 @@
 #include <map>
 #include <span>
 
+#include "base/error.h"
 #include "config/yaml.h"
 
 namespace trainer {
@@ -25,5 +26,18 @@ Settings parse_layer(const std::string& text, const std::string& origin);
 
 /// "did you mean train.steps?", for a key that does not exist.
 std::string suggest_key(std::string_view key);
+
+/// A key that does not exist. The message is `complaint`, then `suggest_key`'s answer. The importers may have a better
+/// one for `name`, which is the key's last part, or empty if that is one of our own names in the wrong place.
+class UnknownKey : public InputError {
+ public:
+  UnknownKey(std::string complaint, std::string_view key);
+
+  const std::string& complaint() const { return complaint_; }
+  const std::string& name() const { return name_; }
+
+ private:
+  std::string complaint_, name_;
+};
 
 }  // namespace trainer

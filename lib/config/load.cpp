@@ -28,6 +28,7 @@ RunConfig read_values(const Settings& settings) {
                        wants_quotes ? ", in quotes if it holds braces or a colon" : "");
   }
   if (config.train.steps) config.train.epochs.reset();
+  if (config.lora && !settings.contains("optimizer.lr")) config.optimizer.lr = OptimizerConfig::lora_lr;
   if (!config.model.shape.family.empty()) config.model.init = Init::random;
   return config;
 }
@@ -65,6 +66,21 @@ void check_conditions(const RunConfig& config, const Settings& settings) {
                          option.condition.text);
     }
   }
+}
+
+/// The best result and early stopping both go by validation losses along the run.
+void check_evaluations(const RunConfig& config) {
+  const TrainConfig& train = config.train;
+  if (train.result == ResultChoice::last && !train.patience) return;
+  const char* key = train.patience ? "train.patience" : "train.result";
+  const std::string value = find_option(key)->type.write(config);
+  if (const Option& validation = *find_option("data.validation");
+      validation.type.write(config) == validation.default_text()) {
+    throw SettingError(key, "is {}, which needs a validation loss; set data.validation", value);
+  }
+  if (train.eval_every) return;
+  throw SettingError(
+      key, "is {}, which needs evaluations to compare; set train.eval_every to a number of steps or epoch", value);
 }
 
 void check_combinations(const RunConfig& config, const Settings& settings) {
@@ -158,6 +174,7 @@ LoadedConfig load_config(const fs::path& file, std::span<const std::string> over
     check_model_source(loaded.config.model);
     check_conditions(loaded.config, settings);
     check_combinations(loaded.config, settings);
+    check_evaluations(loaded.config);
     loaded.config.output = filled_output(loaded.config);
   } catch (const SettingError& error) {
     throw loaded.located(error);

@@ -141,8 +141,12 @@ std::vector<Option> train_options() {
     row("train.unfreeze", FIELD(train.unfreeze), texts(), experiment, "Globs of tensors that are trained all the same.", frozen),
     row("train.time_limit", FIELD(train.time_limit), or_null(duration()), run,
         "After this long, saves a checkpoint and exits with status 75."),
-    row("train.eval_every", FIELD(train.eval_every), or_null(whole(1, trillion)), run,
-        "Steps between evaluations. There is always one at the end."),
+    row("train.eval_every", FIELD(train.eval_every), or_null(interval()), run,
+        "How often the model is evaluated. It always is at the end."),
+    row("train.result", FIELD(train.result), choice<ResultChoice>({{"last", ResultChoice::last}, {"best", ResultChoice::best}}), run,
+        "Which weights the run exports: those after the last step, or those with the lowest validation loss."),
+    row("train.patience", FIELD(train.patience), or_null(whole(1, millions)), run,
+        "Ends the run, with status 0, after this many evaluations in a row without a new lowest validation loss."),
   };
 }
 
@@ -153,7 +157,7 @@ std::vector<Option> optimizer_options() {
   return {
     row("optimizer.name", FIELD(optimizer.name), choice<OptimizerKind>({{"adamw", OptimizerKind::adamw}, {"sgd", OptimizerKind::sgd}}), experiment,
         "The update rule."),
-    row("optimizer.lr", FIELD(optimizer.lr), non_negative(), experiment, "The peak learning rate."),
+    row("optimizer.lr", FIELD(optimizer.lr), non_negative(), experiment, "The peak learning rate. With LoRA the default is 2e-4."),
     row("optimizer.betas", FIELD(optimizer.betas), two_fractions(), experiment, "The decay rates of the two moments.", adamw),
     row("optimizer.eps", FIELD(optimizer.eps), positive(), experiment, "Added to the denominator.", adamw),
     row("optimizer.momentum", FIELD(optimizer.momentum), fraction(), experiment, "The decay rate of the velocity.", sgd),

@@ -86,6 +86,14 @@ struct DataConfig {
   bool is_version_1() const { return version == 1; }
 };
 
+/// How often something is done. Exactly one of the two is above 0.
+struct Interval {
+  int64_t steps = 0;
+  double epochs = 0;
+};
+
+enum class ResultChoice { last, best };
+
 struct TrainConfig {
   std::optional<double> epochs = 1;  ///< exactly one of `epochs` and `steps` is set
   std::optional<int64_t> steps;
@@ -97,12 +105,14 @@ struct TrainConfig {
   std::vector<std::string> freeze;
   std::vector<std::string> unfreeze;
   std::optional<double> time_limit;  ///< seconds
-  std::optional<int64_t> eval_every;
+  std::optional<Interval> eval_every;
+  ResultChoice result = ResultChoice::last;
+  std::optional<int64_t> patience;
 };
 
 struct OptimizerConfig {
   OptimizerKind name = OptimizerKind::adamw;
-  double lr = 5e-5;
+  double lr = full_lr;
   std::array<double, 2> betas{0.9, 0.999};
   double eps = 1e-8;
   double momentum = 0;
@@ -111,6 +121,9 @@ struct OptimizerConfig {
   double min_lr = 0;
   double warmup = 0;  ///< steps, or a fraction below 1
   StateType state = StateType::fp32;
+
+  /// The defaults of `lr`. Release 0.2.0 had the first with LoRA too.
+  static constexpr double full_lr = 5e-5, lora_lr = 2e-4;
 };
 
 /// What is gathered and reduced at once.
@@ -140,12 +153,12 @@ struct MemoryConfig {
   std::optional<std::string> offload_path;
   std::optional<int64_t> wave;
   std::optional<int64_t> mlp_chunk;  ///< tokens; 0 for all
-  std::optional<int64_t> logits;  ///< bytes of the head's logits that are held at once
-  std::optional<int64_t> limit;   ///< bytes per rank
+  std::optional<int64_t> logits;     ///< bytes of the head's logits that are held at once
+  std::optional<int64_t> limit;      ///< bytes per rank
 };
 
 struct CheckpointConfig {
-  std::optional<int64_t> every_steps;  ///< at most one of the two is set; neither for `never`
+  std::optional<Interval> every;  ///< at most one of the two is set; neither for `never`
   std::optional<double> every_seconds = 1800;
   std::optional<int64_t> keep;
 

@@ -182,21 +182,40 @@ Type<UnitSize> unit_size() {
                           parse, write);
 }
 
+Type<Interval> interval() {
+  const auto parse = [](std::string_view text) -> std::optional<Interval> {
+    if (const auto steps = parse_whole(text); steps && *steps > 0 && std::in_range<int64_t>(*steps)) {
+      return Interval{.steps = static_cast<int64_t>(*steps)};
+    }
+    std::string count = lower_case(text);
+    if (count == "epoch") return Interval{.epochs = 1};
+    if (!count.ends_with("epoch") && !count.ends_with("epochs")) return {};
+    count.resize(count.rfind("epoch"));
+    const auto epochs = parse_number(count.substr(0, count.find_last_not_of(' ') + 1));
+    return epochs > 0 ? std::optional(Interval{.epochs = *epochs}) : std::nullopt;
+  };
+  const auto write = [](const Interval& every) -> std::string {
+    if (every.steps > 0) return std::to_string(every.steps);
+    return every.epochs == 1 ? "epoch" : spell_number(every.epochs) + " epochs";
+  };
+  return scalar<Interval>("a number of steps, epoch, or epochs as in 0.25 epochs",
+                          numbers_schema("integer", R"("minimum": 1)") + ", " + words_schema({"epoch"}) + ", " +
+                              pattern_schema("[0-9._eE+-]+ *[eE][pP][oO][cC][hH][sS]?"),
+                          parse, write);
+}
+
 Type<CheckpointConfig> checkpoint_interval() {
   const auto read = [](const Yaml& value, CheckpointConfig& checkpoint) {
     checkpoint.every_seconds = parse_duration(value.text);
-    if (int64_t steps = 0; whole(1, std::numeric_limits<int64_t>::max()).read(value, steps)) {
-      checkpoint.every_steps = steps;
-    }
-    return checkpoint.every_steps || checkpoint.every_seconds || lower_case(value.text) == "never";
+    if (Interval every; interval().read(value, every)) checkpoint.every = every;
+    return checkpoint.every || checkpoint.every_seconds || lower_case(value.text) == "never";
   };
   const auto write = [](const CheckpointConfig& checkpoint) -> std::string {
-    if (checkpoint.every_steps) return std::to_string(*checkpoint.every_steps);
+    if (checkpoint.every) return interval().write(*checkpoint.every);
     return checkpoint.every_seconds ? spell_duration(*checkpoint.every_seconds) : "never";
   };
-  return {"a number of steps, a duration such as 30m, or never",
-          numbers_schema("integer", R"("minimum": 1)") + ", " + duration().schema + ", " + words_schema({"never"}),
-          read, write};
+  return {"a number of steps, epoch, epochs as in 0.25 epochs, a duration such as 30m, or never",
+          interval().schema + ", " + duration().schema + ", " + words_schema({"never"}), read, write};
 }
 
 }  // namespace trainer::option_types

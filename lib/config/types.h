@@ -98,6 +98,7 @@ Type<std::vector<std::string>> texts();  ///< a list, or one text
 
 Type<DataConfig> validation();
 Type<UnitSize> unit_size();
+Type<Interval> interval();
 Type<CheckpointConfig> checkpoint_interval();
 
 }  // namespace trainer::option_types

@@ -20,7 +20,7 @@ std::vector<Variant> cross_variants(std::span<const std::string> variations) {
     }
     const auto is_named = [&](const Option& option) { return option.key == key || section_of(option.key) == key; };
     if (key.empty() || std::ranges::none_of(all_options(), is_named)) {
-      throw InputError("--vary: unknown key {}; {}", yaml_scalar(key), suggest_key(key));
+      throw UnknownKey("--vary: unknown key " + yaml_scalar(key), key);
     }
     if (!keys.insert(key).second) throw InputError("--vary names {} twice; list all its values in one", key);
     if (variants.size() * values.items.size() > most_variants) {

@@ -163,8 +163,8 @@ void translate_deepspeed(Translation& t, HostTool host) {
   translate_reduction(t, host);
   translate_optimizer(t);
   translate_scheduler(t, alone);
-  for (const Verdicts& row : lacking) t.only(row.names, row.values, row.reason);
-  for (const Verdicts& row : needless) t.not_needed(row.names, row.reason);
+  for (const Verdicts& row : lacking) t.judge(row);
+  for (const Verdicts& row : needless) t.judge(row);
   t.not_needed("amp.* wandb.* comet.*", "that feature is not used here");
 }
 

@@ -5,24 +5,14 @@
 
 #include "base/format.h"
 #include "config/spelling.h"
-#include "importers/translation.h"
+#include "importers/equivalents.h"
 
 namespace trainer {
 namespace {
 
-// The flags of Transformers 4 and 5, spelt out, since an abbreviation is completed from them.
+// The flags of Transformers 4 and 5 that have no equivalent, spelt out, since an abbreviation is completed from them.
 // clang-format off
-constexpr const char* translated =
-    "--model_name_or_path --model_revision --config_name --tokenizer_name --torch_dtype --dtype --dataset_name "
-    "--dataset_config_name --train_file --validation_file --validation_split_percentage --max_train_samples "
-    "--block_size --output_dir --do_eval --eval_strategy --evaluation_strategy --eval_steps --save_strategy "
-    "--save_steps --save_total_limit --num_train_epochs --max_steps --per_device_train_batch_size "
-    "--per_gpu_train_batch_size --gradient_accumulation_steps --learning_rate --weight_decay --adam_beta1 --adam_beta2 "
-    "--adam_epsilon --max_grad_norm --optim --lr_scheduler_type --lr_scheduler_kwargs --warmup_steps --warmup_ratio "
-    "--seed --bf16 --fp16 --use_cpu --no_cuda --gradient_checkpointing --deepspeed --fsdp --fsdp_config "
-    "--fsdp_min_num_params --fsdp_transformer_layer_cls_to_wrap --ddp_timeout --train_sampling_strategy";
-
-constexpr auto needless = std::to_array<Verdicts>({
+constexpr auto verdicts = std::to_array<Verdicts>({
     {"--overwrite_output_dir", "a result is never overwritten; trainer --restart moves it aside"},
     {"--token --use_auth_token --cache_dir", "HF_TOKEN and HF_HOME are read from the environment"},
     {"--use_fast_tokenizer --preprocessing_num_workers --overwrite_cache --streaming --remove_unused_columns "
@@ -48,13 +38,10 @@ constexpr auto needless = std::to_array<Verdicts>({
      "the kernels are the trainer's own"},
     {"--trust_remote_code", "no code from a model or a data set is run"},
     {"--hub_model_id --hub_strategy --hub_token --hub_private_repo --hub_always_push --hub_revision --trackio_space_id "
-     "--trackio_bucket_id --trackio_static_space_id", "nothing is uploaded"}});
-
-constexpr auto lacking = std::to_array<Verdicts>({
+     "--trackio_bucket_id --trackio_static_space_id", "nothing is uploaded; hf upload publishes the result"},
     {"--do_train", "use trainer eval with this config", "true"},
-    {"--report_to", "metrics go to metrics.jsonl and TensorBoard", "none tensorboard"},
-    {"--push_to_hub", "upload the model's folder afterwards", "false"},
-    {"--load_best_model_at_end", "the result is the last model; trainer export writes a checkpoint's", "false"},
+    {"--report_to", "metrics go to metrics.jsonl and TensorBoard's event files, which W&B can read", "none tensorboard"},
+    {"--push_to_hub", "hf upload publishes the result", "false"},
     {"--keep_linebreaks", "a text file keeps its line breaks", "true"},
     {"--dataloader_drop_last", "an epoch's last batch may be short", "false"},
     {"--group_by_length", "sequences are never padded", "false"},
@@ -68,15 +55,15 @@ constexpr auto lacking = std::to_array<Verdicts>({
 // clang-format on
 
 void translate_model(Translation& t) {
-  t.copy("model.path", "--model_name_or_path");
+  carry(t, "model.path");
   if (!t.has_any("--model_name_or_path") && t.has_any("--config_name")) {
     t.copy("model.path", "--config_name");
     t.set("model.init", "random", "--config_name");
   } else {
     t.only("--config_name", t.word("--model_name_or_path"), "a model is read with its own config.json");
   }
-  t.copy("model.revision", "--model_revision");
-  t.copy("model.tokenizer", "--tokenizer_name");
+  carry(t, "model.revision");
+  carry(t, "model.tokenizer");
 
   const std::string type = t.first_of("--dtype --torch_dtype");
   const bool is_bf16 = t.is_on("--bf16") == true;
@@ -117,8 +104,8 @@ void translate_data(Translation& t, bool evaluates) {
   }
   t.not_needed("--train_file --validation_file --dataset_config_name --validation_split_percentage --do_eval",
                "the other flags decide the data");
-  t.copy("data.sequence_length", "--block_size", "1024");
-  t.copy("data.max_sequences", "--max_train_samples");
+  carry(t, "data.sequence_length", "1024");
+  carry(t, "data.max_sequences");
   t.set("data.append_eos", "false", "");
   if (t.word("--train_sampling_strategy") == "sequential") t.set("data.shuffle", "false", "--train_sampling_strategy");
   t.only("--train_sampling_strategy", "random sequential", "sequences are never padded");
@@ -153,10 +140,7 @@ void translate_optimizer(Translation& t) {
   t.only("--optim", "adamw_torch adamw_torch_fused adamw_torch_xla adamw_hf adamw_apex_fused sgd",
          "the optimizers are adamw and sgd, and this config uses adamw; optimizer.state: bf16 saves memory");
   if (t.word("--optim") == "sgd") t.set("optimizer.name", "sgd", "--optim");
-  t.copy("optimizer.lr", "--learning_rate");
-  t.copy("optimizer.weight_decay", "--weight_decay");
-  t.copy("optimizer.eps", "--adam_epsilon");
-  t.copy("train.clip_norm", "--max_grad_norm");
+  for (const char* key : {"optimizer.lr", "optimizer.weight_decay", "optimizer.eps", "train.clip_norm"}) carry(t, key);
   if (t.has_any("--adam_beta1 --adam_beta2")) {
     const std::string betas = format_text("[{}, {}]", spell_number(t.number("--adam_beta1").value_or(0.9)),
                                           spell_number(t.number("--adam_beta2").value_or(0.999)));
@@ -164,32 +148,14 @@ void translate_optimizer(Translation& t) {
   }
 }
 
-/// An interval in steps, which Transformers also takes as a share of the run.
-void translate_interval(Translation& t, const std::string& key, const std::string& strategy, const std::string& steps) {
-  const std::string names = steps + " " + strategy;
-  const double every = t.number(steps).value_or(500);
-  if (t.word(strategy, "steps") != "steps") {
-    t.unsupported(strategy, format_text("give {} a number of steps", key));
-  } else if (every >= 1) {
-    t.set(key, spell_number(every), names);
-  } else if (const auto length = t.config().train.steps) {
-    t.set(key, spell_number(std::ceil(every * static_cast<double>(*length))), names);
-  } else {
-    t.unsupported(names, format_text("give {} a number of steps", key));
-  }
-}
-
 void translate_course(Translation& t) {
-  t.copy("train.epochs", "--num_train_epochs", "3");
-  if (t.number("--max_steps") > 0) t.copy("train.steps", "--max_steps");
-  t.not_needed("--max_steps", "train.epochs decides the length");
-  t.copy("train.seed", "--seed");
+  t.set("train.epochs", "3", "");
   if (t.word("--save_strategy") == "no") {
     t.set("checkpoint.every", "never", "--save_strategy");
   } else {
     translate_interval(t, "checkpoint.every", "--save_strategy", "--save_steps");
   }
-  if (t.number("--save_total_limit") > 0) t.copy("checkpoint.keep", "--save_total_limit");
+  if (t.number("--save_total_limit") > 0) carry(t, "checkpoint.keep");
 
   const std::string strategy = t.first_of("--eval_strategy --evaluation_strategy");
   const bool evaluates_often = t.word(strategy, "no") != "no";
@@ -198,11 +164,14 @@ void translate_course(Translation& t) {
   }
   t.not_needed("--save_steps --save_total_limit --eval_steps " + strategy, "it has no effect with these strategies");
   translate_data(t, evaluates_often || t.is_on("--do_eval") == true);
+  translate_best_result(t);
 }
 
 /// The words of --fsdp, and what a bare one leaves to --fsdp_config.
 std::vector<std::string> fsdp_words(const Translation& t) {
   const Yaml* flag = t.find("--fsdp");
+  // For axolotl, the section alone turns it on.
+  if (flag == nullptr && t.tool == "axolotl" && t.has_any("--fsdp_config.*")) return {"true"};
   if (flag == nullptr || (flag->text.empty() && flag->quoted)) return {};
   std::string words = flag->text;
   for (const Yaml& item : flag->items) words += " " + item.text;
@@ -213,10 +182,14 @@ void translate_fsdp(Translation& t, std::optional<int> ranks) {
   const char* names = "--fsdp --fsdp_*";
   const std::vector<std::string> words = fsdp_words(t);
   if (words.empty() || words.front() == "false") return t.not_needed(names, "FSDP is off");
-  const auto option = [&](const char* name) {
-    return t.first_of(format_text("--fsdp_config.{0} --fsdp_config.fsdp_{0}", name));
+  const auto option = [&](const char* spellings) {
+    std::string globs;
+    for (const std::string& name : words_of(spellings)) {
+      globs += format_text(" --fsdp_config.{0} --fsdp_config.fsdp_{0}", name);
+    }
+    return t.first_of(globs);
   };
-  const std::string reshard = option("reshard_after_forward");
+  const std::string reshard = option("reshard_after_forward sharding_strategy");
   std::string sharding = t.word(reshard, "true");
   sharding = sharding == "true" ? "full_shard" : sharding == "false" ? "shard_grad_op" : sharding;
   for (const std::string& word : words) {
@@ -230,7 +203,7 @@ void translate_fsdp(Translation& t, std::optional<int> ranks) {
   if (sharding.starts_with("hybrid")) {
     t.set("parallel.shard_group", std::to_string(std::gcd(ranks.value_or(8), 8)), "--fsdp", "make it a host's GPUs");
   }
-  const std::string offload = option("cpu_offload");
+  const std::string offload = option("cpu_offload offload_params");
   if (std::ranges::count(words, "offload") > 0 || t.is_on(offload) == true) {
     t.set("memory.offload", "all", "--fsdp " + offload);
   }
@@ -247,30 +220,71 @@ void translate_fsdp(Translation& t, std::optional<int> ranks) {
 
 }  // namespace
 
+std::span<const Verdicts> run_clm_verdicts() { return verdicts; }
+
 std::vector<std::string> run_clm_flags() {
-  std::string names = translated;
-  for (const Verdicts& row : needless) names += format_text(" {}", row.names);
-  for (const Verdicts& row : lacking) names += format_text(" {}", row.names);
-  return words_of(names);
+  std::string names;
+  for (const Equivalent& row : equivalents()) names += format_text(" {}", row.names);
+  for (const Verdicts& row : verdicts) names += format_text(" {}", row.names);
+  std::vector<std::string> flags = words_of(names);
+  std::erase_if(flags, [](const std::string& name) { return !name.starts_with("--"); });
+  return flags;
 }
 
-void translate_run_clm(Translation& t, std::optional<int> ranks) {
-  t.tool = "run_clm.py";
-  t.copy("output", "--output_dir");
-  translate_model(t);
+void translate_interval(Translation& t, const std::string& key, const std::string& strategy, const std::string& steps) {
+  const std::string names = steps + " " + strategy;
+  const double every = t.number(steps).value_or(500);
+  const TrainConfig train = t.config().train;
+  if (t.word(strategy) == "epoch") {
+    t.set(key, "epoch", strategy);
+  } else if (t.word(strategy, "steps") != "steps") {
+    t.unsupported(strategy, format_text("give {} a number of steps, or epoch", key));
+  } else if (every >= 1) {
+    t.set(key, spell_number(every), names);
+  } else if (train.steps) {
+    t.set(key, spell_number(std::ceil(every * static_cast<double>(*train.steps))), names);
+  } else {
+    t.set(key, spell_number(every * *train.epochs) + " epochs", names);
+  }
+}
+
+void translate_best_result(Translation& t) {
+  const char* names = "--load_best_model_at_end early_stopping_patience";
+  const bool is_patient = t.number("early_stopping_patience") > 0;
+  if (!is_patient && t.is_on("--load_best_model_at_end") != true) return t.not_needed(names, "it is off");
+  if (!t.config().train.eval_every) return t.unsupported(names, "it needs data.validation and train.eval_every");
+  t.set("train.result", "best", names);
+  if (is_patient) carry(t, "train.patience");
+  t.only("--metric_for_best_model", "loss eval_loss", "the best weights are those with the lowest validation loss");
+  t.only("--greater_is_better", "false", "the best weights are those with the lowest validation loss");
+}
+
+void translate_training_arguments(Translation& t, std::optional<int> ranks) {
   translate_optimizer(t);
   translate_schedule(t);
-  translate_course(t);
-  if (const auto recomputes = t.is_on("--gradient_checkpointing")) {
-    t.set("memory.recompute", *recomputes ? "full" : "none", "--gradient_checkpointing");
+  carry(t, "train.epochs");
+  if (t.number("--max_steps") > 0) carry(t, "train.steps");
+  t.not_needed("--max_steps", "train.epochs decides the length");
+  carry(t, "train.seed");
+  // axolotl also takes ways of offloading the blocks' inputs here.
+  const char* checkpointing = names_for("memory.recompute");
+  if (const auto recomputes = t.word(checkpointing).starts_with("offload") ? true : t.is_on(checkpointing)) {
+    t.set("memory.recompute", *recomputes ? "full" : "none", checkpointing);
   }
   translate_fsdp(t, ranks);
   if (const auto seconds = t.number("--ddp_timeout")) {
     t.set("parallel.timeout", spell_number(*seconds) + "s", "--ddp_timeout");
   }
   t.not_needed("--deepspeed --lr_scheduler_kwargs", "it is empty");
-  for (const Verdicts& row : lacking) t.only(row.names, row.values, row.reason);
-  for (const Verdicts& row : needless) t.not_needed(row.names, row.reason);
+}
+
+void translate_run_clm(Translation& t, std::optional<int> ranks) {
+  t.tool = "run_clm.py";
+  carry(t, "output");
+  translate_model(t);
+  translate_training_arguments(t, ranks);
+  translate_course(t);
+  for (const Verdicts& row : verdicts) t.judge(row);
 }
 
 }  // namespace trainer

@@ -19,6 +19,7 @@ constexpr size_t longest_name = 512;
 std::string on_one_line(const std::string& text) { return yaml_line({.kind = Yaml::Kind::scalar, .text = text}); }
 
 bool is_secret(const std::string& name, const Yaml& value) {
+  if (name.starts_with("special_tokens.")) return false;
   // A value may hold settings of its own, as JSON or as NAME=VALUE.
   std::string text = lower_case(name + "=" + yaml_line(value));
   std::erase_if(text, [](char c) { return c == '"' || c == '\'' || c == '\\' || c == ' '; });
@@ -170,7 +171,7 @@ std::optional<bool> Translation::is_on(std::string_view name) const {
 void Translation::set(const std::string& key, const Yaml& value, std::string_view names, const std::string& remark) {
   const Option& option = *find_option(key);
   Line line{.sources = matching(names), .remark = remark};
-  RunConfig scratch;
+  RunConfig scratch{.lora = LoraConfig{}, .preference = PreferenceConfig{}};
   if (!option.type.read(value, scratch)) {
     ensure(!line.sources.empty(), "a tool's default is a value of its key");
     const Setting& source = settings_[line.sources.front()];
@@ -237,6 +238,10 @@ void Translation::only(std::string_view names, std::string_view values, const st
   }
 }
 
+void Translation::judge(const Verdicts& row) {
+  row.values == nullptr ? not_needed(row.names, row.reason) : only(row.names, row.values, row.reason);
+}
+
 void Translation::unsupported_default(const std::string& name, const std::string& value, const std::string& reason) {
   if (find(name) != nullptr) return;
   settings_.push_back({.name = name,
@@ -288,7 +293,8 @@ std::string Translation::finish() {
   drop_keys_without_effect();
   if (std::ranges::all_of(settings_, [](const Setting& setting) { return setting.verdict == Verdict::open; }) &&
       std::ranges::all_of(lines_, [](const auto& entry) { return entry.second.sources.empty(); })) {
-    throw InputError("found no setting of DeepSpeed, GPT-NeoX or run_clm.py; give their files, or the flags after --");
+    throw InputError(
+        "found no setting of axolotl, DeepSpeed, GPT-NeoX or run_clm.py; give their files, or the flags after --");
   }
   std::string text;
   for (const auto& [key, hint] : required_) {

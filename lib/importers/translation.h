@@ -2,11 +2,19 @@
 
 #include <map>
 #include <optional>
+#include <span>
 
 #include "config/run_config.h"
 #include "config/yaml.h"
 
 namespace trainer {
+
+/// Settings that share a reason.
+struct Verdicts {
+  const char* names;
+  const char* reason;
+  const char* values = nullptr;  ///< for `Translation::only`; without them the settings are not needed
+};
 
 /// Another tool's settings, the keys made from them, and the fate of each. A setting that nothing claims is reported as
 /// unsupported, so none can be lost. Its name is a flag ("--seed") or a path of keys ("optimizer.params.lr"), with
@@ -31,6 +39,7 @@ class Translation {
   std::optional<double> number(std::string_view name) const;
   std::optional<int64_t> count(std::string_view name) const;  ///< from 1 up
   std::optional<bool> is_on(std::string_view name) const;
+  [[noreturn]] void refuse(std::string_view name, std::string_view expected) const;
 
   /// Sets one of our keys from those of `names` that are there. If none is, the value is the tool's default, and yields
   /// to one that is not. A value that the key does not take is an InputError.
@@ -46,6 +55,7 @@ class Translation {
   void unsupported(std::string_view names, const std::string& reason);
   /// Not needed if the value is one of `values`, between spaces; otherwise unsupported.
   void only(std::string_view names, std::string_view values, const std::string& reason);
+  void judge(const Verdicts& row);
 
   /// Lists `name` as unsupported if it is absent, and so has the tool's default, `value`.
   void unsupported_default(const std::string& name, const std::string& value, const std::string& reason);
@@ -75,7 +85,6 @@ class Translation {
 
   std::vector<size_t> matching(std::string_view names) const;
   void judge(size_t setting, Verdict verdict, const std::string& reason);
-  [[noreturn]] void refuse(std::string_view name, std::string_view expected) const;
   std::string cited(const std::vector<size_t>& sources) const;
   void drop_keys_without_effect();
   std::string listed(Verdict verdict) const;
@@ -89,19 +98,32 @@ class Translation {
 /// The words of `text`, between spaces.
 std::vector<std::string> words_of(std::string_view text);
 
-/// Settings that share a reason.
-struct Verdicts {
-  const char* names;
-  const char* reason;
-  const char* values = nullptr;  ///< for `Translation::only`
-};
-
 /// Adds run_clm.py's command line, as Transformers reads it.
 void add_run_clm_flags(Translation& translation, const std::vector<std::string>& words);
 /// Every flag that the next function knows.
 std::vector<std::string> run_clm_flags();
 
 void translate_run_clm(Translation& translation, std::optional<int> ranks);
+std::span<const Verdicts> run_clm_verdicts();
+
+// What axolotl, which builds on Transformers, shares with run_clm.py:
+/// The optimizer, the schedule, the length and the layout.
+void translate_training_arguments(Translation& translation, std::optional<int> ranks);
+/// An interval by its `strategy`, which is steps if that is absent. Those may be a share of the run.
+void translate_interval(Translation& translation, const std::string& key, const std::string& strategy,
+                        const std::string& steps);
+/// Once the validation data and its interval are set.
+void translate_best_result(Translation& translation);
+
+bool is_axolotl_config(const Yaml& root);
+/// The name of a setting for one of axolotl's keys: Transformers' flag if there is one, else the key.
+std::string axolotl_name(const std::string& key);
+void add_axolotl_settings(Translation& translation, const Yaml& root, const std::string& source);
+void translate_axolotl(Translation& translation, std::optional<int> ranks);
+/// The part of that for the data section. Returns whether there is validation data.
+bool translate_axolotl_data(Translation& translation);
+std::span<const Verdicts> axolotl_verdicts();
+
 void translate_neox(Translation& translation);
 
 /// What supplies the settings that DeepSpeed's leave out.

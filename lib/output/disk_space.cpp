@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "checkpoint/history.h"
+#include "run/batches.h"
 
 namespace trainer {
 namespace {
@@ -15,17 +16,22 @@ struct Crowd {
   bool planned = true;  ///< otherwise the run saves only if a signal stops it
 };
 
-Crowd crowd_of(const RunConfig& config, bool validates, Range steps, int64_t present) {
+Crowd crowd_of(const Run& run, Range steps, int64_t present) {
+  const RunConfig& config = run.config;
+  const bool validates = run.data.validation.has_value();
   const CheckpointConfig& checkpoint = config.checkpoint;
   const int64_t best = validates && (config.train.eval_every || present > 0) ? 1 : 0;
-  const bool saves_to_evaluate = config.privacy && config.train.eval_every;
-  const bool never = !checkpoint.every_steps && !checkpoint.every_seconds && !saves_to_evaluate;
-  const auto multiples = [&](int64_t every) { return (steps.end - 1) / every - steps.begin / every; };
+  const bool saves_to_evaluate =
+      (config.privacy || config.train.result == ResultChoice::best) && config.train.eval_every;
+  const bool never = !checkpoint.every && !checkpoint.every_seconds && !saves_to_evaluate;
+  const auto multiples = [&](const Interval& every) {
+    return count_intervals(run, every, {steps.begin, steps.end - 1});
+  };
   int64_t saves = steps.size();
   if (never) saves = 1;  // if it is told to stop
-  if (checkpoint.every_steps) {
+  if (checkpoint.every) {
     const bool evaluates = saves_to_evaluate || (validates && config.train.eval_every);
-    saves = 1 + multiples(*checkpoint.every_steps) + (evaluates ? multiples(*config.train.eval_every) : 0);
+    saves = 1 + multiples(*checkpoint.every) + (evaluates ? multiples(*config.train.eval_every) : 0);
   }
   saves = std::min(saves, steps.size());
   // Nothing is pruned until one more is whole.
@@ -58,7 +64,7 @@ void check_disk_space(const Run& run, const Worker& worker, const RunFolder& fol
       if (spec.trained || !config.lora) result += spec.size() * size_of(config.lora ? DType::fp32 : run.recipe.type);
     }
     const int64_t present = std::ssize(read_history(folder.checkpoints()));
-    const Crowd crowd = crowd_of(config, run.data.validation.has_value(), steps, present);
+    const Crowd crowd = crowd_of(run, steps, present);
     const int64_t offloaded = offloaded_beside(run, worker, folder.path());
     const int64_t to_finish = offloaded + std::max<int64_t>((crowd.exporting - present) * each + result, 0);
     const int64_t to_save = offloaded + (crowd.training - present) * each;

@@ -187,15 +187,16 @@ void write_adapter(const fs::path& folder, const ExportedModel& exported, DType 
 }
 
 void export_result(const Run& run, Engine& engine, const fs::path& folder, const ParamSource& initial,
-                   const ModelIdentity& identity, const CheckpointInfo& reached) {
+                   const ModelIdentity& identity, const ChosenWeights& chosen) {
   engine.drain();
   Staging staging(engine.device(), engine.kernels());
   const ParamSource trained = gathering_source(engine.store(), run.parameters, Field::master, staging, run.ranks);
+  const ParamSource stored = chosen.checkpoint ? chosen.checkpoint->weights(initial) : initial;
   const ParamSource weights = [&](const ParamSpec& spec, Range elements, float* out) {
-    if (spec.trained) return trained(spec, elements, out);
-    if (run.ranks.leads()) initial(spec, elements, out);
+    if (spec.trained && !chosen.checkpoint) return trained(spec, elements, out);
+    if (run.ranks.leads()) stored(spec, elements, out);
   };
-  const ExportedModel exported{run.model, identity, run.config, run.parameters, weights, &reached};
+  const ExportedModel exported{run.model, identity, run.config, run.parameters, weights, &chosen.info};
   if (!run.config.lora) {
     if (run.ranks.leads()) return write_model(folder, exported, run.recipe.type);
     return feed_tensors(run.parameters, weights);

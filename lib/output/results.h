@@ -1,7 +1,6 @@
 #pragma once
 
-#include "checkpoint/manifest.h"
-#include "output/run_files.h"
+#include "output/best.h"
 
 namespace trainer {
 
@@ -26,8 +25,9 @@ void write_model(const fs::path& folder, const ExportedModel& exported, DType ty
 /// The same for PEFT.
 void write_adapter(const fs::path& folder, const ExportedModel& exported, DType type);
 
-/// Writes the run's model, or its adapter, as it is now; frozen tensors come from `initial`, unchanged. Collective.
+/// Writes the run's model, or its adapter, with the chosen weights; frozen tensors come from `initial`, unchanged.
+/// Collective.
 void export_result(const Run& run, Engine& engine, const fs::path& folder, const ParamSource& initial,
-                   const ModelIdentity& identity, const CheckpointInfo& reached);
+                   const ModelIdentity& identity, const ChosenWeights& chosen);
 
 }  // namespace trainer

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "inputs/identifying.h"
+#include "output/best.h"
 #include "output/budget.h"
 #include "run/batches.h"
 #include "token_cache/token_cache.h"
@@ -114,7 +115,12 @@ bool has_spent_all(const ResumePlan& resume_plan, const Run& run, const EarlierR
 }
 
 void take_up(ResumePlan& resume_plan, const Run& run, const RunFolder& folder, const EarlierRun& earlier) {
-  if (earlier.result_step >= resume_plan.steps || has_spent_all(resume_plan, run, earlier)) {
+  const TrainConfig& train = run.config.train;
+  const bool has_ended = earlier.result_step >= resume_plan.steps ||
+                         (earlier.result_step && is_out_of_patience(train, earlier.record.notes)) ||
+                         has_spent_all(resume_plan, run, earlier);
+  // Another choice of weights is exported from the checkpoints.
+  if (has_ended && earlier.record.parsed_config().train.result == train.result) {
     resume_plan.finished_at = earlier.result_step;
     return;
   }

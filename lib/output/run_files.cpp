@@ -4,6 +4,8 @@
 
 #include "base/folders.h"
 #include "checkpoint/history.h"
+#include "config/describe.h"
+#include "config/load.h"
 #include "privacy/ledger.h"
 #include "report/journal.h"
 #include "report/model_card.h"
@@ -52,6 +54,10 @@ bool is_own_checkpoint(const fs::path& path) {
 
 }  // namespace
 
+int64_t EarlierRun::step_of_weights() const {
+  return record.notes.contains(weights_step_note) ? std::stoll(record.note(weights_step_note)) : result_step.value();
+}
+
 std::string EarlierRun::to_json() const {
   const Json json{{"written_by", "trainer"},
                   {"result_step", result_step ? Json(*result_step) : Json()},
@@ -73,6 +79,21 @@ std::optional<EarlierRun> EarlierRun::from_json(const std::string& text) try {
 std::optional<EarlierRun> read_record(const fs::path& run) {
   if (std::error_code missing; !fs::is_regular_file(run / record_name, missing)) return {};
   return EarlierRun::from_json(read_text(run / record_name));
+}
+
+RunSummary read_summary(const std::string& name) {
+  const fs::path folder = expand_home(name);
+  if (std::error_code missing; !fs::is_regular_file(folder / metrics_name, missing)) {
+    throw InputError("{} is not a folder with a metrics.jsonl; name the output folder of a run that has started", name);
+  }
+  RunSummary run{.name = name.size() > 1 && name.ends_with('/') ? name.substr(0, name.size() - 1) : name};
+  if (const std::optional<EarlierRun> recorded = read_record(folder)) {
+    run.config = flatten(recorded->record.parsed_config());
+  } else if (const fs::path config = folder / config_name; fs::exists(config)) {
+    run.config = flatten(parse_config(read_text(config), config.string()));
+  }
+  read_journal(folder / metrics_name, run);
+  return run;
 }
 
 std::optional<RunRecord> record_of_result(const fs::path& folder) {

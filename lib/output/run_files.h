@@ -1,5 +1,6 @@
 #pragma once
 
+#include "report/summary.h"
 #include "run/record.h"
 
 /// Which files of an output folder the trainer wrote. It replaces, moves and removes no others.
@@ -15,17 +16,26 @@ constexpr const char* checkpoints_name = "checkpoints";
 /// The folder of `output` that a finished run's weights go to.
 inline std::string result_name(const RunConfig& config) { return config.lora ? "adapter" : "model"; }
 
+/// Notes of a finished run's record: the step whose weights the result has, and their validation loss.
+constexpr const char* weights_step_note = "weights_step";
+constexpr const char* result_loss_note = "result_loss";
+
 /// What run.json holds.
 struct EarlierRun {
   RunRecord record;
-  std::optional<int64_t> result_step;
+  std::optional<int64_t> result_step;  ///< at which the run finished
 
+  /// Of a finished run. With train.result: best, it may lie before `result_step`.
+  int64_t step_of_weights() const;
   std::string to_json() const;
   /// Empty if the trainer did not write the text.
   static std::optional<EarlierRun> from_json(const std::string& text);
 };
 
 std::optional<EarlierRun> read_record(const fs::path& run);
+
+/// What a report shows of the run in the folder `name`. One that has not started is an InputError.
+RunSummary read_summary(const std::string& name);
 
 /// The record of the run whose result, or earlier result, `folder` is.
 std::optional<RunRecord> record_of_result(const fs::path& folder);

@@ -176,7 +176,7 @@ void RunFolder::begin(const RunRecord& record) const {
     const std::optional<EarlierRun> recorded = read_record(path_);
     EarlierRun now{record};
     if (const std::optional<fs::path> result = own_result(path_, recorded); result && is_whole_result(*result)) {
-      const fs::path kept = keep_as(*result, format_text("{}-step-{}", result->string(), *recorded->result_step));
+      const fs::path kept = keep_as(*result, format_text("{}-step-{}", result->string(), recorded->step_of_weights()));
       log::info("The earlier result is kept as {}.", kept.string());
     } else if (result) {
       set_remains_aside(*result);

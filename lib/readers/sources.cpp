@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "config/spelling.h"
 #include "hub/names.h"
+#include "readers/formats.h"
 #include "readers/rows.h"
 
 namespace trainer {
@@ -71,6 +72,10 @@ struct Expansion {
   std::vector<fs::path> open_folders;
 };
 
+std::string hub_advice(const std::string& id) {
+  return format_text(". For a data set of the hub, name its files, as in hf://datasets/{}/**/train-*.parquet", id);
+}
+
 Paths local_files(const std::string& key, const std::string& entry, Symlinks links) {
   const fs::path path = expand_home(entry);
   std::error_code reason;
@@ -83,8 +88,10 @@ Paths local_files(const std::string& key, const std::string& entry, Symlinks lin
   if (fs::exists(status)) throw SettingError(key, "names {}, which is a pipe or device; save it to a file", entry);
   if (std::error_code ignored; fs::exists(path.string() + ".idx", ignored)) return {path.string() + ".idx"};
   if (!has_wildcard(entry)) {
-    throw SettingError(key, "names {}: {}. Relative paths start at {}", entry, reason.message(),
-                       fs::current_path().string());
+    const bool may_be_id = std::ranges::count(entry, '/') == 1 && hub::is_repository_id(entry) &&
+                           format_of(path, {}) == DataFormat::text && !entry.ends_with(".txt");
+    throw SettingError(key, "names {}: {}. Relative paths start at {}{}", entry, reason.message(),
+                       fs::current_path().string(), may_be_id ? hub_advice(entry) : "");
   }
   Expansion expansion{path.end(), links};
   try {

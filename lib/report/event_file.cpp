@@ -96,6 +96,9 @@ void EventFile::add(const MetricsRow& row, double wall_time) {
   for (size_t i = 0; i < measures.size(); ++i) {
     if (row.values[i]) summary += summary_value(measures[i].tag, float_field(2, static_cast<float>(*row.values[i])));
   }
+  for (const auto& [source, loss] : row.source_losses) {
+    summary += summary_value("eval/loss_" + source, float_field(2, static_cast<float>(loss)));
+  }
   if (row.sample) summary += summary_value(format_text("samples/{}", row.sample->number), text_content(*row.sample));
   add_event(wall_time, row.step, bytes_field(5, summary));
   if (buffer_.size() > 1 << 20) flush();

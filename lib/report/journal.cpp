@@ -78,8 +78,9 @@ void Journal::add_step(const StepMetrics& metrics) {
     refresh_page();
 }
 
-void Journal::add_evaluation(int64_t step, std::optional<double> loss, const std::vector<Sample>& samples) {
-  if (loss) add(metrics_.add_evaluation(step, *loss));
+void Journal::add_evaluation(int64_t step, std::optional<double> loss, const SourceLosses& by_source,
+                             const std::vector<Sample>& samples) {
+  if (loss) add(metrics_.add_evaluation(step, *loss, by_source));
   for (const Sample& sample : samples) add(samples_.add_sample(step, sample));
   if (clocks_ == Clocks::ignored || page_is_older_than(1s)) refresh_page();
 }

@@ -27,6 +27,11 @@ std::optional<MetricsRow> parse_row(simdjson::dom::parser& parser, const std::st
     const auto* measure = std::ranges::find(measures, key, &Measure::key);
     if (measure != measures.end()) row.values.at(measure - measures.begin()) = value;
   }
+  if (simdjson::dom::object losses; !object["eval_losses"].get(losses)) {
+    for (const auto [name, element] : losses) {
+      if (double loss = 0; !element.get(loss)) row.source_losses.emplace_back(name, loss);
+    }
+  }
   int64_t number = 0;
   std::string_view prompt;
   std::string_view completion;
@@ -67,8 +72,10 @@ MetricsRow MetricsFile::add_step(const StepMetrics& metrics) {
   return append(row.dump());
 }
 
-MetricsRow MetricsFile::add_evaluation(int64_t step, double loss) {
-  return append(Json{{"step", step}, {"eval_loss", loss}, {"eval_perplexity", std::exp(loss)}}.dump());
+MetricsRow MetricsFile::add_evaluation(int64_t step, double loss, const SourceLosses& by_source) {
+  Json row{{"step", step}, {"eval_loss", loss}, {"eval_perplexity", std::exp(loss)}};
+  for (const auto& [name, part] : by_source) row["eval_losses"][name] = part;
+  return append(row.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
 MetricsRow MetricsFile::add_sample(int64_t step, const Sample& sample) {

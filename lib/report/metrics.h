@@ -3,6 +3,7 @@
 #include <array>
 #include <functional>
 #include <optional>
+#include <vector>
 
 #include "base/files.h"
 
@@ -26,6 +27,9 @@ struct Sample {
   int64_t number = 0;  ///< of the prompt, from 1
   std::string prompt, completion;
 };
+
+/// The validation loss on each source, by its name. Empty where there is only one.
+using SourceLosses = std::vector<std::pair<std::string, double>>;
 
 /// A figure that is plotted: its key in metrics.jsonl, and its tag in TensorBoard.
 struct Measure {
@@ -52,6 +56,7 @@ struct MetricsRow {
   double seconds = 0;
   bool skipped = false;
   std::optional<Sample> sample;
+  SourceLosses source_losses;
 };
 
 /// metrics.jsonl or samples.jsonl: one JSON object a line, each written whole as soon as it is known.
@@ -64,7 +69,7 @@ class MetricsFile {
   double earlier_seconds() const { return earlier_seconds_; }
 
   MetricsRow add_step(const StepMetrics& metrics);
-  MetricsRow add_evaluation(int64_t step, double loss);
+  MetricsRow add_evaluation(int64_t step, double loss, const SourceLosses& by_source);
   MetricsRow add_sample(int64_t step, const Sample& sample);
   /// Another thread may call this.
   void sync() const { file_.sync(); }

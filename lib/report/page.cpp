@@ -83,18 +83,39 @@ std::string overview(Runs runs) {
   return html;
 }
 
+std::set<std::string> sources_of(Runs runs) {
+  std::set<std::string> sources;
+  for (const RunSummary& run : runs) {
+    for (const auto& [source, curve] : run.source_curves) sources.insert(source);
+  }
+  return sources;
+}
+
+/// Where the script finds the names of the validation sources.
+std::string source_names(Runs runs) {
+  std::string html;
+  for (const std::string& source : sources_of(runs)) html += "<li>" + escaped(source);
+  return html.empty() ? "" : "<ul hidden id=sources>" + html + "</ul>\n";
+}
+
 /// [{"planned": bytes, KEY: [[first step, last step, mean, low, high], ...], ...}, ...]
 std::string plotted_data(Runs runs) {
   std::string json;
+  const auto add = [&](std::string_view key, const Curve& curve) {
+    json += format_text(",\n\"{}\":[", key);
+    for (const auto& [first, last, count, mean, low, high] : curve.stretches()) {
+      json +=
+          format_text("{}[{},{},{:.6g},{:.6g},{:.6g}]", json.back() == '[' ? "" : ",", first, last, mean, low, high);
+    }
+    json += ']';
+  };
+  const std::set<std::string> sources = sources_of(runs);
   for (const RunSummary& run : runs) {
     json += format_text("{}{{\"planned\":{}", json.empty() ? "" : ",\n", run.facts.planned_memory);
-    for (size_t i = 0; i < measures.size(); ++i) {
-      json += format_text(",\n\"{}\":[", measures[i].key);
-      for (const auto& [first, last, count, mean, low, high] : run.curves[i].stretches()) {
-        json +=
-            format_text("{}[{},{},{:.6g},{:.6g},{:.6g}]", json.back() == '[' ? "" : ",", first, last, mean, low, high);
-      }
-      json += ']';
+    for (size_t i = 0; i < measures.size(); ++i) add(measures[i].key, run.curves[i]);
+    for (int index = 0; const std::string& source : sources) {
+      add(format_text("source_{}", index++),
+          run.source_curves.contains(source) ? run.source_curves.at(source) : Curve());
     }
     json += '}';
   }
@@ -195,8 +216,8 @@ std::string report_page(Runs runs) {
 <script>{8}</script>
 </html>
 )",
-                     opening, escaped(runs.front().name), title, page_style, overview(runs), samples(runs),
-                     configs(runs), plotted_data(runs), page_script);
+                     opening, escaped(runs.front().name), title, page_style, overview(runs) + source_names(runs),
+                     samples(runs), configs(runs), plotted_data(runs), page_script);
 }
 
 bool is_foreign_page(const fs::path& path) {

@@ -8,6 +8,8 @@ const PLOTS = [
   { title: "Loss", key: "loss", dots: "eval_loss", note: "circles: validation" },
   { title: "Epsilon", key: "epsilon", fromZero: true },
   { title: "Validation perplexity", key: "eval_perplexity", marked: true },
+  ...[...document.querySelectorAll("#sources li")].map((source, index) => (
+    { title: `Validation loss on ${source.textContent}`, key: `source_${index}`, marked: true })),
   { title: "Learning rate", key: "lr", fromZero: true },
   { title: "Gradient norm", key: "grad_norm", fromZero: true },
   { title: "Tokens a second", key: "tokens_per_second", fromZero: true },

@@ -47,6 +47,7 @@ void RunSummary::add(const MetricsRow& row) {
   for (size_t i = 0; i < measures.size(); ++i) {
     if (row.values[i]) curves[i].add(row.step, *row.values[i]);
   }
+  for (const auto& [source, loss] : row.source_losses) source_curves[source].add(row.step, loss);
   if (row.sample) samples[row.step][row.sample->number] = *row.sample;
   if (samples.size() > most_sampled_steps) thin(samples);
 }

@@ -42,6 +42,7 @@ struct RunSummary {
   int64_t skipped = 0;
   double tokens = 0, seconds = 0;
   std::array<Curve, measures.size()> curves;
+  std::map<std::string, Curve> source_curves;  ///< of the validation loss, by the source's name
   /// By step and number: of the first evaluation, the latest, and some spread between them.
   std::map<int64_t, std::map<int64_t, Sample>> samples;
 

@@ -63,4 +63,13 @@ int64_t count_steps(const Run& run) {
   return static_cast<int64_t>(std::ceil(*train.epochs * static_cast<double>(epoch_sampler(run).steps_per_epoch())));
 }
 
+int64_t count_intervals(const Run& run, const std::optional<Interval>& every, Range steps) {
+  if (!every) return 0;
+  if (every->steps > 0) return steps.end / every->steps - steps.begin / every->steps;
+  const double length = std::max(every->epochs * static_cast<double>(epoch_sampler(run).steps_per_epoch()), 1.0);
+  // The margin keeps ten tenths of an epoch from ending a step after it.
+  const auto ended_by = [&](int64_t step) { return static_cast<int64_t>((static_cast<double>(step) + 1e-6) / length); };
+  return ended_by(steps.end) - ended_by(steps.begin);
+}
+
 }  // namespace trainer

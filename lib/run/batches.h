@@ -20,4 +20,8 @@ Batches made_up_batches(const Recipe& recipe);
 /// train.steps, or the steps of train.epochs, which need the data.
 int64_t count_steps(const Run& run);
 
+/// How many steps end an interval, of those after `steps.begin` up to and with `steps.end`; 0 without one. An interval
+/// of epochs ends with the step at which a run of that many epochs would.
+int64_t count_intervals(const Run& run, const std::optional<Interval>& every, Range steps);
+
 }  // namespace trainer

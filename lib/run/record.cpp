@@ -70,6 +70,7 @@ RunRecord record_of(const Run& run, const RunConfig& requested, const ModelIdent
            {"data.validation", run.data.validation ? run.data.validation->fingerprint() : ""},
            {"steps", std::to_string(steps)},
            {"ranks", std::to_string(run.ranks.size())},
+           {"optimizer.lr", requested.given.contains("optimizer.lr") ? "given" : "default"},
            {"requested_config", to_yaml(requested)}}};
 }
 
@@ -89,6 +90,10 @@ RunConfig with_recorded_experiment(RunConfig config, const RunRecord& record) {
   if (!config.data.sequence_length && !requested.data.sequence_length) {
     config.data.sequence_length = recorded.data.sequence_length;
   }
+  // Release 0.2.0 had another default, and did not note whether the rate was given.
+  const bool had_default = record.note("optimizer.lr").empty() ? recorded.optimizer.lr == OptimizerConfig::full_lr
+                                                               : record.note("optimizer.lr") == "default";
+  if (had_default && !config.given.contains("optimizer.lr")) config.optimizer.lr = recorded.optimizer.lr;
   // An adapter that the run started from has filled these in.
   if (recorded.lora && lora_settings(config) == lora_settings(requested)) {
     const BaseStorage base = config.given.contains("lora.base") ? config.lora->base : recorded.lora->base;

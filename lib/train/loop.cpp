@@ -9,6 +9,7 @@
 #include "checkpoint/saver.h"
 #include "diagnose/profiling.h"
 #include "inputs/identifying.h"
+#include "output/best.h"
 #include "output/budget.h"
 #include "output/results.h"
 #include "run/batches.h"
@@ -24,8 +25,6 @@ double seconds_since(Clock::time_point start) { return std::chrono::duration<dou
 
 /// The note of a CheckpointInfo with the loss above which its run has diverged.
 constexpr const char* loss_limit_note = "loss_limit";
-
-bool falls_on(int64_t step, const std::optional<int64_t>& every) { return every && step % *every == 0; }
 
 class Loop {
  public:
@@ -49,6 +48,8 @@ class Loop {
     for (const char* note : {start_loss_note, start_sample_note, loss_limit_note}) {
       if (earlier.contains(note)) now_.notes[note] = earlier.at(note);
     }
+    carry_evaluations(now_.notes, earlier);
+    if (is_out_of_patience(config_.train, now_.notes)) last_step_ = now_.step;
     raise_limit(0);
     run.ranks.together([&] {
       if (!run.ranks.leads()) return;
@@ -60,11 +61,11 @@ class Loop {
   /// Step k + 1 is queued before step k's result is read, so the device never waits for the host.
   CheckpointInfo take_steps() {
     begin();
-    for (int64_t step = now_.step + 1; step <= resume_plan_.last_step && !stops_; ++step) {
+    for (int64_t step = now_.step + 1; step <= last_step_ && !stops_; ++step) {
       queue(step);
       finish_steps(1);
       saver_.poll();
-      if (step == resume_plan_.last_step || falls_on(step, config_.train.eval_every)) {
+      if (step == last_step_ || falls_on(step, config_.train.eval_every)) {
         evaluate_and_save(step);
       } else {
         save_if_due(step, Occasion::plain);
@@ -92,10 +93,10 @@ class Loop {
   /// Evaluates the starting weights, or those of a run that ended between its last checkpoint and its result.
   void begin() {
     if (now_.step == 0) evaluate_start();
-    if (now_.step == resume_plan_.last_step) {
+    if (now_.step == last_step_) {
       const bool was_told = now_.validation_loss.has_value();
       const Verdict verdict = was_told ? judge(now_.validation_loss) : evaluate();
-      if (!was_told) reporter_.evaluation(now_.step, verdict.loss);
+      if (!was_told) reporter_.evaluation(now_.step, verdict.loss, source_losses_);
       if (!verdict.fault.empty()) give_up(verdict.fault);
     }
     last_save_ = Clock::now();
@@ -103,7 +104,7 @@ class Loop {
 
   void evaluate_start() {
     const std::optional<double> loss = validation_loss();
-    if (config_.train.eval_every) reporter_.evaluation(0, loss);
+    if (config_.train.eval_every) reporter_.evaluation(0, loss, source_losses_);
     const double start = loss ? *loss : sample_loss(run_, engine_, batches_);
     // A sound model may think little of made-up tokens.
     const bool is_made_up = !loss && account_;
@@ -113,7 +114,7 @@ class Loop {
 
   void end() {
     finish_steps(0);
-    if (now_.step == resume_plan_.last_step) check_base();
+    if (now_.step == last_step_) check_base();
     saver_.finish();
     reporter_.end();
     if (now_.skipped_steps > 0) {
@@ -134,12 +135,16 @@ class Loop {
                     run_.model.location, now_.step));
   }
 
+  bool falls_on(int64_t step, const std::optional<Interval>& every) const {
+    return count_intervals(run_, every, {step - 1, step}) > 0;
+  }
+
   double rate(int64_t step) const { return learning_rate(config_.optimizer, step - 1, resume_plan_.steps); }
 
   void queue(int64_t step) {
     const auto train_step = [&] { engine_.train(batches_(step - 1), step - 1, rate(step)); };
     const bool is_profiled =
-        worker_.profiler && step == std::min(resume_plan_.steps_done() + profiled_step, resume_plan_.last_step);
+        worker_.profiler && step == std::min(resume_plan_.steps_done() + profiled_step, last_step_);
     if (!is_profiled) return train_step();
     finish_steps(0);
     profile_step(*worker_.profiler, run_.ranks, folder_.path(), step, train_step);
@@ -213,12 +218,15 @@ class Loop {
     if (!verdict.loss || !verdict.is_finite) return verdict;
     const double loss = *(now_.validation_loss = verdict.loss);
     verdict.is_best = run_.ranks.leads() && loss < std::exchange(best_loss_, std::min(best_loss_, loss));
+    // The leader's loss stands, so that all ranks end at one step.
+    note_evaluation(now_.notes, std::stod(run_.ranks.broadcast(format_text("{}", loss))));
+    if (is_out_of_patience(config_.train, now_.notes)) last_step_ = now_.step;
     return verdict;
   }
 
   /// The last update is behind no step's loss, so without validation data a few sequences judge it.
   Verdict judge(std::optional<double> validation) {
-    const bool is_last = now_.step == resume_plan_.last_step;
+    const bool is_last = now_.step == last_step_;
     if (!validation && !is_last) return {};
     const double loss = validation ? *validation : sample_loss(run_, engine_, batches_);
     if (!validation && !account_) now_.notes[last_sample_note] = format_text("{}", loss);
@@ -246,17 +254,17 @@ class Loop {
       saver_.finish();
       account_.pay();
     }
-    reporter_.evaluation(now_.step, verdict.loss);
+    reporter_.evaluation(now_.step, verdict.loss, source_losses_);
     if (!account_ && verdict.is_finite) save_if_due(step, verdict.is_best ? Occasion::best_loss : Occasion::plain);
     if (!verdict.fault.empty()) give_up(verdict.fault);
   }
 
   bool wants_checkpoint(int64_t step, Occasion occasion) const {
     const CheckpointConfig& checkpoint = config_.checkpoint;
-    if (occasion == Occasion::release && step < resume_plan_.last_step) return true;
-    if (!checkpoint.every_steps && !checkpoint.every_seconds) return false;
-    return step == resume_plan_.last_step || occasion == Occasion::best_loss ||
-           falls_on(step, checkpoint.every_steps) ||
+    const bool may_be_result = occasion == Occasion::best_loss && config_.train.result == ResultChoice::best;
+    if ((occasion == Occasion::release || may_be_result) && step < last_step_) return true;
+    if (!checkpoint.every && !checkpoint.every_seconds) return false;
+    return step == last_step_ || occasion == Occasion::best_loss || falls_on(step, checkpoint.every) ||
            (!saver_.is_busy() && seconds_since(last_save_) >= checkpoint.every_seconds.value_or(INFINITY));
   }
 
@@ -302,9 +310,11 @@ class Loop {
   const ResumePlan& resume_plan_;
   Batches batches_;
   Account account_;
-  CheckpointInfo now_;  ///< after the last finished step
-  double best_loss_ = INFINITY;
-  int64_t high_steps_ = 0;  ///< how many in a row have had a loss above the limit
+  CheckpointInfo now_;                          ///< after the last finished step
+  int64_t last_step_ = resume_plan_.last_step;  ///< or the one at which train.patience ran out
+  double best_loss_ = INFINITY;                 ///< of the checkpoints
+  SourceLosses source_losses_;                  ///< of the latest evaluation
+  int64_t high_steps_ = 0;                      ///< how many in a row have had a loss above the limit
   int64_t saved_step_ = resume_plan_.steps_done();
   bool stops_ = false;
   Clock::time_point began_, last_save_;

@@ -20,6 +20,9 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+/// A run of fewer steps gets a warning, unless train.steps asks for them.
+constexpr int64_t few_steps = 30;
+
 /// Two for each weight of a GEMM in the forward pass, two more where the backward pass comes by, and two more if the
 /// weight is trained. Attention counts as sequence x width trained weights a block. Recomputation does not count.
 double flops_per_token(const RankPlan& rank_plan) {
@@ -143,8 +146,11 @@ void Reporter::private_step(int64_t step, double lr, double epsilon) {
   if (outlets_) outlets_->add({.step = step, .lr = lr, .epsilon = epsilon});
 }
 
-void Reporter::evaluation(int64_t step, std::optional<double> loss) {
+void Reporter::evaluation(int64_t step, std::optional<double> loss, const SourceLosses& by_source) {
   if (loss) log::info("step {}  validation loss {:.4f}  perplexity {:.2f}", step, *loss, std::exp(*loss));
+  for (const auto& [name, part] : by_source) {
+    log::info("  {:.4f}  perplexity {:.2f}  on {}", part, std::exp(part), terminal::printable(name));
+  }
   if (loss && !std::isfinite(*loss)) return;
   if (!run_.config.report.prompts.empty()) terminal::show_status("Completing the prompts");
   const std::vector<Sample> samples = prompt_sampler_.complete();
@@ -154,7 +160,7 @@ void Reporter::evaluation(int64_t step, std::optional<double> loss) {
   terminal::show_status(outlets_->bar);
   folder_.check_lock();
   // The metrics count steps from 1.
-  outlets_->journal.add_evaluation(step, step > 0 ? loss : std::nullopt, samples);
+  outlets_->journal.add_evaluation(step, step > 0 ? loss : std::nullopt, by_source, samples);
   outlets_->last_end = Clock::now();
 }
 
@@ -180,6 +186,22 @@ void announce_start(const Run& run, Engine& engine, int64_t steps) {
   log::info("Steps: {}, each of {} {} of up to {} tokens", format_count(steps), run.recipe.batch_size,
             config.privacy ? "records on average," : "sequences", run.recipe.sequence_length);
   log::info("{}", summary_text(run, run.recipe, run.hardware));
+  if (steps >= few_steps || config.train.steps) return;
+  const bool packs = config.data.packing == Packing::documents && !config.privacy;
+  log::warning(
+      "The run has only {} step{}, which may teach the model little. Raise train.epochs, or lower train.batch_size{}.",
+      steps, steps == 1 ? "" : "s", packs ? ", or set data.packing: none, so that a batch counts examples" : "");
+}
+
+void announce_ending(const Run& run, int64_t last_step, const CheckpointInfo& reached, const CheckpointInfo& chosen) {
+  const TrainConfig& train = run.config.train;
+  if (reached.step < last_step) {
+    log::info("The run ends at step {} of {}: train.patience is {}, and that many evaluations brought no lower loss.",
+              reached.step, last_step, *train.patience);
+  }
+  if (train.result == ResultChoice::last) return;
+  log::info("The result has the weights of step {}, whose validation loss is {:.4f}.", chosen.step,
+            chosen.validation_loss.value());
 }
 
 void announce_result(const Run& run, const Engine& engine, const fs::path& result) {
@@ -228,6 +250,7 @@ void announce_best(const Run& run, const RunFolder& folder, const CheckpointInfo
       if (fs::exists(checkpoint)) {
         log::info("  Export it:  trainer export --from {} --to {}", terminal::shell_word(as_argument(checkpoint)),
                   terminal::shell_word(as_argument(folder.path() / format_text("best-step-{}", step))));
+        log::info("  Or run the same command with --set train.result=best.");
       } else {
         log::info("  That step has no checkpoint. A run keeps its best unless checkpoint.every is never.");
       }

@@ -4,6 +4,7 @@
 
 #include "generate/prompt_sampler.h"
 #include "output/resuming.h"
+#include "report/metrics.h"
 
 namespace trainer {
 
@@ -23,9 +24,9 @@ class Reporter {
   /// The same in a private run, where `epsilon` is what has been spent up to and with this step.
   void private_step(int64_t step, double lr, double epsilon);
 
-  /// After `step` steps: tells the validation loss, if there is one, and the model's completions of report.prompts.
+  /// After `step` steps: tells the validation losses, if there are any, and the model's completions of report.prompts.
   /// The engine has no unfinished step.
-  void evaluation(int64_t step, std::optional<double> loss);
+  void evaluation(int64_t step, std::optional<double> loss, const SourceLosses& by_source);
 
   /// Makes the metrics so far durable. On the leader only, from any thread.
   void sync() const;
@@ -45,6 +46,9 @@ class Reporter {
 
 /// The first lines of a run: its model, its `steps` and its plan.
 void announce_start(const Run& run, Engine& engine, int64_t steps);
+
+/// Says why a run ended before its `last_step`, and which step's weights it exports if it chose among them.
+void announce_ending(const Run& run, int64_t last_step, const CheckpointInfo& reached, const CheckpointInfo& chosen);
 
 /// The last lines of a finished run: its peak memory unless it is private, where its result is, and how to use it.
 /// Collective.

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/signals.h"
 #include "inputs/agreement.h"
+#include "output/best.h"
 #include "output/budget.h"
 #include "output/disk_space.h"
 #include "output/results.h"
@@ -47,16 +48,18 @@ Outcome train(Worker& worker, const RunConfig& config, Rerun rerun, bool profile
   folder.begin(resume_plan.record);
 
   const CheckpointInfo reached = run_steps(run, worker, folder, resume_plan, began);
-  if (reached.step < resume_plan.last_step) {
+  if (reached.step < resume_plan.last_step && !is_out_of_patience(run.config.train, reached.notes)) {
     log::info("Stopped at step {} of {}, with a checkpoint in {}. Run the same command again to go on.", reached.step,
               resume_plan.last_step, folder.checkpoints().string());
     return Outcome::stopped_early;
   }
   folder.keep_checkpoints(run.config.checkpoint.keep.value_or(1));
-  folder.expect_result(resume_plan.record, resume_plan.last_step);
-  export_result(run, engine, result, initial, resume_plan.identity, reached);
+  const ChosenWeights chosen = choose_weights(run, folder, reached);
+  announce_ending(run, resume_plan.last_step, reached, chosen.info);
+  folder.expect_result(with_ending(resume_plan.record, chosen), reached.step);
+  export_result(run, engine, result, initial, resume_plan.identity, chosen);
   announce_result(run, engine, result);
-  announce_best(run, folder, reached);
+  announce_best(run, folder, chosen.info);
   return Outcome::finished;
 }
 

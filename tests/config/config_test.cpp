@@ -68,7 +68,7 @@ data.validation: 0.05
   CHECK(c.parallel.schedule == PipelineSchedule::one_forward_one_backward);
   CHECK(c.parallel.timeout == 90);
   CHECK(c.memory.limit == int64_t{38} << 30);
-  CHECK((c.checkpoint.every_steps == 500 && !c.checkpoint.every_seconds));
+  CHECK((c.checkpoint.every->steps == 500 && !c.checkpoint.every_seconds));
   CHECK((!c.data.shuffle && c.data.validation_fraction == 0.05 && c.data.validation.empty()));
 
   CHECK(with({"data.validation='0.05'"}).data.validation_fraction == 0.05);
@@ -76,7 +76,9 @@ data.validation: 0.05
   CHECK(with({"memory.limit=40GB"}).memory.limit == 40'000'000'000);
   CHECK(with({"parallel={sharding: hybrid_shard, shard_group: 8}"}).parallel.sharding == Sharding::zero3);
   const CheckpointConfig never = with({"checkpoint.every=Never"}).checkpoint;
-  CHECK((!never.every_steps && !never.every_seconds));
+  CHECK((!never.every && !never.every_seconds));
+  CHECK(with({"checkpoint.every=Epoch"}).checkpoint.every->epochs == 1);
+  CHECK(with({"train.eval_every=0.25 epochs"}).train.eval_every->epochs == 0.25);
 }
 
 TEST_CASE("a mistake is refused with its line and a remedy") {
@@ -85,7 +87,9 @@ TEST_CASE("a mistake is refused with its line and a remedy") {
       {"optimiser:\n  lr: 1", ":4: unknown key optimiser; did you mean optimizer?"},
       {"train:\n  lr: 1", ":5: unknown key train.lr; did you mean optimizer.lr?"},
       {"Train: {}", "did you mean train?"},
-      {"learning_rate: 1", "did you mean optimizer.lr?"},
+      {"train: {result: best, eval_every: 5}", ":4: train.result is best, which needs a validation loss"},
+      {"train.patience: 2\ndata.validation: 0.1", ":4: train.patience is 2, which needs evaluations to compare"},
+      {"train.eval_every: 0 epochs", "it must be a number of steps, epoch"},
       {"train:\n  seed: 1\n  seed: 2", ":6: train.seed is given twice, first on line 5"},
       {"data: {shuffle: no}", ":4: data is given twice"},
       {"model.path: b", ":4: model.path is given twice"},
@@ -193,7 +197,11 @@ TEST_CASE("oversized YAML is refused, and a long list of files is not") {
 
 TEST_CASE("every option changes a field of its own, and survives config.yaml") {
   const Strings candidates{"3", "2", "0.25", "1e-6", "true", "false", "7m", "3GiB", "[0.5, 0.25]", "[a, b]"};
-  const std::vector<Strings> bases{{"lora={}"}, {new_model}, {"optimizer.name=sgd"}, {"privacy={epsilon: 8}"}};
+  const std::vector<Strings> bases{{"lora={}"},
+                                   {new_model},
+                                   {"optimizer.name=sgd"},
+                                   {"privacy={epsilon: 8}"},
+                                   {"data.validation=0.1", "train.eval_every=1"}};
   for (const Option& option : all_options()) {
     CAPTURE(option.key);
     Strings values = candidates;  // and the words of its description, among which are the choices
@@ -257,6 +265,6 @@ TEST_CASE("only what changes the result makes another experiment") {
   CHECK(differences({"train.steps=9", "parallel.sharding=none", "checkpoint.every=5", "output=elsewhere"}).empty());
   CHECK(differences({"train.batch_size=4", "optimizer.lr=1e-3"}) ==
         Strings{"train.batch_size was 8 and is now 4", "optimizer.lr was 5.0e-5 and is now 0.001"});
-  CHECK(differences({"lora.rank=4"}) == Strings{"lora was absent and is now set"});
-  CHECK(experiment_differences(with({"lora={}", "data.max_sequences=5"}), with({})).size() == 2);
+  CHECK(differences({"lora.rank=4", "optimizer.lr=5e-5"}) == Strings{"lora was absent and is now set"});
+  CHECK(experiment_differences(with({"lora={}", "data.max_sequences=5"}), with({})).size() == 3);
 }

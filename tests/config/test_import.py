@@ -9,43 +9,14 @@ import shlex
 import pytest
 import transformers
 import yaml
+from support.imports import Imported, keys_of
 from support.programs import trainer
-from support.published import offline_hub
 
 REQUIRED = ["--model_name_or_path", "m", "--train_file", "t.txt", "--output_dir", "o"]
 GPTJ = """--model_name_or_path EleutherAI/gpt-j-6b --per_device_train_batch_size 1 --output_dir out
     --overwrite_output_dir --bf16 --do_train --max_train_samples 64 --num_train_epochs 1 --dataset_name wikitext
     --dataset_config wikitext-2-v1 --save_strategy no --report_to none --block_size 2048 --gradient_checkpointing True
     --fsdp "full_shard auto_wrap" --fsdp_transformer_layer_cls_to_wrap GPTJBlock"""
-
-
-def keys_of(tree, prefix=""):
-    flat = {}
-    for key, value in tree.items():
-        flat |= keys_of(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {prefix + key: value}
-    return flat
-
-
-class Imported:
-    def __init__(self, *arguments, **options):
-        done = trainer("import", *arguments, **options)
-        self.text, self.warnings = done.stdout, done.stderr
-        self.keys = keys_of(yaml.safe_load(self.text))
-        rest, _, needless = self.text.partition("\n# Not needed here:\n")
-        body, _, unsupported = rest.partition("\n# Unsupported")
-        self.needless, self.unsupported = (re.findall(r"^#   ([^ :]+)", part, re.M) for part in (needless, unsupported))
-        self.translated = {name for line in re.findall(r"  # ([^;\n]*)", body) for name in line.split(", ")}
-        self.named = {*self.needless, *self.unsupported, *self.translated}
-
-    def has(self, expected):
-        assert {key: self.keys.get(key) for key in expected} == expected
-
-    def plan(self, folder, ranks, *settings):
-        (folder / "imported.yaml").write_text(self.text)
-        arguments = ["--config", folder / "imported.yaml", "--ranks", ranks, *(f"--set={s}" for s in settings)]
-        return json.loads(
-            trainer("plan", *arguments, "--device=a100-40gb", "--json", env=offline_hub(folder / "hub")).stdout
-        )
 
 
 def saved(path, settings):
@@ -105,6 +76,8 @@ def test_every_flag_of_transformers_is_known():
         ("--per_device_train_batch_size 2 --gradient_accumulation_steps 3", {"train.batch_size": 96}),
         ("--fsdp hybrid_shard offload", {"parallel.shard_group": 8, "memory.offload": "all"}),
         ("--fsdp --fsdp_config '{\"reshard_after_forward\": false}'", {"parallel.sharding": "zero2"}),
+        ("--save_strategy epoch --eval_strategy steps --eval_steps 0.5", {"train.eval_every": "1.5 epochs"}),
+        ("--eval_strategy epoch --load_best_model_at_end", {"train.eval_every": "epoch", "train.result": "best"}),
         ("--fsdp ''", {"parallel.sharding": "none"}),
     ],
 )

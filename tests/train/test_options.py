@@ -77,6 +77,7 @@ CHANGES = {
 }
 # These leave the losses as they are. The hub's, the data's, the layouts' and the stopping tests cover them.
 OTHERS = {"model.revision", "model.context", "data.cache", "train.micro_batch_size", "train.time_limit"}
+OTHERS |= {"train.result", "train.patience"}  # test_best.py
 
 
 @pytest.fixture(scope="module")

@@ -78,7 +78,7 @@ int count_gpus() {
   return WIFEXITED(status) ? WEXITSTATUS(status) : 0;
 }
 
-int run_mpirun(std::vector<std::string> command) {
+int run_mpirun(std::vector<std::string> command, bool* was_told_to_stop) {
   command.insert(command.begin() + 1, {"-x", format_text("{}={}", terminal::columns_variable, terminal::columns())});
   sigset_t awaited;
   sigemptyset(&awaited);
@@ -107,6 +107,7 @@ int run_mpirun(std::vector<std::string> command) {
     terminal::show_status("");
     if (!stop_requested) log::info("Stopping after a checkpoint. Ctrl-C now stops without one.");
     stop_requested = true;
+    if (was_told_to_stop != nullptr) *was_told_to_stop = true;
   }
   return status_of(wait_status, stop_requested);
 }
