@@ -52,7 +52,7 @@ class FullBatches {
   const Batch& with(int64_t count) {
     auto& [words, batch] = by_count_[count];
     if (words.empty()) {
-      words.resize(batch_words(rank_plan_.micro_batch_tokens));
+      words.resize(rank_plan_.micro_batch_words());
       batch = pack_batch(std::vector<Sequence>(count, full_), 0, 0, rank_plan_.token_share,
                          {words.data(), reinterpret_cast<int32_t*>(dry_address(0))});
     }

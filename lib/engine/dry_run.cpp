@@ -11,16 +11,19 @@ class LargestBatch {
     const int64_t length = rank_plan.recipe.sequence_tokens();
     const int64_t records = rank_plan.layout.micro_batch_size;
     const int ranks = rank_plan.token_share.ranks;
+    const int context = rank_plan.layout.mesh.context;
     for (int64_t i = 0; i <= records; ++i) {
       starts_.push_back(static_cast<int32_t>(i * length));
-      own_starts_.push_back(starts_.back() / ranks);
+      run_starts_.push_back(static_cast<int32_t>(std::min(i * length, rank_plan.micro_batch_tokens)));
+      own_starts_.push_back(run_starts_.back() / ranks);
     }
     const Tensor all = words(rank_plan.micro_batch_tokens);
     const Boundaries sequences{words(records + 1), starts_.data(), length};
     const op::Grouping groups{all, all, all};
     batch = {all.cols, all, all, all, sequences, sequences, groups, groups, all, all, all, all, rank_plan.token_share};
     batch.own_serials = words(all.cols / ranks);
-    batch.records = batch.scored_records = sequences;
+    batch.whole_records = batch.whole_scored_records = sequences;
+    batch.records = batch.scored_records = {sequences.on_device, run_starts_.data(), std::min(length, all.cols)};
     batch.own_records = {sequences.on_device, own_starts_.data(), length};
     if (!rank_plan.recipe.tuning.preference) return;
 
@@ -28,20 +31,21 @@ class LargestBatch {
     for (int64_t i = 0; i <= 2 * records; ++i) sides_.push_back(static_cast<int32_t>(i * side));
     batch.sequences = batch.keys = {words(2 * records + 1), sides_.data(), side};
     // A pair has four rows or more, and fewer than twice as many keys.
-    const Tensor scores = Tensor::dense(dry_address(0), DType::fp32, all.cols / 4, 2);
-    batch.pairs = {words(op::spans_of_a_pair * scores.rows + 1), scores, scores, words(2 * all.cols), all, all};
+    const Tensor whole = words(all.cols * context);
+    const Tensor scores = Tensor::dense(dry_address(0), DType::fp32, whole.cols / 4, 2);
+    batch.pairs = {words(op::spans_of_a_pair * scores.rows + 1), scores, scores, words(2 * whole.cols), whole, whole};
   }
 
   Batch batch;
 
  private:
-  std::vector<int32_t> starts_, own_starts_, sides_;
+  std::vector<int32_t> starts_, run_starts_, own_starts_, sides_;
 };
 
 }  // namespace
 
 int64_t batch_bytes(const RankPlan& rank_plan) {
-  return rank_plan.micro_batches * batch_words(rank_plan.micro_batch_tokens) * size_of(DType::int32);
+  return rank_plan.micro_batches * rank_plan.micro_batch_words() * size_of(DType::int32);
 }
 
 Footprint dry_run(const RankPlan& rank_plan, DeviceKind kind, const Mesh& dry_mesh, const Speeds& speeds) {

@@ -78,15 +78,19 @@ void Engine::queue(Work work, std::span<const Sequence> sequences, Range part, F
 
   const Range mine = even_part(part.size(), mesh_.shape.data(), mesh_.data_rank()).shifted(part.begin);
   const int64_t length = rank_plan_.recipe.sequence_tokens();
-  const int64_t each = batch_words(rank_plan_.micro_batch_tokens);
+  const int64_t each = rank_plan_.micro_batch_words();
+  // Hooks keep their own keys and values, so the first context rank runs all of their tokens.
+  TokenShare share = rank_plan_.token_share;
+  if (hooks != nullptr) share.context = {};
   std::vector<Batch> batches;
   for (int64_t i = 0; i < micro_batches; ++i) {
     Range own = even_part(mine.size(), micro_batches, i).shifted(mine.begin);
-    if (hooks != nullptr) own = i == 0 && mesh_.data_rank() == 0 ? part : Range{};
+    if (hooks != nullptr) own = i == 0 && mesh_.data_rank() == 0 && mesh_.place.context == 0 ? part : Range{};
     const BatchMemory memory{reinterpret_cast<int32_t*>(words.memory.get()) + i * each,
                              reinterpret_cast<int32_t*>(device_words_.get()) + i * each};
-    batches.push_back(pack_batch(sequences.subspan(own.begin, own.size()), own.begin * length, length,
-                                 rank_plan_.token_share, memory, own.empty() ? nullptr : hooks));
+    batches.push_back(pack_batch(sequences.subspan(own.begin, own.size()), own.begin * length, length, share, memory,
+                                 own.empty() ? nullptr : hooks));
+    ensure(batches.back().tokens <= rank_plan_.micro_batch_tokens, "a micro-batch has room for its tokens");
     note_pairs(sequences.subspan(own.begin, own.size()), batches.back(), memory);
   }
   work.batches = batches;

@@ -163,15 +163,11 @@ Pass Executor::begin_pass(int layer, int micro_batch, bool is_backward) {
   own.scratch = arena_.open();
   own.sink.emplace(rank_plan_.decoder.parameters);
   const Keep keep = rank_plan_.recompute(layer) == Recompute::light ? Keep::gemms : Keep::all;
-  return {step_,
-          work_.batches[micro_batch],
-          kernels_,
-          *mesh_.tensor,
-          device_.exchange(),
-          store_.views(),
-          is_backward ? rule_->sink(*own.sink, micro_batch) : *own.sink,
-          keep,
-          own.saved,
+  return {step_,          work_.batches[micro_batch],
+          kernels_,       *mesh_.tensor,
+          *mesh_.context, device_.exchange(),
+          store_.views(), is_backward ? rule_->sink(*own.sink, micro_batch) : *own.sink,
+          keep,           own.saved,
           own.scratch};
 }
 
@@ -198,8 +194,8 @@ void Executor::backward(int layer, int micro_batch) {
   for (const int unit : rank_plan_.stage_map.units_of[layer]) {
     if (layer > 0) store_.acquire(unit);
   }
-  if (layer == rank_plan_.stage_map.head() && rule_->sums()) open_gradients(layer);
   const Layer& code = *rank_plan_.decoder.layers[layer];
+  if ((layer == rank_plan_.stage_map.head() || code.flushes_at_once) && rule_->sums()) open_gradients(layer);
   Frame& own = frame(layer, micro_batch);
   const Tensor x = await(own.input);
   const bool recomputes = rank_plan_.recompute(layer) == Recompute::full;

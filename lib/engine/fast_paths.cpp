@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "model/context.h"
 #include "self_test/kernel_checks.h"
 
 namespace trainer {
@@ -48,11 +49,14 @@ TestedAttention test_attention(Device& device, const Backend& backend, const Att
 
 AttentionShape attention_shape(const Recipe& recipe, const Layout& layout) {
   const Architecture& model = recipe.architecture;
+  const HeadGroup largest = head_groups(model.heads / layout.mesh.tensor, model.kv_heads_of_one(layout.mesh.tensor),
+                                        context_share(recipe, layout, 0))
+                                .front();
   return {recipe.type,
           layout.micro_batch_size,
           recipe.sequence_length,
-          model.heads / layout.mesh.tensor,
-          model.kv_heads_of_one(layout.mesh.tensor),
+          largest.heads.size(),
+          largest.kv_heads,
           model.head_size,
           std::ranges::max(model.blocks, {}, &Block::window).window,
           recipe.privacy.has_value(),

@@ -1,5 +1,6 @@
 #include "model/attention.h"
 
+#include "model/context.h"
 #include "model/shared_prompts.h"
 
 namespace trainer {
@@ -14,12 +15,13 @@ Tensor equal_part(const Tensor& all, int64_t parts, int64_t index) {
 
 /// A forward pass, unless the work has a `d_out`. The workspace is scratch that the next kernel may use again.
 void attend(const Pass& pass, const AttentionBackward& given) {
-  with_shared_prompts(pass, given, [&](AttentionBackward work) {
+  const auto launch = [&](AttentionBackward work) {
     const int64_t mark = pass.scratch.mark();
     work.forward.workspace = pass.scratch.take(DType::uint8, 1, pass.kernels.workspace_bytes(work));
     pass.scratch.rewind(mark);
     work.d_out ? pass.kernels.attend_backward(work) : pass.kernels.attend(work.forward);
-  });
+  };
+  over_whole_sequences(pass, given, [&](const AttentionBackward& whole) { with_shared_prompts(pass, whole, launch); });
 }
 
 }  // namespace

@@ -59,6 +59,16 @@ Words own_rows(TokenShare share, int64_t tokens) {
   return rows;
 }
 
+void keep_only(Range range, std::initializer_list<Words*> lists) {
+  for (Words* words : lists) *words = Words(words->begin() + range.begin, words->begin() + range.end);
+}
+
+/// Makes places among all rows places within `run`: at its nearest end, if they lie outside.
+void count_within(Range run, Words& places) {
+  for (int32_t& place : places)
+    place = static_cast<int32_t>(std::clamp<int64_t>(place, run.begin, run.end) - run.begin);
+}
+
 /// `shared` has, for each of `starts`, the earlier rows that its tokens also see.
 void put_pairs(Batch& batch, Packer& packer, const Words& starts, const std::vector<Range>& shared, Words spans,
                const Words& scored) {
@@ -89,11 +99,11 @@ void put_pairs(Batch& batch, Packer& packer, const Words& starts, const std::vec
 
 }  // namespace
 
-int64_t batch_words(int64_t tokens) { return 23 * (tokens + 1); }
+int64_t batch_words(int64_t tokens) { return 25 * (tokens + 1); }
 
 Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int64_t serial_step, TokenShare share,
                  BatchMemory memory, ForwardHooks* hooks) {
-  Words ids, positions, serials, starts, scored, targets, scored_serials, score_of_row;
+  Words ids, positions, serials, starts, scored, targets, scored_serials;
   Words records{0};
   Words spans;
   std::vector<Range> shared;
@@ -105,7 +115,6 @@ Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int6
     ids.push_back(id);
     positions.push_back(past + static_cast<int32_t>(shared[starts.size() - 1].size()) + row - starts.back());
     serials.push_back(static_cast<int32_t>(serial));
-    score_of_row.push_back(target < 0 ? -1 : static_cast<int32_t>(scored.size()));
     if (target < 0) return;
     scored.push_back(row);
     targets.push_back(target);
@@ -125,12 +134,22 @@ Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int6
     first_serial += serial_step;
     records.push_back(static_cast<int32_t>(ids.size()));
   }
-  // Tensor ranks take equal shares of the tokens. A filler sees only itself and has no target, so it has no effect.
-  while (ids.size() % share.ranks != 0) append(0, -1, 0, true);
+  // Ranks take equal shares of the tokens. A filler sees only itself and has no target, so it has no effect.
+  while (std::ssize(ids) % (int64_t{share.ranks} * share.context.ranks) != 0) append(0, -1, 0, true);
   starts.push_back(static_cast<int32_t>(ids.size()));
 
   Packer packer(memory);
-  Batch batch{.tokens = std::ssize(ids), .share = share, .hooks = hooks};
+  const Range run = even_part(std::ssize(ids), share.context.ranks, share.context.rank);
+  Batch batch{.tokens = run.size(), .share = share, .hooks = hooks};
+  batch.whole_records = packer.put_boundaries(records);
+  batch.whole_scored_records = packer.put_boundaries(records, scored);
+  const auto scored_before = [&](int64_t row) { return std::ranges::lower_bound(scored, row) - scored.begin(); };
+  keep_only({scored_before(run.begin), scored_before(run.end)}, {&scored, &targets, &scored_serials});
+  keep_only(run, {&ids, &positions, &serials});
+  for (Words* places : {&scored, &records, &spans}) count_within(run, *places);
+  Words score_of_row(ids.size(), -1);
+  for (int32_t i = 0; i < std::ssize(scored); ++i) score_of_row[scored[i]] = i;
+
   // What varies in length with the tokens comes last, so the rest keeps its addresses and its kernels can be replayed.
   batch.by_position = packer.put_grouped(positions);
   batch.positions = batch.by_position.indices;

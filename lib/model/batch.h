@@ -26,12 +26,20 @@ class ForwardHooks {
   virtual void on_logits(const op::Logits& logits) = 0;
 };
 
-/// How tensor ranks share a micro-batch's tokens between layers. The tokens are cut into pieces, each of which is
+/// How context ranks share a micro-batch: each has an equal run of its tokens.
+struct ContextShare {
+  int rank = 0;
+  int ranks = 1;
+  int head_groups = 1;  ///< the most in which a rank's heads travel; see model/context.h
+};
+
+/// How tensor ranks share their context rank's tokens between layers. The tokens are cut into pieces, each of which is
 /// gathered or summed while another is multiplied, and every rank owns an equal run of each piece.
 struct TokenShare {
   int rank = 0;
   int ranks = 1;
   int pieces = 1;
+  ContextShare context;
 
   /// Rows among this rank's own, of `tokens` in all.
   Range own_piece(int64_t tokens, int piece) const { return even_part(tokens / ranks, pieces, piece); }
@@ -42,7 +50,8 @@ struct TokenShare {
   }
 };
 
-/// A micro-batch: sequences laid end to end with no padding between them. Index tensors are int32 [1, n].
+/// A micro-batch: sequences laid end to end with no padding between them. Index tensors are int32 [1, n]. Its rows are
+/// those of one context rank, except in what attention reads: `sequences`, `keys` and the pairs' keys.
 struct Batch {
   int64_t tokens = 0;  ///< a multiple of the tensor degree; may be zero
   Tensor ids, positions;
@@ -59,6 +68,8 @@ struct Batch {
   Tensor own_serials;
   /// Where each `Sequence` lies: among all rows, this tensor rank's own, and those that are scored.
   Boundaries records, own_records, scored_records;
+  /// And among all context ranks' rows, and their scored ones.
+  Boundaries whole_records, whole_scored_records;
 
   ForwardHooks* hooks = nullptr;
 
@@ -74,7 +85,7 @@ struct Batch {
   Pairs pairs;
 };
 
-/// The int32 words that a batch of up to `tokens` tokens takes.
+/// The int32 words that a batch of up to `tokens` tokens, over all context ranks, takes.
 int64_t batch_words(int64_t tokens);
 
 struct BatchMemory {

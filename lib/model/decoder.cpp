@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "model/attention.h"
 #include "model/catalogue.h"
+#include "model/chunked_mlp.h"
 #include "model/ends.h"
 #include "model/mlp.h"
 #include "model/sublayer.h"
@@ -64,7 +65,7 @@ class Builder {
   void add_block(int64_t block) {
     prefix_ = format_text("{}.{}.", names_.blocks, block);
     const bool parallel = model_.residual != Residual::serial;
-    const bool halved = !parallel || cut_.halve_parallel_blocks;
+    const bool halved = !parallel || cut_.halve_parallel_blocks || block < cut_.chunked_blocks;
 
     auto sublayer = start_sublayer(block, halved ? "attention" : "block", 1);
     const Normalizer first_norm = block_norm(names_.norm1);
@@ -231,7 +232,9 @@ int Decoder::first_trained_layer() const {
 
 Decoder build_decoder(const Architecture& architecture, const Tuning& tuning, const Cut& cut) {
   check_degree(architecture, cut.tensor_degree);
-  return Builder(architecture, tuning, cut).build();
+  Decoder decoder = Builder(architecture, tuning, cut).build();
+  chunk_mlps(decoder, cut);
+  return decoder;
 }
 
 std::vector<float> rotary_table(const Architecture& architecture, int64_t positions) {

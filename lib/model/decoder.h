@@ -23,6 +23,8 @@ struct Cut {
   int tensor_rank = 0;
   int tensor_degree = 1;
   bool halve_parallel_blocks = false;
+  int64_t chunked_blocks = 0;  ///< the first ones; see model/chunked_mlp.h
+  int mlp_chunks = 1;
 };
 
 /// The model as a stack of layers: the embedding, the blocks' sublayers, and the head.

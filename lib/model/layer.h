@@ -38,12 +38,17 @@ struct Pass {
   const Batch& batch;
   const Kernels& kernels;
   Group& tensor_group;
-  Stream& exchange;  ///< on which that group works
+  Group& context_group;
+  Stream& exchange;  ///< on which those groups work
   ParamViews& views;
   GradientSink& sink;
   Keep keep;
   Lease& saved;    ///< the same from forward to backward, and rewound before each
   Lease& scratch;  ///< lives until the sink has been flushed
+
+  Pass with(const Batch& other_batch, GradientSink& other_sink) const {
+    return {step, other_batch, kernels, tensor_group, context_group, exchange, views, other_sink, keep, saved, scratch};
+  }
 
   /// Absent for -1.
   Tensor weight(int param) const { return param < 0 ? Tensor{} : views.weights[param]; }

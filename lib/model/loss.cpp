@@ -1,6 +1,7 @@
 #include "model/loss.h"
 
 #include "base/error.h"
+#include "model/context.h"
 
 namespace trainer {
 namespace {
@@ -30,6 +31,7 @@ class PairLoss final : public Loss {
     const Tensor sums = pass.scratch.take(DType::fp64, op::spans_of_a_pair * pairs.count(), 2);
     const Tensor figures = pass.scratch.take(DType::fp32, 1 + op::pair_figures, pairs.count());
     pass.kernels.run(op::SumSpans{{}, cross_entropies, pairs.spans, sums});
+    sum_over_context(pass, sums);
     pass.kernels.run(op::WeighPairs{.sums = sums,
                                     .starts = pairs.spans,
                                     .reference = config_.has_reference() ? pairs.reference : Tensor{},
@@ -37,6 +39,7 @@ class PairLoss final : public Loss {
                                     .scores = pairs.scores,
                                     .figures = figures,
                                     .weights = weights});
+    if (pass.context_group.rank() > 0) return;
     add_rows(pass, figures.row_range({0, 1}), &pass.step.state->loss_sum, false);
     add_rows(pass, figures.row_range({1, figures.rows}), pass.step.state->pair_sums, true);
   }

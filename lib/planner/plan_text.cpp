@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "config/describe.h"
+#include "model/context.h"
 #include "planner/recipe.h"
 
 namespace trainer {
@@ -31,16 +32,30 @@ std::string speed_text(const Plan& plan, const Recipe& recipe) {
   return format_count(std::llround(std::round(speed / unit) * unit));
 }
 
-std::string activation_advice(const Plan& plan, const Recipe& recipe) {
+std::string activation_advice(const Plan& plan, const Recipe& recipe, const Hardware& hardware) {
   const Layout& layout = plan.layout;
   std::vector<std::string> levers;
   if (layout.micro_batch_size > 1) levers.emplace_back("a smaller micro_batch_size");
   if (layout.wave > 1) levers.emplace_back("wave: 1");
   if (layout.recompute != Recompute::full || layout.recomputed_blocks < recipe.architecture.layers)
     levers.emplace_back("recompute: full");
+  if (layout.recompute == Recompute::full) {
+    const int64_t chunk = usual_mlp_chunk(context_tokens(recipe, layout), hardware.kind);
+    if (layout.mlp_chunk == 0 && chunk > 0) levers.push_back(format_text("mlp_chunk: {}", chunk));
+    if (layout.placement.offload != Offload::all)
+      levers.emplace_back(hardware.kind == DeviceKind::cuda ? "offload: all" : "offload: all with an offload_path");
+  }
   if (layout.logit_bytes > least_logit_bytes(DeviceKind::cuda)) levers.emplace_back("smaller logits");
   if (recipe.architecture.splits_heads(2 * layout.mesh.tensor))
     levers.push_back(format_text("tensor: {}", 2 * layout.mesh.tensor));
+  const std::vector<int> degrees = context_degrees(recipe.architecture, layout.mesh.tensor);
+  const std::vector<int> at_hand = context_choices(plan.config.parallel, recipe.architecture, hardware);
+  if (at_hand.back() > layout.mesh.context) {
+    levers.push_back(format_text("context: {}", *std::ranges::upper_bound(at_hand, layout.mesh.context)));
+  } else if (degrees.back() > layout.mesh.context) {
+    levers.push_back(
+        format_text("context: {} (on more ranks)", *std::ranges::upper_bound(degrees, layout.mesh.context)));
+  }
   if (levers.size() < 2) levers.emplace_back("a shorter sequence_length");
   return format_text("more ranks won't lower this; {} will", list_of(levers));
 }
@@ -59,9 +74,9 @@ std::string soft_cap_text(const Plan& plan, Recipe recipe, const Hardware& hardw
 
 std::string state_advice(const Plan& plan, const Recipe& recipe, const Hardware& hardware) {
   const Layout& layout = plan.layout;
-  std::vector<std::string> levers{layout.placement.shard_weights ? "more ranks"
-                                  : layout.mesh.data() > 1       ? "sharding: zero3"
-                                                                 : "more ranks with sharding: zero3"};
+  std::vector<std::string> levers{layout.placement.shard_weights                ? "more ranks"
+                                  : layout.mesh.replica * layout.mesh.shard > 1 ? "sharding: zero3"
+                                                                                : "more ranks with sharding: zero3"};
   if (layout.placement.offload != Offload::all) {
     levers.emplace_back(hardware.kind == DeviceKind::cpu && !layout.placement.offload_folder
                             ? "offload with an offload_path"
@@ -78,7 +93,7 @@ std::string advice_text(const Plan& plan, const Recipe& recipe, const Hardware& 
   const int64_t largest = std::max({state, f.activations, f.buffers, f.runtime});
   const int64_t percent = (100 * largest + f.peak() / 2) / f.peak();
   if (largest == f.activations)
-    return format_text("Activations are {}%: {}.", percent, activation_advice(plan, recipe));
+    return format_text("Activations are {}%: {}.", percent, activation_advice(plan, recipe, hardware));
   if (largest == state)
     return format_text("Weights, gradients and optimizer state are {}%: {}.", percent,
                        state_advice(plan, recipe, hardware));
@@ -107,6 +122,7 @@ std::string settings_text(const Plan& plan) {
   std::string text = "sharding: " + values.at("parallel.sharding");
   if (layout.mesh.replica > 1 && layout.mesh.shard > 1) text += format_text(", shard_group: {}", layout.mesh.shard);
   if (layout.mesh.tensor > 1) text += format_text(", tensor: {}", layout.mesh.tensor);
+  if (layout.mesh.context > 1) text += format_text(", context: {}", layout.mesh.context);
   if (layout.mesh.pipeline > 1)
     text += format_text(", pipeline: {} ({})", layout.mesh.pipeline, values.at("parallel.schedule"));
   text += format_text(", micro_batch_size: {}", layout.micro_batch_size);
@@ -114,6 +130,8 @@ std::string settings_text(const Plan& plan) {
   if (plan.config.privacy) text += ", privacy.method: " + values.at("privacy.method");
   if (layout.recompute != Recompute::none)
     text += format_text(", recompute: {} ({} blocks)", values.at("memory.recompute"), layout.recomputed_blocks);
+  if (layout.recompute == Recompute::full && layout.mlp_chunk > 0)
+    text += format_text(", mlp_chunk: {}", layout.mlp_chunk);
   if (layout.placement.offload != Offload::none) {
     text += format_text(", offload: {} ({} units)", values.at("memory.offload"), layout.placement.offloaded_units);
   }
@@ -174,6 +192,7 @@ std::string remedy_text(const Plan& plan, std::span<const Plan> alternatives, co
   // Of those that fit, the fastest that keeps the degrees, since those decide how the job is launched.
   const auto same_degrees = std::ranges::find_if(alternatives, [&](const Plan& other) {
     return other.layout.mesh.tensor == plan.layout.mesh.tensor &&
+           other.layout.mesh.context == plan.layout.mesh.context &&
            other.layout.mesh.pipeline == plan.layout.mesh.pipeline;
   });
   const Plan& nearest = same_degrees == alternatives.end() ? alternatives.front() : *same_degrees;

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "data/dataset.h"
 #include "inputs/privacy_rules.h"
+#include "model/context.h"
 
 namespace trainer {
 namespace {
@@ -50,15 +51,43 @@ int data_ranks(const ParallelConfig& parallel, const Hardware& hardware) {
   return static_cast<int>(groups / parallel.pipeline);
 }
 
+std::vector<int> context_choices(const ParallelConfig& parallel, const Architecture& model, const Hardware& hardware) {
+  std::vector<int> degrees = context_degrees(model, static_cast<int>(parallel.tensor));
+  std::erase_if(degrees, [data = data_ranks(parallel, hardware)](int degree) { return data % degree != 0; });
+  return degrees;
+}
+
+int data_groups(const ParallelConfig& parallel, const Architecture& model, const Hardware& hardware) {
+  const int data = data_ranks(parallel, hardware);
+  const std::vector<int> degrees = context_choices(parallel, model, hardware);
+  if (std::ranges::count(degrees, parallel.context) > 0) return data / static_cast<int>(parallel.context);
+  std::vector<std::string> choices;
+  for (const int degree : degrees) choices.push_back(std::to_string(degree));
+  const int64_t heads = model.heads / parallel.tensor;
+  throw SettingError("parallel.context",
+                     "is {}, but must divide both the attention heads{} ({}) and the data-parallel ranks ({}); use {}",
+                     parallel.context, parallel.tensor > 1 ? " of a tensor rank" : "", heads, data, list_of(choices));
+}
+
+int64_t usual_mlp_chunk(int64_t tokens, DeviceKind kind) {
+  // Each chunk reads and writes the MLP's fp32 gradients, which this many tokens' GEMMs hide.
+  const int64_t chunk = kind == DeviceKind::cuda ? 4096 : 2048;
+  return tokens > 2 * chunk ? chunk : 0;
+}
+
 int64_t least_logit_bytes(DeviceKind kind) { return int64_t{kind == DeviceKind::cuda ? 512 : 80} << 20; }
 
 Layout layout_of(const RunConfig& config, const Recipe& recipe, const Hardware& hardware) {
   const ParallelConfig& parallel = config.parallel;
   const MemoryConfig& memory = config.memory;
-  const int data = data_ranks(parallel, hardware);
+  const int data = data_groups(parallel, recipe.architecture, hardware);
   const int shard = shard_ranks(parallel, hardware);
   const int64_t micro_batch_size = std::min(*config.train.micro_batch_size, ceil_div(recipe.batch_size, data));
-  return {.mesh = {static_cast<int>(parallel.pipeline), data / shard, shard, static_cast<int>(parallel.tensor)},
+  return {.mesh = {.pipeline = static_cast<int>(parallel.pipeline),
+                   .replica = data_ranks(parallel, hardware) / shard,
+                   .shard = shard,
+                   .tensor = static_cast<int>(parallel.tensor),
+                   .context = static_cast<int>(parallel.context)},
           .placement = {.shard_gradients = shard > 1 && parallel.sharding >= Sharding::zero2,
                         .shard_weights = shard > 1 && parallel.sharding == Sharding::zero3,
                         .reduce_type = type_of(parallel.reduce_dtype),
@@ -74,7 +103,12 @@ Layout layout_of(const RunConfig& config, const Recipe& recipe, const Hardware& 
           .logit_bytes = memory.logits.value_or(least_logit_bytes(hardware.kind)),
           .piece_tokens = hardware.kind == DeviceKind::cuda ? 1024 : 512,
           .clipping = recipe.privacy ? *config.privacy->method : Clipping::defer,
-          .clipping_tiles = hardware.kind == DeviceKind::cuda ? 512 : 8};
+          .clipping_tiles = hardware.kind == DeviceKind::cuda ? 512 : 8,
+          .mlp_chunk = memory.mlp_chunk.value_or(0),
+          // A GPU needs a few hundred tiles of queries, and each of the CPU's threads a head of its own.
+          .head_group_rows = hardware.kind == DeviceKind::cuda
+                                 ? 32768
+                                 : std::max<int64_t>(recipe.sequence_length, 4096) * hardware.threads};
 }
 
 Recipe resolve_recipe(RunConfig& config, const Architecture& architecture, const Hardware& hardware, bool trains) {

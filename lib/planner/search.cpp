@@ -43,9 +43,12 @@ class Search {
         hardware_(hardware),
         limit_(limit),
         as_fast_(as_fast_on(hardware)),
-        data_(data_ranks(config.parallel, hardware)) {
+        data_(data_ranks(config.parallel, hardware)),
+        groups_(data_groups(config.parallel, recipe.architecture, hardware)) {
     RunConfig candidate = config;
     candidate.memory.logits = config.memory.logits.value_or(least_logit_bytes(hardware.kind));
+    const int64_t chunk = usual_mlp_chunk(recipe.sequence_tokens() / config.parallel.context, hardware.kind);
+    candidate.memory.mlp_chunk = config.memory.mlp_chunk.value_or(is_spelled_out(config) ? 0 : chunk);
     const Layout plain{.mesh = {.pipeline = static_cast<int>(config.parallel.pipeline)}, .unit = config.parallel.unit};
     Recipe one_sequence = recipe;
     one_sequence.batch_size = 1;
@@ -117,9 +120,10 @@ class Search {
     if (recipe_.privacy && config.privacy->method == Clipping::keep) return {given_.train.micro_batch_size.value_or(1)};
     // On a GPU each micro-batch reads and writes all the fp32 gradients, so the sizes between halves are worth a try.
     const bool on_gpu = hardware_.kind == DeviceKind::cuda;
-    const int64_t per_rank = ceil_div(recipe_.batch_size, data_);
+    const int64_t per_rank = ceil_div(recipe_.batch_size, groups_);
+    const int64_t most_tokens = (on_gpu ? 32768 : 2048) * given_.parallel.context;
     std::vector<int64_t> sizes;
-    for (int64_t size = std::min(per_rank, ceil_div(on_gpu ? 32768 : 2048, recipe_.sequence_tokens())); size > 0;) {
+    for (int64_t size = std::min(per_rank, ceil_div(most_tokens, recipe_.sequence_tokens())); size > 0;) {
       sizes.push_back(ceil_div(per_rank, ceil_div(per_rank, size)));
       size = on_gpu ? 3 * sizes.back() / 4 : sizes.back() / 2;
     }
@@ -129,7 +133,7 @@ class Search {
   std::vector<int64_t> waves(const RunConfig& config) const {
     const bool moves =
         config.memory.offload != Offload::none || (data_ > 1 && config.parallel.sharding >= Sharding::zero2);
-    const int64_t micro_batches = ceil_div(recipe_.batch_size, data_ * *config.train.micro_batch_size);
+    const int64_t micro_batches = ceil_div(recipe_.batch_size, groups_ * *config.train.micro_batch_size);
     std::vector<int64_t> choices{1};
     // A private pipeline empties after each wave.
     const bool gains = config.parallel.pipeline == 1 ? moves : recipe_.privacy.has_value();
@@ -290,7 +294,8 @@ class Search {
   const Hardware& hardware_;
   int64_t limit_;
   double as_fast_;
-  int data_;
+  int data_;    ///< the ranks that weights may be sharded over
+  int groups_;  ///< of those, which see different sequences
   int64_t units_ = 0;
   std::vector<Plan> fitting_;
   std::optional<Plan> smallest_;
@@ -351,14 +356,24 @@ std::vector<Plan> alternative_plans(const RunConfig& config, const Recipe& recip
   std::vector<std::pair<int, int>> degrees{{1, 1}, {2, 1}, {1, 2}};
   if (hardware.ranks_per_host > 2) degrees.emplace_back(hardware.ranks_per_host, 1);
   std::vector<Plan> plans;
-  for (const auto& [tensor, pipeline] : degrees) {
+  const auto add_plans = [&](int tensor, int pipeline, int context) {
     open.parallel.tensor = tensor;
     open.parallel.pipeline = pipeline;
+    open.parallel.context = context;
     try {
-      const std::vector<Plan> found = search(open, recipe, hardware, tensor * pipeline == 1 ? 3 : 1);
+      const std::vector<Plan> found = search(open, recipe, hardware, tensor * pipeline * context == 1 ? 3 : 1);
       std::ranges::copy_if(found, std::back_inserter(plans), &Plan::fits);
     } catch (const SettingError&) {
-      continue;  // These degrees don't suit the model or the ranks.
+      return;  // These degrees don't suit the model or the ranks.
+    }
+  };
+  for (const auto& [tensor, pipeline] : degrees) add_plans(tensor, pipeline, 1);
+  // Splitting sequences pays where they are long, or fewer than the ranks.
+  constexpr int64_t long_sequence = 8192;
+  const bool may_pay = recipe.sequence_tokens() >= long_sequence || recipe.batch_size < hardware.ranks;
+  if (may_pay || plans.empty() || config.parallel.context > 1) {
+    for (const int context : context_choices({}, recipe.architecture, hardware)) {
+      if (context > 1) add_plans(1, 1, context);
     }
   }
   rank(plans, as_fast_on(hardware));

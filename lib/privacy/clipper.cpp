@@ -45,13 +45,16 @@ void Clipper::choose_factors() {
     }
     sink(i).add_squares(squares.row_range({i, i + 1}));
   }
-  meanwhile(device_.exchange(), [&] { mesh_.tensor->all_reduce(device_.exchange(), squares); });
+  meanwhile(device_.exchange(), [&] {
+    mesh_.tensor->all_reduce(device_.exchange(), squares);
+    mesh_.context->all_reduce(device_.exchange(), squares);
+  });
   meanwhile(device_.transfer(), [&] { mesh_.pipeline->all_reduce(device_.transfer(), squares); });
   for (int i = 0; i < count; ++i) {
     setup_.kernels.run(op::ChooseFactors{{},
                                          factors(i),
                                          squares.row_range({i, i + 1}),
-                                         batches_[i].scored_records.on_device,
+                                         batches_[i].whole_scored_records.on_device,
                                          clip_norm_,
                                          share_,
                                          batches_[i].pairs.count() == 0});

@@ -6,7 +6,8 @@
 namespace trainer {
 
 /// Clips each record's whole gradient, in one round of micro-batches: it holds their sinks, and joins the parts of each
-/// norm that lie on the ranks of a tensor group and a pipeline. Data-parallel ranks have records of their own.
+/// norm that lie on the ranks of a tensor group, a context group and a pipeline. Data-parallel ranks have records of
+/// their own.
 class Clipper {
  public:
   /// The result is the sum of the clipped gradients, divided by `divisor`. The arguments outlive the clipper.

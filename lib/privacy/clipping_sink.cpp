@@ -29,10 +29,16 @@ bool merge(op::MultiplyRecords& all, const op::MultiplyRecords& next) {
   return true;
 }
 
+PairSums::Sizes shared_by(PairSums::Sizes sizes, const ContextShare& context) {
+  sizes.rank = context.rank;
+  sizes.ranks = context.ranks;
+  return sizes;
+}
+
 }  // namespace
 
 ClippingPlan::ClippingPlan(const Decoder& decoder, std::span<const Unit> units, Range layers, Clipping method,
-                           DType type)
+                           DType type, int context_degree)
     : parameters(decoder.parameters), head(static_cast<int>(decoder.layers.size()) - 1) {
   const auto uses = [&](int64_t layer, int param) {
     return std::ranges::count(decoder.layers[layer]->parameters, param) > 0;
@@ -45,7 +51,8 @@ ClippingPlan::ClippingPlan(const Decoder& decoder, std::span<const Unit> units, 
       const bool is_here = std::ranges::any_of(unit.layers, [&](int layer) {
         return layer > 0 && layer >= layers.begin && layer < layers.end && uses(layer, param);
       });
-      const bool deferred = method == Clipping::defer && !spec.is_vector() && !spec.adapter;
+      const bool deferred = method == Clipping::defer && !spec.is_vector() && !spec.adapter &&
+                            (context_degree == 1 || !uses(head, param));
       if (deferred && type != DType::fp32) margin = 0x1p-6F;
       if (!is_here || deferred) continue;
       int64_t& width = widths[index_of(spec.spread)];
@@ -61,7 +68,7 @@ ClippingSink::ClippingSink(const Setup& setup, const Batch& batch)
       batch_(batch),
       lease_(setup.arena.open(Use::gradients)),
       written_(setup.plan.parameters.size()),
-      of_all_(setup.kernels, lease_, batch.records, setup.sizes),
+      of_all_(setup.kernels, lease_, batch.whole_records, shared_by(setup.sizes, batch.share.context)),
       of_scored_(setup.kernels, lease_, batch.scored_records, setup.sizes),
       applied_(setup.plan.parameters.size()) {
   const ClippingPlan& plan = setup.plan;
@@ -120,19 +127,52 @@ std::vector<ClippingSink::Operands> ClippingSink::operands_of(int layer) const {
   return all;
 }
 
+bool ClippingSink::answers_for(Spread spread) const {
+  return batch_.share.context.rank == 0 && (spread == Spread::split || setup_.tensor_rank == 0);
+}
+
+void ClippingSink::among_context(const std::function<void(Group&, Stream&)>& collective) const {
+  setup_.exchange->follow(setup_.kernels.stream());
+  collective(*setup_.context_group, *setup_.exchange);
+  setup_.kernels.stream().follow(*setup_.exchange);
+}
+
+Tensor ClippingSink::all_rows(const Tensor& own, Lease& scratch) const {
+  const ContextShare& context = batch_.share.context;
+  if (!own || context.ranks == 1) return own;
+  const Tensor all = scratch.take(own.type, context.ranks * own.rows, own.cols);
+  const Tensor part = own.is_dense() ? own : all.row_range(even_part(all.rows, context.ranks, context.rank));
+  setup_.kernels.copy(part, own);
+  among_context([&](Group& group, Stream& stream) { group.all_gather(stream, all, part); });
+  return all;
+}
+
+// A record's norm has a term for each pair of its tokens, whichever context ranks they lie on.
 void ClippingSink::sum_pairs(const Operands& operands, Lease& scratch) {
+  const bool of_scored = operands.records == &batch_.scored_records;
+  ensure(!of_scored || batch_.share.context.ranks == 1, "context ranks hold none of the head's operands");
+  const int64_t mark = scratch.mark();
+  const Tensor left = all_rows(operands.left, scratch);
+  const Tensor right = all_rows(operands.right, scratch);
   op::SumPairs sum;
   if (operands.scatter != nullptr) {
-    sum.ids = operands.scatter->groups.indices;
+    sum.ids = all_rows(operands.scatter->groups.indices, scratch).flat();
     sum.id_range = setup_.plan.parameters[operands.entries.front().param].local;
   } else if (const float margin = setup_.plan.margin; margin > 0) {
     // Rounding moves each right row by at most u = 2^-8 of its length, so the error e of left' * right has e^2 at most
     // u^2 times the sum that SumPairs adds. And (norm + e)^2 <= (1 + margin) (norm^2 + e^2 / margin).
-    sum.lengths = scratch.take(DType::fp32, 1, operands.right.rows);
+    sum.lengths = scratch.take(DType::fp32, 1, right.rows);
     sum.slack = 0x1p-16F / margin;
-    setup_.kernels.run(cross_terms(operands.right, operands.right, sum.lengths));
+    setup_.kernels.run(cross_terms(right, right, sum.lengths));
   }
-  (operands.records == &batch_.scored_records ? of_scored_ : of_all_).add(operands.left, operands.right, sum, scratch);
+  (of_scored ? of_scored_ : of_all_).add(left, right, sum, scratch);
+  scratch.rewind(mark);
+}
+
+void ClippingSink::gather_tied_rows() {
+  const int tied = setup_.plan.tied;
+  setup_.kernels.run(op::GatherFromRecords{
+      {}, tied_rows_, formed(tied), batch_.ids, batch_.records.on_device, setup_.plan.parameters[tied].local.begin});
 }
 
 // A tied parameter's gradient is the head's plus the embedding's, which is zero but at the record's token ids. So the
@@ -143,10 +183,6 @@ void ClippingSink::find_tied_rows(int layer, Lease& scratch) {
   const auto held = std::ranges::find(held_[layer], setup_.plan.tied, &Entry::param);
   const Boundaries& records = batch_.records;
   const int64_t first = spec.local.begin;
-  if (held == held_[layer].end() && written_[setup_.plan.tied]) {
-    kernels.run(op::GatherFromRecords{{}, tied_rows_, formed(setup_.plan.tied), batch_.ids, records.on_device, first});
-    return;
-  }
   kernels.zero(tied_rows_);
   if (held == held_[layer].end()) return;
   const auto& head = std::get<Outer>(held->what);
@@ -163,7 +199,8 @@ bool ClippingSink::take_norms(int layer) {
   held_[layer] = std::exchange(pending_, {});
   Lease scratch = setup_.arena.open();
   for (const Operands& operands : operands_of(layer)) sum_pairs(operands, scratch);
-  if (setup_.plan.tied >= 0 && layer == setup_.plan.head) find_tied_rows(layer, scratch);
+  const ClippingPlan& plan = setup_.plan;
+  if (plan.tied >= 0 && layer == plan.head && !plan.formed.contains(plan.tied)) find_tied_rows(layer, scratch);
   return !held_[layer].empty();
 }
 
@@ -171,6 +208,12 @@ Tensor ClippingSink::replicated() {
   for (const auto& [param, span] : setup_.plan.formed) {
     if (!written_[param]) setup_.kernels.zero(formed(param));
   }
+  if (batch_.share.context.ranks > 1) {
+    among_context([&](Group& group, Stream& stream) {
+      for (const Tensor& formed : formed_) group.all_reduce(stream, formed);
+    });
+  }
+  if (setup_.plan.formed.contains(setup_.plan.tied)) gather_tied_rows();
   return formed_[index_of(Spread::replicated)];
 }
 
@@ -184,7 +227,7 @@ void ClippingSink::add_squares(const Tensor& squares) {
   of_all_.add_to(squares);
   of_scored_.add_to(squares);
   for (const Spread spread : {Spread::split, Spread::replicated}) {
-    if (spread == Spread::replicated && setup_.tensor_rank > 0) continue;
+    if (!answers_for(spread)) continue;
     kernels.run(op::Sum{.x = formed_[index_of(spread)],
                         .squares = true,
                         .out = reinterpret_cast<double*>(squares.data),
@@ -198,8 +241,8 @@ void ClippingSink::add_formed(std::span<const int> parameters, const Tensor& fac
   for (const int param : parameters) {
     if (!setup_.plan.formed.contains(param) || applied_[param]) continue;
     applied_[param] = true;
-    // Every tensor rank now has the whole of this, and the store will sum theirs.
-    if (setup_.plan.parameters[param].spread == Spread::replicated && setup_.tensor_rank > 0) continue;
+    // Where several ranks now have the whole of this, the store will sum theirs.
+    if (!answers_for(setup_.plan.parameters[param].spread)) continue;
     sums.push_back({{}, views.gradients[param].flat(), formed(param), factors, views.written[param]});
     views.written[param] = true;
   }

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "comm/group.h"
 #include "privacy/pair_sums.h"
 #include "state/units.h"
 
@@ -9,8 +10,10 @@ namespace trainer {
 
 /// Which gradients of a stage are formed for each record, in a buffer: those of vectors and adapters, which are small,
 /// and with Clipping::keep all but an embedding's. The others' norms come from their operands, which are then held.
+/// Context ranks form the head's too, since its operands have a different number of rows on each.
 struct ClippingPlan {
-  ClippingPlan(const Decoder& decoder, std::span<const Unit> units, Range layers, Clipping method, DType type);
+  ClippingPlan(const Decoder& decoder, std::span<const Unit> units, Range layers, Clipping method, DType type,
+               int context_degree = 1);
 
   std::span<const ParamSpec> parameters;
   std::map<int, Range> formed;      ///< columns of the buffer for the parameter's Spread
@@ -32,6 +35,8 @@ class ClippingSink : public GradientSink {
     Arena& arena;
     PairSums::Sizes sizes;
     int tensor_rank;
+    Group* context_group = nullptr;  ///< for batches that are split over one
+    Stream* exchange = nullptr;      ///< on which it works
   };
 
   ClippingSink(const Setup& setup, const Batch& batch);
@@ -43,7 +48,8 @@ class ClippingSink : public GradientSink {
   /// Ends the layer's backward pass. Returns whether the operands must live until `apply`.
   bool take_norms(int layer);
 
-  /// Each record's part of the gradients that every tensor rank has a part of. The caller sums them in place.
+  /// Each record's part of the gradients that every tensor rank has a part of. The caller sums them in place. Context
+  /// ranks first sum all that they have formed.
   Tensor replicated();
   /// The head's gradient of the tied parameter at each token's id, fp32 [tokens, hidden]. The first stage needs it.
   Tensor tied_rows() const { return tied_rows_; }
@@ -67,6 +73,12 @@ class ClippingSink : public GradientSink {
   void sum_pairs(const Operands& operands, Lease& scratch);
   void add_formed(std::span<const int> parameters, const Tensor& factors, ParamViews& views);
   void find_tied_rows(int layer, Lease& scratch);
+  void gather_tied_rows();
+  /// Whether this rank is the one that counts and applies what several have whole.
+  bool answers_for(Spread spread) const;
+  /// `own`, or with context ranks a copy that has their rows too.
+  Tensor all_rows(const Tensor& own, Lease& scratch) const;
+  void among_context(const std::function<void(Group&, Stream&)>& collective) const;
 
   Setup setup_;
   const Batch& batch_;

@@ -23,8 +23,9 @@ void PairSums::add(const Tensor& left, const Tensor& right, op::SumPairs how, Le
   how.right = room();
   how.starts = starts_;
   const Tensor addresses = scratch.take(DType::fp64, 3, sizes_.tiles);
-  for (int64_t first = 0; first < tiles_.count; first += sizes_.tiles) {
-    const Range some{first, std::min(first + sizes_.tiles, tiles_.count)};
+  const Range mine = even_part(tiles_.count, sizes_.ranks, sizes_.rank);
+  for (int64_t first = mine.begin; first < mine.end; first += sizes_.tiles) {
+    const Range some{first, std::min(first + sizes_.tiles, mine.end)};
     how.tiles = {tiles_.list + first, some.size(), tiles_.edge, tiles_.rows};
     how.squares = squares_.row_range(some);
     const auto multiply = [&](const Tensor& side, const Tensor& out) {

@@ -12,6 +12,9 @@ class PairSums {
     int64_t longest;  ///< rows that a record may have
     int64_t edge;     ///< of a tile
     int64_t tiles;    ///< that are multiplied at once
+    /// Ranks that are given the same operands each sum a share of the tiles.
+    int rank = 0;
+    int ranks = 1;
   };
 
   /// The sums lie in `lease`. They and the boundaries outlive this.

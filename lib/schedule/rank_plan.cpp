@@ -3,6 +3,34 @@
 #include <algorithm>
 
 namespace trainer {
+namespace {
+
+/// Work that overlaps its own communication is cut into so many parts at most.
+constexpr int64_t most_overlapped = 4;
+
+}  // namespace
+
+int64_t context_tokens(const Recipe& recipe, const Layout& layout) {
+  return round_up(ceil_div(layout.micro_batch_size * recipe.sequence_tokens(), layout.mesh.context),
+                  layout.mesh.tensor);
+}
+
+ContextShare context_share(const Recipe& recipe, const Layout& layout, int rank) {
+  const Axes& mesh = layout.mesh;
+  if (mesh.context == 1) return {};
+  const int64_t rows = context_tokens(recipe, layout) * (recipe.architecture.heads / mesh.tensor);
+  return {mesh.place_of(rank).context, mesh.context,
+          static_cast<int>(std::clamp<int64_t>(rows / layout.head_group_rows, 1, most_overlapped))};
+}
+
+int mlp_chunks(const Recipe& recipe, const Layout& layout) {
+  const Tuning& tuning = recipe.tuning;
+  const bool recomputes = layout.recompute == Recompute::full && layout.recomputed_blocks > 0;
+  const bool holds_operands =
+      recipe.privacy && layout.clipping == Clipping::defer && (!tuning.lora || !tuning.unfreeze.empty());
+  if (layout.mlp_chunk == 0 || (tuning.trains && !recomputes) || holds_operands) return 1;
+  return static_cast<int>(ceil_div(context_tokens(recipe, layout), layout.mlp_chunk));
+}
 
 RankPlan::RankPlan(Recipe given_recipe, const Layout& given_layout, int given_rank)
     : recipe(std::move(given_recipe)),
@@ -10,14 +38,21 @@ RankPlan::RankPlan(Recipe given_recipe, const Layout& given_layout, int given_ra
       rank(given_rank),
       micro_batches(
           static_cast<int>(ceil_div(ceil_div(recipe.batch_size, layout.mesh.data()), layout.micro_batch_size))),
-      micro_batch_tokens(round_up(layout.micro_batch_size * recipe.sequence_tokens(), layout.mesh.tensor)) {
+      micro_batch_tokens(context_tokens(recipe, layout)) {
   const Axes place = layout.mesh.place_of(rank);
-  const int64_t most_pieces = layout.mesh.tensor > 1 ? 4 : 1;
-  token_share = {place.tensor, layout.mesh.tensor,
-                 static_cast<int>(std::clamp<int64_t>(micro_batch_tokens / layout.piece_tokens, 1, most_pieces))};
+  const int chunks = mlp_chunks(recipe, layout);
+  const int64_t pieces =
+      chunks * std::clamp<int64_t>(micro_batch_tokens / chunks / layout.piece_tokens, 1, most_overlapped);
+  token_share = {place.tensor, layout.mesh.tensor, layout.mesh.tensor > 1 ? static_cast<int>(pieces) : 1,
+                 context_share(recipe, layout, rank)};
   const Architecture& model = recipe.architecture;
+  const int64_t saving_nothing = recipe.tuning.trains ? layout.recomputed_blocks : model.layers;
   decoder = build_decoder(model, recipe.tuning,
-                          {place.tensor, layout.mesh.tensor, layout.unit.kind == UnitSize::Kind::sublayer});
+                          {.tensor_rank = place.tensor,
+                           .tensor_degree = layout.mesh.tensor,
+                           .halve_parallel_blocks = layout.unit.kind == UnitSize::Kind::sublayer,
+                           .chunked_blocks = chunks > 1 ? saving_nothing : 0,
+                           .mlp_chunks = chunks});
   if (recipe.fp8) check_fp8_widths(model, layout.mesh.tensor);
   const auto attention_flops = static_cast<double>(2 * recipe.sequence_length * model.heads * model.head_size);
   const std::vector<Range> stages = balance_stages(decoder, layout.mesh.pipeline, attention_flops);

@@ -40,7 +40,15 @@ struct Layout {
   int64_t clipping_tile = 128;  ///< the edge of a square of inner products; see PairSums
   int64_t clipping_tiles = 8;   ///< that are multiplied at once
   Fp8Weights::Lifetime fp8_weights = Fp8Weights::Lifetime::turn;
+  int64_t mlp_chunk = 0;            ///< the most tokens that a fully recomputed MLP takes at once; 0 for all
+  int64_t head_group_rows = 32768;  ///< the fewest tokens times heads that are worth an attention call of their own
 };
+
+/// The most tokens of a micro-batch that one context rank has.
+int64_t context_tokens(const Recipe& recipe, const Layout& layout);
+ContextShare context_share(const Recipe& recipe, const Layout& layout, int rank);
+/// Into how many chunks they are cut for the MLPs that are recomputed, or that have no backward pass.
+int mlp_chunks(const Recipe& recipe, const Layout& layout);
 
 /// What one rank will do, worked out without a device.
 struct RankPlan {
@@ -56,12 +64,14 @@ struct RankPlan {
 
   /// For a whole batch. The same on every rank: one that runs out of data runs empty micro-batches.
   int micro_batches;
-  int64_t micro_batch_tokens;  ///< at most
+  int64_t micro_batch_tokens;  ///< at most, on this context rank
   TokenShare token_share;
   Program training;  ///< empty if nothing is trained
   Program evaluation, draining;
   Program accumulating;  ///< empty without privacy
 
+  /// The int32 words of a micro-batch.
+  int64_t micro_batch_words() const { return batch_words(micro_batch_tokens * layout.mesh.context); }
   const Program& program(ScheduleOptions::Goal goal) const;
   ScheduleOptions schedule_options(ScheduleOptions::Goal goal) const;
   /// The programs that a step of so many sequences takes. With privacy their number varies, and each runs one wave.

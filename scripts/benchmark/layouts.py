@@ -23,6 +23,7 @@ GPT2 = {"family": "gpt2", "layers": 12, "hidden": 768, "heads": 12, "vocabulary"
 SMOL = {"family": "llama", "layers": 30, "hidden": 576, "heads": 9, "kv_heads": 3, "mlp": 1536, "vocabulary": 49152}
 NARROW = {"family": "gptj", "layers": 24, "hidden": 256, "heads": 4, "vocabulary": 512, "context": 2048}
 BLOCKS = {"family": "gptj", "layers": 8, "hidden": 512, "heads": 4, "vocabulary": 512, "context": 2048}
+LONG = {"family": "llama", "layers": 6, "hidden": 256, "heads": 4, "kv_heads": 2, "vocabulary": 512, "context": 16384}
 DISK = "memory.offload_path=OFFLOAD"
 
 
@@ -79,6 +80,23 @@ def parallel_set() -> list[Job]:
     ]
 
 
+def context_set() -> list[Job]:
+    whole = Job("context 1", LONG, 16384, 1, settings=["memory.recompute=none"], steps=1)
+    return [whole] + [whole.but(f"context {degree}", f"parallel.context={degree}", ranks=degree) for degree in (2, 4)]
+
+
+def context_speed_set() -> list[Job]:
+    settings = ["memory.recompute=none", "parallel.sharding=zero1"]
+    data = Job("data-parallel", LONG | {"layers": 2}, 16384, 2, 2, settings, steps=3)
+    return [data, data.but("context 2", "parallel.context=2")]
+
+
+def chunk_set() -> list[Job]:
+    settings = [DISK, "memory.offload=all", "memory.recompute=full"]
+    chunked = Job("chunked MLP", LONG | {"layers": 4, "mlp": 1024}, 16384, 1, settings=settings, steps=1)
+    return [chunked.but("whole MLP", "memory.mlp_chunk=0"), chunked]
+
+
 def offload_set() -> list[Job]:
     settings = ["memory.recompute=full", "train.micro_batch_size=2", "memory.wave=4"]
     resident = Job("resident", BLOCKS | {"layers": 6, "hidden": 768}, 1024, 8, settings=settings, steps=3)
@@ -92,6 +110,9 @@ SETS = {
     "peak": peak_set(),
     "activations": activation_set(),
     "parallel": parallel_set(),
+    "context": context_set(),
+    "context-speed": context_speed_set(),
+    "chunks": chunk_set(),
     "offload": offload_set(),
     "beyond-memory": [Job("Pythia-1.4B under 7 GiB", PYTHIA_LARGE, 128, 2, settings=[DISK, "memory.limit=7GiB"])],
 }

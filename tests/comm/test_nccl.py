@@ -39,7 +39,7 @@ def train(tmp_path):
     return start
 
 
-@pytest.mark.parametrize("layout", ["{sharding: zero3}", "{pipeline: 2}"])
+@pytest.mark.parametrize("layout", ["{sharding: zero3}", "{pipeline: 2}", "{context: 2}"])
 def test_it_trains_as_it_does_over_mpi(tmp_path, train, layout):
     train(f"parallel={layout}")
     train(f"parallel={layout}", "output=mpi", program="trainer")

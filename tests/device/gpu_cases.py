@@ -29,11 +29,13 @@ FEATURES = {
     "bf16-state": ("gptj", 1, ("optimizer.state=bf16",), ()),
     "offload": ("gptj", 1, (), ("memory.offload=optimizer",)),
     "offload-to-disk": ("gptj", 1, (), ("memory={offload: all, offload_path: shelf, recompute: full}",)),
+    "mlp-chunks": ("gptj", 1, (), ("memory={recompute: full, mlp_chunk: 96}",)),
     "lora": ("llama", 1, (LORA,), ()),
     "nf4": ("llama", 1, (LORA, "lora.base=nf4"), ()),
     "dp-sgd": ("llama", 1, ("privacy={epsilon: null, noise_multiplier: 0.001}", "train.batch_size=16"), ()),
     "zero3": ("gptj", 2, (), ("parallel.sharding=zero3",)),
     "tensor": ("gptj", 2, (), ("parallel.tensor=2",)),
+    "context": ("llama", 2, (DOCUMENTS,), ("parallel.context=2",)),
     "pipeline": ("gptj", 2, (), ("parallel.pipeline=2",)),
 }
 QUICK = ("cudnn-256", "cudnn-documents", "fp8", "nf4", "dp-sgd")

@@ -40,6 +40,7 @@ def known(texts):
         ("gptj", 2, {"parallel": {"sharding": "zero3"}, "memory": {"offload": "all"}}),
         ("gptj", 4, {"parallel": {"tensor": 2, "pipeline": 2}}),
         ("llama", 2, {"parallel": {"tensor": 2}, "lora": {"rank": 2}}),
+        ("llama", 2, {"parallel": {"context": 2}, "memory": {"recompute": "full", "mlp_chunk": 8}}),
         ("gpt2", 2, {"parallel": {"pipeline": 2}, "memory": {"recompute": "full"}}),
     ],
 )

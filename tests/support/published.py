@@ -15,6 +15,9 @@ MODELS = {
     "EleutherAI/gpt-neox-20b": {"model_type": "gpt_neox"},
     "openai-community/gpt2": {"model_type": "gpt2"},
     "EleutherAI/pythia-160m": shape("gpt_neox", 12, 768, 12, 3072, 50304),
+    "meta-llama/Llama-3.1-8B": shape(
+        "llama", 32, 4096, 32, 14336, 128256, num_key_value_heads=8, max_position_embeddings=131072
+    ),
     "HuggingFaceTB/SmolLM2-135M": shape(
         "llama", 30, 576, 9, 1536, 49152, num_key_value_heads=3, tie_word_embeddings=True
     ),

@@ -2,6 +2,7 @@
 // had made it too. That is stricter than any real transport, in which streams also run side by side.
 
 #include <catch2/catch_test_macros.hpp>
+#include <numeric>
 #include <set>
 
 #include "train/trial.h"
@@ -85,8 +86,10 @@ TEST_CASE("every collective and send has its partners, and nothing deadlocks") {
   for (int seed = world.rank(); seed < 160; seed += world.size()) {
     Dice dice{Random(seed, Purpose::shuffle)};
     Recipe recipe = test::small_recipe(dice.pick({"gptj", "neox-serial", "gpt2"}));
-    Axes mesh{1 + dice.below(6), 1 + dice.below(2), 1 + dice.below(3), dice.pick({1, 2, 4})};
+    Axes mesh{1 + dice.below(6), 1 + dice.below(2), 1 + dice.below(4), dice.pick({1, 1, 2, 4})};
     if (seed < 2) mesh = seed == 0 ? Axes{8, 4, 8, 4} : Axes{4, 2, 64, 2};
+    // Every other seed splits sequences, as far as the heads and the ranks allow.
+    if (seed % 2 == 1) mesh.context = std::gcd(mesh.replica * mesh.shard, 4 / mesh.tensor);
     recipe.architecture.layers = mesh.pipeline + dice.below(3);
     recipe.architecture.blocks.resize(recipe.architecture.layers, recipe.architecture.blocks.back());
     recipe.architecture.tied = dice.below(2) == 0 && !recipe.architecture.head_bias;
@@ -107,7 +110,9 @@ TEST_CASE("every collective and send has its partners, and nothing deadlocks") {
         .wave = 1 + dice.below(2),
         .schedule = dice.pick({PipelineSchedule::zero_bubble, PipelineSchedule::one_forward_one_backward}),
         .piece_tokens = dice.pick({4, 512}),
-        .clipping = dice.pick({Clipping::defer, Clipping::keep})};
+        .clipping = dice.pick({Clipping::defer, Clipping::keep}),
+        .mlp_chunk = dice.pick({0, 3}),
+        .head_group_rows = dice.pick({1, 512})};
     std::vector<std::vector<Meeting>> meetings(mesh.ranks());
     for (int rank = 0; rank < mesh.ranks(); ++rank) meetings[rank] = meetings_of(recipe, layout, rank);
     CAPTURE(seed);

@@ -180,6 +180,21 @@ std::vector<Layout> model_parallel_layouts() {
   };
 }
 
+/// The fifth number of a mesh is the context degree.
+std::vector<Layout> long_sequence_layouts() {
+  constexpr auto full = Recompute::full;
+  const Placement offloaded{true, true, DType::fp32, Offload::all};
+  return {
+      {.mesh = {1, 2, 1, 1, 2}, .micro_batch_size = 3, .head_group_rows = 1},
+      {.mesh = {1, 1, 4, 1, 4}, .placement = zero3, .recompute = Recompute::light, .logit_bytes = 1024},
+      {.mesh = {1, 2, 2, 1, 2}, .placement = zero2, .recompute = full, .wave = 2, .mlp_chunk = 3},
+      {.mesh = {1, 1, 2, 2, 2}, .recompute = full, .micro_batch_size = 3, .piece_tokens = 3, .mlp_chunk = 8},
+      {.mesh = {2, 1, 2, 2, 2}, .placement = offloaded, .recompute = full},
+      {.recompute = full, .recomputed_blocks = 2, .micro_batch_size = 3, .mlp_chunk = 5},
+      {.mesh = {2}, .placement = offloaded, .unit = sublayer, .recompute = full, .mlp_chunk = 4},
+  };
+}
+
 std::string describe(const Layout& layout) {
   const Axes& mesh = layout.mesh;
   return std::format(
@@ -303,6 +318,59 @@ TEST_CASE("each mechanism of the later families reproduces one rank", "[families
     recipe.privacy = {.noise_multiplier = 0.01, .clip_norm = 2};
     for (const Clipping clipping : {Clipping::defer, Clipping::keep})
       check_layout(recipe, {.mesh = {1, 1, 1, 4}, .micro_batch_size = 3, .clipping = clipping}, Pacing::hold_all);
+  }
+  skip_without_all_ranks();
+}
+
+TEST_CASE("split sequences and chunked MLPs reproduce one rank", "[context]") {
+  for (size_t row = 0; const Layout& layout : long_sequence_layouts()) {
+    size_t turn = row++;  // Half of the features a layout, in rotation.
+    for (const auto list : {std::span<const Feature>(features), std::span<const Feature>(mechanisms)}) {
+      for (const Feature& feature : list) {
+        if (++turn % 2 == 0) continue;
+        CAPTURE(feature.family, feature.name, layout.mlp_chunk);
+        check_layout(recipe_for(feature), layout, pacings[turn % pacings.size()]);
+      }
+    }
+  }
+  skip_without_all_ranks();
+}
+
+TEST_CASE("private steps on split sequences and chunked MLPs reproduce one rank", "[context]") {
+  size_t turn = 0;
+  for (Layout layout : long_sequence_layouts()) {
+    for (const Clipping clipping : {Clipping::defer, Clipping::keep}) {
+      layout.clipping = clipping;
+      layout.clipping_tile = 4;
+      for (const Feature& feature : {features[3], features[turn % features.size()], features[7]}) {
+        Recipe recipe = recipe_for(feature);
+        recipe.privacy = {.noise_multiplier = 0.01, .clip_norm = 2};
+        CAPTURE(feature.family, feature.name, clipping, layout.mlp_chunk);
+        check_layout(recipe, layout, pacings[turn % pacings.size()]);
+      }
+      ++turn;
+    }
+  }
+  skip_without_all_ranks();
+}
+
+TEST_CASE("any degree that divides the query heads reproduces one rank, whatever the key heads", "[context]") {
+  size_t turn = 0;
+  for (const int kv_heads : {1, 2, 3, 4, 6, 12}) {
+    for (const int degree : {2, 3, 4, 6}) {
+      Recipe recipe = test::small_recipe("llama");
+      Architecture& model = recipe.architecture;
+      model.heads = 12;
+      model.kv_heads = kv_heads;
+      model.blocks[1].window = 3;
+      recipe.type = turn % 5 == 4 ? DType::fp16 : DType::fp32;
+      if (recipe.type != DType::fp32) model.init_std = 0.1;
+      const Layout layout{.mesh = {1, 1, degree, 1, degree},
+                          .micro_batch_size = 2,
+                          .head_group_rows = std::array{1, 1, 1, 512, 40, 1, 1}[turn % 7]};
+      CAPTURE(kv_heads, recipe.type, layout.head_group_rows);
+      check_layout(recipe, layout, pacings[turn++ % pacings.size()], recipe.type == DType::fp32 ? 1e-4 : 0.015);
+    }
   }
   skip_without_all_ranks();
 }

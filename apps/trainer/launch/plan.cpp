@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <numeric>
 #include <sstream>
 
 #include "base/error.h"
@@ -50,7 +51,8 @@ int64_t rank_count(const Launch& launch, const RunConfig& config) {
     return ranks;
   }
   const ParallelConfig& parallel = config.parallel;
-  return round_up(ranks, parallel.tensor * parallel.pipeline * parallel.shard_group.value_or(1));
+  return round_up(ranks,
+                  parallel.tensor * parallel.pipeline * std::lcm(parallel.shard_group.value_or(1), parallel.context));
 }
 
 /// "a:4,b:4": the ranks dealt to the hosts as evenly as their slots allow.
