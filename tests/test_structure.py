@@ -12,6 +12,7 @@ LAYERS = [
     ["base"],
     ["config", "hub", "jinja", "text"],
     ["families", "importers", "readers", "report"],
+    ["chat"],
     ["examples", "weights"],
     ["token_cache"],
     ["data"],

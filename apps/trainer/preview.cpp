@@ -41,7 +41,7 @@ void preview(const RunConfig& config, const PreviewFlags& flags) {
   if (data->is_private())
     log::warning("These are the first private records, as they are; a run draws its own in secret.");
   const bool shuffle = config.data.shuffle && !flags.validation && !data->is_private();
-  const std::vector<int64_t> indices = Sampler(data->size(), flags.count, shuffle, config.train.seed).batch(0);
+  const std::vector<int64_t> indices = Sampler(*data, flags.count, shuffle, config.train.seed).batch(0);
   if (flags.json) return print_json(*data, indices);
   const Marks marks = ::isatty(STDOUT_FILENO) != 0 ? Marks{"\x1b[32m⟦", "⟧\x1b[0m"} : Marks{"⟦", "⟧"};
   std::cout << format_text("The model learns to predict what is {}in these brackets{}.\n", marks.open, marks.close);

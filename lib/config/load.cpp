@@ -3,6 +3,7 @@
 #include "base/credentials.h"
 #include "config/layers.h"
 #include "config/options.h"
+#include "config/sources.h"
 
 namespace trainer {
 namespace {
@@ -27,6 +28,7 @@ RunConfig read_values(const Settings& settings) {
     throw SettingError(option.key, "is {}; it must be {}{}", shown(value), option.type.expects,
                        wants_quotes ? ", in quotes if it holds braces or a colon" : "");
   }
+  share_chat_settings(config.data);
   if (config.train.steps) config.train.epochs.reset();
   if (config.lora && !settings.contains("optimizer.lr")) config.optimizer.lr = OptimizerConfig::lora_lr;
   if (!config.model.shape.family.empty()) config.model.init = Init::random;

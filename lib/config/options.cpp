@@ -2,6 +2,8 @@
 
 #include <type_traits>
 
+#include "config/sources.h"
+
 // NOLINTNEXTLINE(bugprone-macro-parentheses): a lambda needs none
 #define FIELD(member) [](RunConfig& config) -> auto& { return config.member; }
 
@@ -82,7 +84,8 @@ std::vector<Option> model_options() {
 
 std::vector<Option> data_options() {
   return {
-    required(row("data.train", FIELD(data.train), texts(), experiment, "Paths, globs or hf://datasets/OWNER/NAME/GLOB.")),
+    required(row("data.train", FIELD(data), training_files(), experiment,
+        "Paths, globs or hf://datasets/OWNER/NAME/GLOB. A map gives its files a name, a weight, or their own way of being read.")),
     row("data.validation", FIELD(data), validation(), experiment,
         "What the validation loss is measured on. A fraction is held out of data.train."),
     row("data.sequence_length", FIELD(data.sequence_length), or_auto(whole(2, millions), "null"), experiment,
@@ -93,17 +96,21 @@ std::vector<Option> data_options() {
         "How the files are read. auto goes by the extension, and refuses a file that seems to be something else."),
     row("data.text_field", FIELD(data.text_field), text(), experiment, "The column that holds a row's text."),
     row("data.prompt", FIELD(data.prompt), or_auto(text(), "null"), experiment,
-        "A template over a row's fields, which are named in braces. Its tokens are not targets."),
+        "A template over a row's fields, which are named in braces. The loss does not count its tokens."),
     row("data.completion", FIELD(data.completion), or_null(text()), experiment,
         "A template for what the model learns to write after the prompt."),
-    row("data.chat", FIELD(data.chat), or_null(choice<ChatPreset>({{"chatml", ChatPreset::chatml}, {"llama3", ChatPreset::llama3}})), experiment,
-        "Reads rows as conversations, in this format. The assistant's messages are the targets."),
+    row("data.chat", FIELD(data.chat), or_null(chat_template()), experiment,
+        "The template that writes conversations. auto and null are the model's own, but with null a row that has text is read as text."),
+    row("data.chat_variables", FIELD(data.chat_variables), or_null(variables()), experiment,
+        "What the template gets beside the messages, such as {enable_thinking: false}."),
+    row("data.chat_date", FIELD(data.chat_date), or_auto(date()), experiment,
+        "The date that a template is told. auto is the day on which the run began, in UTC."),
     row("data.messages_field", FIELD(data.messages_field), text(), experiment, "The column that holds a conversation."),
     row("data.system_template", FIELD(data.roles.system), or_null(text()), experiment,
         "How a system message is written, around {content}. It replaces that of data.chat."),
     row("data.user_template", FIELD(data.roles.user), or_null(text()), experiment, "The same for the user's messages."),
     row("data.assistant_template", FIELD(data.roles.assistant), or_null(text()), experiment,
-        "The same for the assistant's. The content and what follows it are targets."),
+        "The same for the assistant's. The loss counts the content and what follows it."),
     row("data.tool_template", FIELD(data.roles.tool), or_null(text()), experiment, "The same for a tool's results."),
     row("data.split_text", FIELD(data.split_text),
         choice<TextSplit>({{"none", TextSplit::none}, {"lines", TextSplit::lines}, {"paragraphs", TextSplit::paragraphs}}), experiment,
@@ -111,7 +118,7 @@ std::vector<Option> data_options() {
     row("data.append_eos", FIELD(data.append_eos), boolean(), experiment, "Ends each document with the EOS token."),
     row("data.packing", FIELD(data.packing),
         or_auto(choice<Packing>({{"concat", Packing::concat}, {"documents", Packing::documents}, {"none", Packing::none}})), experiment,
-        "concat joins the documents and cuts blocks. documents packs whole ones, with attention and positions kept apart. "
+        "concat joins the documents and cuts blocks. documents packs whole ones by best fit, with attention and positions kept apart. "
         "none gives each its own sequence. auto is concat for plain text and documents for examples."),
     row("data.shuffle", FIELD(data.shuffle), boolean(), experiment, "Permutes the sequences in each epoch."),
     row("data.max_sequences", FIELD(data.max_sequences), or_null(whole(1, trillion)), experiment,

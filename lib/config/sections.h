@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,7 +16,6 @@ enum class Precision { fp32, bf16, fp16, fp8 };
 enum class Init { pretrained, random };
 enum class Packing { concat, documents, none };
 enum class DataFormat { text, jsonl, json, csv, tsv, parquet };
-enum class ChatPreset { chatml, llama3 };
 enum class OptimizerKind { adamw, sgd };
 enum class Schedule { linear, constant, cosine };
 enum class Sharding { none, zero1, zero2, zero3 };
@@ -61,16 +61,30 @@ struct RoleTemplates {
   std::optional<std::string> tool;
 };
 
+/// Neighbouring entries of data.train or data.validation that are read in one way.
+struct DataSource {
+  int64_t first = 0;
+  int64_t count = 0;
+  std::string name;
+  std::optional<double> weight;
+  std::map<std::string, std::string> settings;  ///< its own, such as "text_field", as YAML
+};
+
 struct DataConfig {
   std::vector<std::string> train;
   std::vector<std::string> validation;
+  std::vector<DataSource> train_sources;  ///< the entries that were written as maps, in order
+  std::vector<DataSource> validation_sources;
   double validation_fraction = 0;  ///< when data.validation is a number
   std::optional<int64_t> sequence_length;
   std::optional<DataFormat> format;
   std::string text_field = "text";
+  bool is_text_only = false;  ///< of a source that names its text field, whose rows are then never conversations
   std::optional<std::string> prompt;  ///< templates over a row's fields
   std::optional<std::string> completion;
-  std::optional<ChatPreset> chat;
+  std::optional<std::string> chat;            ///< "auto", "chatml", "llama3", or the path of a template
+  std::optional<std::string> chat_variables;  ///< a JSON object
+  std::optional<int64_t> chat_date;           ///< days since 1970
   RoleTemplates roles;
   std::string messages_field = "messages";
   TextSplit split_text = TextSplit::none;

@@ -149,21 +149,6 @@ Type<std::vector<std::string>> texts() {
           write, Absence::allowed};
 }
 
-Type<DataConfig> validation() {
-  const auto read = [](const Yaml& value, DataConfig& data) {
-    const bool is_share = parse_number(value.text) || value.text.ends_with('%');
-    return is_share ? fraction().read(value, data.validation_fraction) : texts().read(value, data.validation);
-  };
-  const auto write = [](const DataConfig& data) -> std::string {
-    if (data.validation_fraction > 0) return spell_number(data.validation_fraction);
-    return data.validation.empty() ? "null" : texts().write(data.validation);
-  };
-  return {"files as for data.train, or a fraction below 1 such as 0.05",
-          R"({"type": ["string", "boolean", "array"], "minLength": 1, "items": )" + text().schema + "}, " +
-              fraction().schema,
-          read, write, Absence::allowed};
-}
-
 Type<UnitSize> unit_size() {
   using Kind = UnitSize::Kind;
   const auto parse = [](std::string_view text) -> std::optional<UnitSize> {

@@ -96,7 +96,6 @@ Type<std::string> any_text();  ///< may be empty
 Type<std::string> word(const std::vector<std::string>& words);
 Type<std::vector<std::string>> texts();  ///< a list, or one text
 
-Type<DataConfig> validation();
 Type<UnitSize> unit_size();
 Type<Interval> interval();
 Type<CheckpointConfig> checkpoint_interval();

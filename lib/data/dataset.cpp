@@ -1,59 +1,42 @@
 #include "data/dataset.h"
 
 #include <algorithm>
-#include <ranges>
 
 #include "base/error.h"
-#include "base/random.h"
 #include "data/packing.h"
+#include "data/subset.h"
 #include "token_cache/digest.h"
 
 namespace trainer {
 
-Dataset::Dataset(std::shared_ptr<const Packed> corpus, const Selection& selection)
-    : corpus_(std::move(corpus)),
-      selection_(selection),
-      size_(std::min(selection.side == Side::kept ? corpus_->size() - selection.held_out : selection.held_out,
-                     selection.limit.value_or(corpus_->size()))),
-      tokens_(count_tokens()) {}
-
-int64_t Dataset::held_out_position(int64_t stretch) const {
-  const Range range = even_part(corpus_->size(), selection_.held_out, stretch);
-  const uint64_t draw = Random(selection_.seed, Purpose::validation_split).bits(stretch);
-  return range.begin + static_cast<int64_t>(draw % range.size());
-}
-
-int64_t Dataset::position(int64_t index) const {
-  if (selection_.side == Side::held_out) return held_out_position(index);
-  // The held-out sequence of stretch s has position - s kept ones before it, a number that never falls as s grows.
-  const auto stretches = std::views::iota(int64_t{0}, selection_.held_out);
-  const auto after =
-      std::ranges::partition_point(stretches, [&](int64_t s) { return held_out_position(s) - s <= index; });
-  return index + static_cast<int64_t>(after - stretches.begin());
-}
-
-int64_t Dataset::count_tokens() const {
-  const int64_t end = position(size_ - 1) + 1;
-  int64_t held_out = 0;
-  for (int64_t stretch = 0; stretch < (selection_.side == Side::kept ? end - size_ : size_); ++stretch) {
-    const int64_t at = held_out_position(stretch);
-    held_out += corpus_->tokens({at, at + 1});
+Dataset::Dataset(std::vector<Part> parts) : parts_(std::move(parts)) {
+  for (const Part& part : parts_) {
+    size_ += part.sequences->size();
+    tokens_ += part.sequences->tokens();
   }
-  return selection_.side == Side::kept ? corpus_->tokens({0, end}) - held_out : held_out;
 }
 
 Sequence Dataset::sequence(int64_t index) const {
-  ensure(index >= 0 && index < size_, "a sequence's index is within its data set");
-  return corpus_->sequence(position(index));
+  size_t part = 0;
+  while (part + 1 < parts_.size() && index >= parts_[part].sequences->size()) index -= parts_[part++].sequences->size();
+  return parts_[part].sequences->sequence(index);
 }
 
 std::string Dataset::fingerprint() const {
+  if (parts_.size() == 1) return parts_.front().sequences->fingerprint();
   Digest digest;
-  digest.add(corpus_->fingerprint()).add(size_).add(static_cast<int64_t>(selection_.side)).add(selection_.held_out);
-  return digest.add(selection_.held_out > 0 ? static_cast<int64_t>(selection_.seed) : 0).hex();
+  for (const Part& part : parts_) digest.add(part.sequences->fingerprint());
+  return digest.hex();
 }
 
-bool Dataset::is_private() const { return corpus_->form() == Packed::Form::records; }
+bool Dataset::is_private() const { return parts_.front().sequences->corpus().form() == Packed::Form::records; }
+
+std::vector<Dataset> Dataset::sources() const {
+  std::vector<Dataset> sources;
+  sources.reserve(parts_.size());
+  for (const Part& part : parts_) sources.emplace_back(std::vector{part});
+  return sources;
+}
 
 int64_t sequence_length(const DataConfig& config, int64_t context) {
   constexpr int64_t longest_default = 2048;
@@ -64,11 +47,13 @@ int64_t sequence_length(const DataConfig& config, int64_t context) {
 
 void adopt_data(DataConfig& config, const DataConfig& recorded) {
   if (!config.packing) config.packing = recorded.packing;
+  if (!config.chat_date) config.chat_date = recorded.chat_date;
   if (!config.version) config.version = recorded.version;
 }
 
 void resolve_data(DataConfig& config, const DataSets& data) {
-  config.packing = data.packing;
+  if (!config.packing) config.packing = data.packing;
+  if (!config.chat_date) config.chat_date = data.chat_date;
   if (!config.version) config.version = DataConfig::newest_version;
 }
 

@@ -22,24 +22,22 @@ struct Sequence {
   std::vector<int32_t> prompts;
 };
 
-class Packed;
+class Subset;
 
 /// The two sides of a corpus of which a part is held out for validation.
 enum class Side { kept, held_out };
 
-/// Sequences read from the token cache on demand. Copies are cheap, and threads may share one.
+/// Sequences read from the token cache on demand: those of one source after another. Copies are cheap, and threads may
+/// share one.
 class Dataset {
  public:
-  /// Which of a corpus's sequences a data set holds. The corpus is cut into `held_out` equal stretches, and the seed
-  /// picks one sequence of each for validation.
-  struct Selection {
-    Side side = Side::kept;
-    int64_t held_out = 0;
-    uint64_t seed = 0;
-    std::optional<int64_t> limit;
+  struct Part {
+    std::shared_ptr<const Subset> sequences;
+    std::string name;
+    std::optional<double> share;  ///< of the training tokens, if the sources have weights
   };
 
-  Dataset(std::shared_ptr<const Packed> corpus, const Selection& selection);
+  explicit Dataset(std::vector<Part> parts);
 
   int64_t size() const { return size_; }
   Sequence sequence(int64_t index) const;
@@ -53,24 +51,24 @@ class Dataset {
   /// Whether each sequence is a private record. Of such data, nothing but `size` may be logged or written to a run.
   bool is_private() const;
 
-  const Packed& corpus() const { return *corpus_; }
-  /// Where a sequence lies in the corpus.
-  int64_t position(int64_t index) const;
+  const std::vector<Part>& parts() const { return parts_; }
+  /// Each source on its own.
+  std::vector<Dataset> sources() const;
+  /// That of its first source, which is by default the source's first path.
+  const std::string& name() const { return parts_.front().name; }
 
  private:
-  int64_t held_out_position(int64_t stretch) const;
-  int64_t count_tokens() const;
-
-  std::shared_ptr<const Packed> corpus_;
-  Selection selection_;
-  int64_t size_;
-  int64_t tokens_;
+  std::vector<Part> parts_;
+  int64_t size_ = 0;
+  int64_t tokens_ = 0;
 };
 
 struct DataSets {
   std::optional<Dataset> train;
   std::optional<Dataset> validation;
-  Packing packing = Packing::concat;  ///< data.packing, or what auto came to
+  std::optional<Packing> packing;    ///< data.packing, or what auto came to if that is one for the whole run
+  std::optional<int64_t> chat_date;  ///< if a chat template asked for the date
+  bool has_conversations = false;    ///< whether a chat template wrote some of the training rows
 };
 
 struct DataRequest {
@@ -87,10 +85,10 @@ struct DataRequest {
 /// data.sequence_length, or its default, for a model that takes `context` tokens. A longer one is a SettingError.
 int64_t sequence_length(const DataConfig& config, int64_t context);
 
-/// For private data: a fraction in data.validation is a SettingError.
-void refuse_private_fraction(const DataConfig& config);
+/// For private data: a fraction in data.validation, or a source with a weight, is a SettingError.
+void refuse_private_settings(const DataConfig& config);
 
-/// Gives `config` the packing and the version of a recorded run, where it leaves them open.
+/// Gives `config` the packing, the date and the version of a recorded run, where it leaves them open.
 void adopt_data(DataConfig& config, const DataConfig& recorded);
 
 /// Fills in what `config` left open when `data` was opened with it.

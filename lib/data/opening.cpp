@@ -1,11 +1,11 @@
 #include <algorithm>
-#include <cmath>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "chat/template_source.h"
+#include "config/sources.h"
 #include "data/dataset.h"
-#include "data/overlap.h"
-#include "data/packing.h"
+#include "data/holding_out.h"
 #include "data/split_files.h"
 #include "examples/example.h"
 #include "token_cache/token_cache.h"
@@ -17,114 +17,105 @@ namespace {
 constexpr const char* train_key = "data.train";
 constexpr const char* validation_key = "data.validation";
 
-TokenStore open_store(const char* key, const std::vector<fs::path>& files, const Encoding& encoding) {
-  TokenStore store = cached_tokens(files, encoding);
-  if (store.summary().tokens > 0) return store;
-  const DataConfig& config = encoding.config;
-  throw SettingError(key, "is empty: {} has no text, ids or completions",
-                     list_of(std::string_view(key) == train_key ? config.train : config.validation, "and"));
+using Parts = std::vector<Dataset::Part>;
+
+/// A source with its tokens.
+struct Source {
+  const SourceFiles* files;
+  std::string label;  ///< for messages
+  TokenStore store;
+
+  Dataset::Part part(const Subset& sequences) const {
+    return {std::make_shared<const Subset>(sequences), files->source.name, files->source.weight};
+  }
+};
+
+std::string label_of(const char* key, const std::string& name, size_t sources) {
+  return sources == 1 ? key : format_text("{} ({})", key, name);
 }
 
-/// What auto comes to. Without `store`, by the settings alone.
-Packing packing_for(const DataConfig& config, const std::optional<TokenStore>& store, int64_t length) {
+std::vector<Source> open_sources(const char* key, const std::vector<SourceFiles>& all, Encoding encoding) {
+  std::vector<Source> sources;
+  for (const SourceFiles& each : all) {
+    encoding.config = each.config;
+    sources.push_back({&each, label_of(key, each.source.name, all.size()), cached_tokens(each.files, encoding)});
+    if (sources.back().store.summary().tokens > 0) continue;
+    const std::span entries(std::string_view(key) == train_key ? each.config.train : each.config.validation);
+    throw SettingError(key, "{}: {} has no text, ids or completions",
+                       all.size() == 1 ? "is empty" : "has an empty source",
+                       list_of(entries.subspan(each.source.first, each.source.count), "and"));
+  }
+  return sources;
+}
+
+/// What auto comes to.
+Packing packing_for(const Source& source, int64_t length) {
+  const DataConfig& config = source.files->config;
+  const TokenStore::Summary& summary = source.store.summary();
   if (config.packing) return *config.packing;
-  bool has_examples = config.prompt || is_chat(config) || (store && store->summary().ignored > 0);
+  bool has_examples = config.prompt || summary.ignored > 0 || summary.remarks.has_found_examples();
   // Such a template may as well join the fields of an article, which must not lose its end.
-  if (config.completion && !config.prompt) has_examples = !store || store->summary().longest <= length;
+  if (config.completion && !config.prompt) has_examples = summary.longest <= length;
   return has_examples ? Packing::documents : Packing::concat;
 }
 
 /// Says what is not learnt as the files have it.
-void log_losses(const char* key, const Packed& corpus) {
+void log_losses(const std::string& label, const Packed& corpus) {
   const TokenStore::Summary& summary = corpus.store().summary();
-  summary.remarks.log(key);
-  const Packed::Truncation cut = corpus.truncation();
+  summary.remarks.log(label);
+  const Truncation cut = corpus.truncation();
   if (cut.documents == 0) return;
-  log::warning("{}: truncated {} of {} to {} tokens, which drops {}{}; raise data.sequence_length to keep more", key,
+  log::warning("{}: truncated {} of {} to {} tokens, which drops {}{}; raise data.sequence_length to keep more", label,
                format_count(cut.documents),
                counted(summary.documents, corpus.form() == Packed::Form::records ? "record" : "example"),
                corpus.length(), counted(cut.tokens, "token"),
                cut.emptied > 0 ? format_text(" and leaves {} with no target", format_count(cut.emptied)) : "");
 }
 
-std::shared_ptr<const Packed> pack(const char* key, const TokenStore& store, Packing packing, int64_t length) {
-  const auto form = packing == Packing::concat      ? Packed::Form::concat
-                    : packing == Packing::documents ? Packed::Form::documents
-                                                    : Packed::Form::single;
-  auto corpus = std::make_shared<const Packed>(store, form, length);
-  log_losses(key, *corpus);
+std::shared_ptr<const Packed> pack(const Source& source, Packing packing, int64_t length) {
+  using enum PackingForm;
+  const PackingForm fitted = source.files->config.is_version_1() ? next_fit : best_fit;
+  const PackingForm form = packing == Packing::concat ? concat : packing == Packing::documents ? fitted : single;
+  auto corpus = std::make_shared<const Packed>(source.store, form, length);
+  log_losses(source.label, *corpus);
   return corpus;
 }
 
-void warn_of_copies(const Overlap& overlap) {
-  if (overlap.shared == 0) return;
-  log::warning("data.validation: data.train has a copy of {} of its {}, so its loss is too low; remove the duplicates",
-               format_count(overlap.shared), counted(overlap.documents, "document"));
+/// Each source keeps one sequence, and its share of the others.
+void limit(Parts& parts, std::optional<int64_t> most) {
+  int64_t others = Dataset(parts).size() - std::ssize(parts);
+  if (!most || *most >= others + std::ssize(parts)) return;
+  int64_t wanted = *most - std::ssize(parts);
+  if (wanted < 0) {
+    throw SettingError("data.max_sequences", "is {}, but data.train has {} sources; use at least that", *most,
+                       parts.size());
+  }
+  for (Dataset::Part& part : parts) {
+    const int64_t own = part.sequences->size() - 1;
+    const auto kept = own == others ? wanted : static_cast<int64_t>(static_cast<long double>(wanted) * own / others);
+    part.sequences = std::make_shared<const Subset>(part.sequences->first(1 + kept));
+    wanted -= kept;
+    others -= own;
+  }
 }
 
-void hold_out_documents(DataSets& sets, const TokenStore& store, const DocumentSplit& split, const DataConfig& config,
-                        int64_t length) {
-  sets.validation = Dataset(std::make_shared<const Packed>(store, split, Side::held_out, length), {});
-  sets.train =
-      Dataset(std::make_shared<const Packed>(store, split, Side::kept, length), {.limit = config.max_sequences});
-  warn_of_copies(overlap_within(store, split.name(), [&] { return split.held_out_documents(); }));
+/// Turns weights into shares.
+void normalise(Parts& parts) {
+  if (!parts.front().share) return;
+  const double largest = *std::ranges::max(parts, {}, &Dataset::Part::share).share;
+  double total = 0;
+  for (const Dataset::Part& part : parts) total += *part.share / largest;
+  for (Dataset::Part& part : parts) part.share = std::max(*part.share / largest / total, 1e-12);
 }
 
-void hold_out_sequences(DataSets& sets, const std::shared_ptr<const Packed>& corpus, const DataConfig& config,
-                        uint64_t seed) {
-  const double fraction = config.validation_fraction;
-  if (corpus->size() < 2) {
-    throw SettingError(validation_key,
-                       "is {}, but data.train makes only one sequence; add data, lower "
-                       "data.sequence_length, or name a validation file",
-                       fraction);
-  }
-  const int64_t held_out =
-      std::clamp<int64_t>(std::llround(fraction * static_cast<double>(corpus->size())), 1, corpus->size() - 1);
-  const Dataset& validation = sets.validation.emplace(corpus, Dataset::Selection{Side::held_out, held_out, seed});
-  sets.train = Dataset(corpus, {Side::kept, held_out, seed, config.max_sequences});
-  if (corpus->form() != Packed::Form::concat) {
-    return warn_of_copies(overlap_within(corpus->store(), validation.fingerprint(), [&] {
-      std::vector<int64_t> documents;
-      for (int64_t i = 0; i < held_out; ++i) {
-        const Range range = corpus->documents(validation.position(i));
-        for (int64_t document = range.begin; document < range.end; ++document) documents.push_back(document);
-      }
-      return documents;
-    }));
-  }
-  if (config.is_version_1()) return;
-  log::info("data.validation: with {}, no whole ones make up {} of the tokens, so stretches of them are held out.",
-            counted(corpus->store().summary().documents, "document"), fraction);
-}
-
-DataSets open_public_data(const Encoding& encoding, const SplitFiles& files, const DataRequest& request) {
-  const DataConfig& config = encoding.config;
-  const int64_t length = request.sequence_length;
-  std::optional<TokenStore> validation;
-  std::optional<TokenStore> train;
-  if (!files.validation.empty()) validation = open_store(validation_key, files.validation, encoding);
-  if (!request.validation_only || config.validation_fraction > 0) train = open_store(train_key, files.train, encoding);
-
-  DataSets sets{.packing = packing_for(config, train ? train : validation, length)};
-  if (validation) sets.validation = Dataset(pack(validation_key, *validation, sets.packing, length), {});
-  if (!train) return sets;
-  if (validation && !files.are_shared) warn_of_copies(overlap_of(*train, *validation));
-  const auto corpus = pack(train_key, *train, sets.packing, length);
-  if (config.validation_fraction <= 0) {
-    sets.train = Dataset(corpus, {.limit = config.max_sequences});
-    return sets;
-  }
-  // The other packings never cut a document, so their sequences are whole documents already.
-  const bool by_documents = sets.packing == Packing::concat && !config.is_version_1();
-  if (const auto split =
-          by_documents ? DocumentSplit::make(*train, config.validation_fraction, request.seed) : std::nullopt) {
-    hold_out_documents(sets, *train, *split, config, length);
-  } else {
-    hold_out_sequences(sets, corpus, config, request.seed);
-  }
-  if (request.validation_only) sets.train.reset();
-  return sets;
+void divide(const Source& source, const std::shared_ptr<const Packed>& corpus, uint64_t seed, Parts& train,
+            Parts& validation) {
+  const DataConfig& config = source.files->config;
+  const std::optional<Division> division = hold_out(corpus, config, seed);
+  train.push_back(source.part(division ? division->train : Subset(corpus, {})));
+  if (division) validation.emplace_back(source.part(division->validation)).share.reset();
+  if (division || source.label == train_key) return;
+  log::warning("{} is too small to hold a part out, so data.validation has none of it", source.label);
 }
 
 void refuse_private_rows(const TokenStore& records, const TokenStore& validation, const DataConfig& config) {
@@ -142,60 +133,114 @@ void refuse_private_rows(const TokenStore& records, const TokenStore& validation
                                         overlap.first + 1));
 }
 
-DataSets open_private_data(const Encoding& encoding, const SplitFiles& files, const DataRequest& request) {
-  const DataConfig& config = encoding.config;
-  Encoding discreet = encoding;
-  discreet.is_private = true;
-  std::optional<TokenStore> records;
-  std::optional<TokenStore> validation;
-  // An evaluation needs no records, but is checked against those that it can find.
-  if (!files.train.empty()) records = open_store(train_key, files.train, discreet);
-  if (!files.validation.empty()) validation = open_store(validation_key, files.validation, encoding);
-  if (records && validation) refuse_private_rows(*records, *validation, config);
+/// The packing that these sources have in common.
+std::optional<Packing> common_packing(const std::vector<Source>& sources, int64_t length) {
+  const auto packing = [&](const Source& source) { return packing_for(source, length); };
+  if (sources.empty() || std::ranges::count(sources, packing(sources[0]), packing) < std::ssize(sources)) return {};
+  return packing(sources[0]);
+}
 
-  DataSets sets{.packing = packing_for(config, validation, request.sequence_length)};
-  if (validation)
-    sets.validation = Dataset(pack(validation_key, *validation, sets.packing, request.sequence_length), {});
+DataSets data_sets_of(const std::vector<Source>& train, const std::vector<Source>& validation, const DataConfig& config,
+                      const DataRequest& request) {
+  const int64_t length = request.sequence_length;
+  DataSets sets;
+  // Maps keep auto, which each source settles for itself. What private records hold must not be recorded.
+  if (config.train_sources.empty() && config.validation_sources.empty()) {
+    sets.packing = common_packing(train.empty() || request.is_private ? validation : train, length);
+  }
+  Parts kept;
+  Parts held_out;
+  for (const Source& source : validation) {
+    held_out.push_back(source.part({pack(source, sets.packing.value_or(packing_for(source, length)), length), {}}));
+  }
+  for (const Source& source : train) {
+    if (request.is_private) {
+      kept.push_back(source.part({std::make_shared<const Packed>(source.store, Packed::Form::records, length), {}}));
+    } else if (const auto corpus = pack(source, packing_for(source, length), length); config.validation_fraction > 0) {
+      divide(source, corpus, request.seed, kept, held_out);
+    } else {
+      kept.push_back(source.part({corpus, {}}));
+    }
+  }
+  if (config.validation_fraction > 0 && held_out.empty()) {
+    throw SettingError(validation_key,
+                       "is {}, but data.train makes only one sequence; add data, lower "
+                       "data.sequence_length, or name a validation file",
+                       config.validation_fraction);
+  }
+  if (!held_out.empty()) sets.validation.emplace(held_out);
   if (request.validation_only) return sets;
-  sets.train = Dataset(std::make_shared<const Packed>(*records, Packed::Form::records, request.sequence_length),
-                       {.limit = config.max_sequences});
+  limit(kept, config.max_sequences);
+  normalise(kept);
+  sets.train.emplace(kept);
   return sets;
 }
 
+int64_t count_remarks(const std::vector<Source>& sources, Remark remark) {
+  int64_t count = 0;
+  for (const Source& source : sources) count += source.store.summary().remarks[remark];
+  return count;
+}
+
 /// Refuses a data set with no target, and describes any other.
-std::string check(const char* key, const Dataset& data) {
+std::string check(const std::string& label, const char* key, const Dataset& data) {
   for (int64_t i = 0; i < data.size(); ++i) {
     if (std::ranges::max(data.sequence(i).targets) < 0) continue;
-    if (data.is_private()) return format_text("{}: {}, private", key, counted(data.size(), "record"));
-    return format_text("{}: {} in {}", key, counted(data.tokens(), "token"), counted(data.size(), "sequence"));
+    if (data.is_private()) return format_text("{}: {}, private", label, counted(data.size(), "record"));
+    return format_text("{}: {} in {}", label, counted(data.tokens(), "token"), counted(data.size(), "sequence"));
   }
   throw SettingError(key,
-                     "has no token to predict among its {}; add data, or raise data.sequence_length so that "
+                     "{}has no token to predict among its {}; add data, or raise data.sequence_length so that "
                      "completions fit",
+                     label == key ? "" : format_text("({}) ", data.name()),
                      data.is_private() ? counted(data.size(), "record") : counted(data.tokens(), "token"));
 }
 
+std::string summary_of(const char* key, const Dataset& data) {
+  if (data.parts().size() == 1 || data.is_private()) return check(key, key, data);
+  for (const Dataset& source : data.sources()) {
+    const std::string line = check(label_of(key, source.name(), data.parts().size()), key, source);
+    const double share = source.parts().front().share.value_or(0);
+    const double passes = share * static_cast<double>(data.tokens()) / static_cast<double>(source.tokens());
+    log::info("{}{}", line,
+              share > 0 ? format_text("; {:.3g}% of the mixture, {:.3g} passes an epoch", 100 * share, passes) : "");
+  }
+  return check(key, key, data);
+}
+
+void check_settings(const DataConfig& config, const DataRequest& request) {
+  if (config.completion && is_chat(config) && config.train_sources.empty() && config.validation_sources.empty()) {
+    throw SettingError("data.completion", "cannot be combined with data.chat or a role's template; remove one of them");
+  }
+  for (const DataSource& source : all_sources(config.train, config.train_sources)) {
+    example_reader(source_config(config, source));  // faulty templates are refused before anything is downloaded
+  }
+  if (request.is_private) refuse_private_settings(config);
+}
+
 void warn_of_idle_settings(const DataConfig& config, const SplitFiles& files) {
-  const DataConfig defaults;
-  if (config.text_field != defaults.text_field && (config.completion || is_chat(config))) {
+  if (config.text_field != DataConfig{}.text_field && config.completion) {
     log::warning("data.text_field has no effect, since the templates say which fields are read");
   }
-  if (config.messages_field != defaults.messages_field && !is_chat(config)) {
-    log::warning("data.messages_field has no effect without data.chat or a role's template");
+  if (config.messages_field != DataConfig{}.messages_field && config.completion) {
+    log::warning("data.messages_field has no effect, since the templates say which fields are read");
   }
-  const auto is_text = [&](const fs::path& file) { return is_plain_text(file, config); };
-  if (config.split_text != defaults.split_text && !files.train.empty() && std::ranges::none_of(files.train, is_text) &&
-      std::ranges::none_of(files.validation, is_text)) {
+  const auto splits_text = [](const SourceFiles& each) {
+    return std::ranges::any_of(each.files, [&](const fs::path& file) { return is_plain_text(file, each.config); });
+  };
+  if (config.split_text != TextSplit::none && !files.train.empty() && std::ranges::none_of(files.train, splits_text) &&
+      std::ranges::none_of(files.validation, splits_text)) {
     log::warning("data.split_text has no effect, since it splits only text files and the data has none");
   }
 }
 
 }  // namespace
 
-DataSets open_data(const DataConfig& config, const DataRequest& request) {
+DataSets open_data(const DataConfig& requested, const DataRequest& request) {
   ensure(request.sequence_length > 0 && request.vocabulary > 0, "the sequence length and the vocabulary are known");
-  example_reader(config);  // faulty templates are refused before anything is downloaded
-  if (request.is_private) refuse_private_fraction(config);
+  DataConfig config = requested;
+  config.chat_date = chat_date(config);
+  check_settings(config, request);
   const SplitFiles files = find_split_files(config, request);
   warn_of_idle_settings(config, files);
   const auto tokenizer = loaded_once([load = request.tokenizer] {
@@ -203,21 +248,45 @@ DataSets open_data(const DataConfig& config, const DataRequest& request) {
     if (!loaded.bos_dispute().empty()) log::warning("{}", loaded.bos_dispute());
     return loaded;
   });
-  const Encoding encoding{config, tokenizer, request.vocabulary, files.train};
-  DataSets sets = (request.is_private ? open_private_data : open_public_data)(encoding, files, request);
-  std::string summary = sets.train ? check(train_key, *sets.train) : "";
-  if (sets.validation) summary += (sets.train ? "; " : "") + check(validation_key, *sets.validation);
+  Encoding encoding{config, tokenizer, request.vocabulary};
+  for (const SourceFiles& each : files.train) std::ranges::copy(each.files, std::back_inserter(encoding.related_files));
+  const std::vector<Source> validation = open_sources(validation_key, files.validation, encoding);
+  encoding.is_private = request.is_private;
+  std::vector<Source> train;
+  // An evaluation needs no private records, but is checked against those that it can find.
+  if (!request.validation_only || config.validation_fraction > 0 || request.is_private) {
+    train = open_sources(train_key, files.train, encoding);
+  }
+  for (const Source& trained : train) {
+    for (const Source& held_out : validation) {
+      if (request.is_private) refuse_private_rows(trained.store, held_out.store, config);
+      if (!request.is_private && !files.are_shared) warn_of_copies(overlap_of(trained.store, held_out.store));
+    }
+  }
+
+  DataSets sets = data_sets_of(train, validation, config, request);
+  sets.has_conversations = count_remarks(train, Remark::chat) > 0;
+  if (is_chat(config) && !train.empty() && !sets.has_conversations && !request.is_private) {
+    log::warning("The chat template has no effect, since data.train has no conversations");
+  }
+  if (count_remarks(train, Remark::dated) + count_remarks(validation, Remark::dated) > 0) {
+    sets.chat_date = config.chat_date;
+  }
+  std::string summary = sets.train ? summary_of(train_key, *sets.train) : "";
+  if (sets.validation) summary += (sets.train ? "; " : "") + summary_of(validation_key, *sets.validation);
   if (!summary.empty()) log::info("{}", summary);
   return sets;
 }
 
 void log_private_losses(const DataSets& data) {
-  if (data.train && data.train->is_private()) log_losses(train_key, data.train->corpus());
+  if (!data.train || !data.train->is_private()) return;
+  const Parts& parts = data.train->parts();
+  for (const auto& part : parts) log_losses(label_of(train_key, part.name, parts.size()), part.sequences->corpus());
 }
 
 void inspect_data(const DataSets& data) {
   for (const auto* set : {&data.train, &data.validation}) {
-    if (*set) (*set)->corpus().store().verify();
+    for (const Dataset::Part& part : *set ? (*set)->parts() : Parts{}) part.sequences->corpus().store().verify();
   }
   log_private_losses(data);
 }

@@ -7,15 +7,11 @@
 namespace trainer {
 
 struct Packed::Start {
-  int64_t document = 0;
+  int64_t piece = 0;
   int64_t tokens = 0;  ///< in the sequences before
 };
 
 namespace {
-
-constexpr int64_t truncation_numbers = sizeof(Packed::Truncation) / sizeof(int64_t);
-
-Range head(Range range, int64_t size) { return {range.begin, std::min(range.end, range.begin + size)}; }
 
 /// Appends tokens that attend to each other and to nothing before them.
 void append_segment(Sequence& sequence, const TokenStore& store, const std::vector<Range>& ranges) {
@@ -34,18 +30,23 @@ void append_segment(Sequence& sequence, const TokenStore& store, const std::vect
 
 }  // namespace
 
-Packed::Packed(TokenStore store, Form form, int64_t length)
+Packed::Packed(TokenStore store, Form form, int64_t length, const RowSplit& rows)
     : store_(std::move(store)),
       form_(form),
       length_(length),
+      rows_(rows),
       joined_tokens_(store_.summary().tokens),
       size_(ceil_div(joined_tokens_, length)) {
   if (form == Form::concat) return;
-  constexpr std::array names{"concat", "documents", "records", "single"};
-  index_ =
-      store_.derived(format_text("{}-{}", names.at(static_cast<size_t>(form)), length),
-                     [store = store_, form, length](CacheFileWriter& to) { write_index(to, store, form, length); });
-  size_ = (index_->count<char>() - int64_t{sizeof(Truncation)}) / int64_t{sizeof(Start)} - 1;
+  constexpr std::array names{"concat", "next-fit", "records", "single", "best-fit"};
+  const std::string name = format_text("{}-{}{}", names.at(static_cast<size_t>(form)), length, rows.name());
+  pieces_ = store_.derived(name + ".pieces", [store = store_, form, length, rows](CacheFileWriter& to) {
+    write_pieces(to, store, form, length, rows);
+  });
+  const int64_t blanks = form == Form::records ? store_.summary().remarks[Remark::unanswered] : 0;
+  starts_ = store_.derived(name + ".starts",
+                           [pieces = *pieces_, blanks](CacheFileWriter& to) { write_starts(to, pieces, blanks); });
+  size_ = starts_->count<Start>() - 1;
 }
 
 Packed::Packed(TokenStore store, DocumentSplit split, Side side, int64_t length)
@@ -57,55 +58,44 @@ Packed::Packed(TokenStore store, DocumentSplit split, Side side, int64_t length)
       joined_tokens_(split_->tokens(side)),
       size_(ceil_div(joined_tokens_, length)) {}
 
-// A sequence takes documents until the next does not fit. Nothing is padded, so a short sequence wastes no work.
-void Packed::write_index(CacheFileWriter& index, const TokenStore& store, Form form, int64_t length) {
-  Truncation truncation;
-  int64_t tokens = 0;
-  int64_t room = 0;
-  store.for_each_document([&](int64_t document, Range whole) {
-    const Range kept = head(whole, length);
-    if (kept != whole) {
-      ++truncation.documents;
-      truncation.tokens += whole.end - kept.end;
-      if (std::ranges::count(store.ignored({kept.begin + 1, kept.end}), 0) == 0) ++truncation.emptied;
+void Packed::write_starts(CacheFileWriter& starts, const CacheFile& pieces, int64_t blanks) {
+  static_assert(sizeof(Truncation) < sizeof(DocumentPiece));
+  constexpr int64_t at_once = 1 << 14;
+  const int64_t count = pieces.count<DocumentPiece>();
+  Start next;
+  while (next.piece < count) {
+    for (const DocumentPiece& piece : pieces.read<DocumentPiece>({next.piece, std::min(next.piece + at_once, count)})) {
+      if (piece.opens_sequence != 0) starts.append_one(next);
+      next = {next.piece + 1, next.tokens + piece.tokens.size()};
     }
-    if (kept.size() > room || form != Form::documents) {
-      index.append_one(Start{document, tokens});
-      room = length;
-    }
-    room -= kept.size();
-    tokens += kept.size();
-  });
-  const int64_t blanks = form == Form::records ? store.summary().remarks[Remark::unanswered] : 0;
-  for (int64_t i = 0; i <= blanks; ++i) index.append_one(Start{store.summary().documents, tokens});
-  index.append_one(truncation);
+  }
+  for (int64_t i = 0; i <= blanks; ++i) starts.append_one(next);
 }
 
-Packed::Truncation Packed::truncation() const {
-  if (!index_) return {};
-  const int64_t end = index_->count<int64_t>();
-  const auto numbers = index_->read<int64_t>({end - truncation_numbers, end});
+Truncation Packed::truncation() const {
+  if (!pieces_) return {};
+  const int64_t end = pieces_->count<int64_t>();
+  const auto numbers = pieces_->read<int64_t>({end - int64_t{sizeof(Truncation) / sizeof(int64_t)}, end});
   return {numbers[0], numbers[1], numbers[2]};
 }
 
 Packed::Start Packed::start_of(int64_t index) const {
-  return index_ ? index_->at<Start>(index) : Start{.tokens = std::min(index * length_, joined_tokens_)};
+  return starts_ ? starts_->at<Start>(index) : Start{.tokens = std::min(index * length_, joined_tokens_)};
+}
+
+std::vector<DocumentPiece> Packed::pieces_of(int64_t index) const {
+  return pieces_->read<DocumentPiece>({start_of(index).piece, start_of(index + 1).piece});
 }
 
 Sequence Packed::sequence(int64_t index) const {
-  const Start start = start_of(index);
-  const Start end = start_of(index + 1);
-  const Range tokens{start.tokens, end.tokens};
+  const Range tokens{start_of(index).tokens, start_of(index + 1).tokens};
   if (tokens.empty()) return {{0}, {-1}, {0}};
   Sequence sequence;
-  if (!index_) {
+  if (!pieces_) {
     append_segment(sequence, store_, split_ ? split_->locate(side_, tokens) : std::vector{tokens});
     return sequence;
   }
-  const std::vector<int64_t> boundaries = store_.boundaries({start.document, end.document});
-  for (size_t i = 1; i < boundaries.size(); ++i) {
-    append_segment(sequence, store_, {head({boundaries[i - 1], boundaries[i]}, length_)});
-  }
+  for (const DocumentPiece& piece : pieces_of(index)) append_segment(sequence, store_, {piece.tokens});
   return sequence;
 }
 
@@ -113,12 +103,17 @@ int64_t Packed::tokens(Range sequences) const {
   return start_of(sequences.end).tokens - start_of(sequences.begin).tokens;
 }
 
-Range Packed::documents(int64_t index) const { return {start_of(index).document, start_of(index + 1).document}; }
+std::vector<int64_t> Packed::documents(int64_t index) const {
+  std::vector<int64_t> documents;
+  for (const DocumentPiece& piece : pieces_of(index)) documents.push_back(piece.document);
+  return documents;
+}
 
 std::string Packed::fingerprint() const {
   Digest digest;
   digest.add_run<char>(store_.summary().fingerprint).add(length_).add(static_cast<int64_t>(form_));
   if (split_) digest.add(split_->name()).add(static_cast<int64_t>(side_));
+  if (rows_.held_out > 0) digest.add(rows_.name());
   return digest.hex();
 }
 

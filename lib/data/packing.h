@@ -4,26 +4,18 @@
 
 #include "data/dataset.h"
 #include "data/document_split.h"
+#include "data/pieces.h"
 #include "token_cache/token_store.h"
 
 namespace trainer {
 
-/// A corpus laid out as sequences, in its own order.
+/// A corpus laid out as sequences.
 class Packed {
  public:
-  /// `single` has one sequence for each document. So has `records`, and then one with no target for each row that was
-  /// skipped for want of a completion: their number must not tell what the rows hold. Fingerprints hold these values.
-  enum class Form { concat, documents, records, single };
+  using Form = PackingForm;
 
-  /// What became of documents longer than a sequence.
-  struct Truncation {
-    int64_t documents = 0;
-    int64_t tokens = 0;
-    int64_t emptied = 0;  ///< documents left with no target
-  };
-
-  /// Except for `concat`, keeps an index beside the store's files.
-  Packed(TokenStore store, Form form, int64_t length);
+  /// Except for `concat`, keeps an index beside the store's files, and may take only some of its `rows`.
+  Packed(TokenStore store, Form form, int64_t length, const RowSplit& rows = {});
   /// One side of a split, as `concat`.
   Packed(TokenStore store, DocumentSplit split, Side side, int64_t length);
 
@@ -35,22 +27,25 @@ class Packed {
   Sequence sequence(int64_t index) const;
   int64_t tokens(Range sequences) const;
   /// The documents of a sequence. Not for `concat`.
-  Range documents(int64_t index) const;
+  std::vector<int64_t> documents(int64_t index) const;
   std::string fingerprint() const;
 
  private:
   struct Start;
-  static void write_index(CacheFileWriter& index, const TokenStore& store, Form form, int64_t length);
+  static void write_starts(CacheFileWriter& starts, const CacheFile& pieces, int64_t blanks);
   Start start_of(int64_t index) const;
+  std::vector<DocumentPiece> pieces_of(int64_t index) const;
 
   TokenStore store_;
   Form form_;
   int64_t length_;
+  RowSplit rows_;
   std::optional<DocumentSplit> split_;
   Side side_ = Side::kept;
   int64_t joined_tokens_;  ///< of `concat`
   int64_t size_;
-  std::optional<CacheFile> index_;  ///< a Start for each sequence and one for the end, and then the Truncation
+  std::optional<CacheFile> pieces_;  ///< as write_pieces leaves them
+  std::optional<CacheFile> starts_;  ///< a Start for each sequence, and one for the end
 };
 
 }  // namespace trainer

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "config/sources.h"
 #include "examples/remarks.h"
 #include "readers/rows.h"
 #include "readers/sources.h"
@@ -19,6 +20,7 @@ struct Match {
   fs::path path;
   std::string identity;  ///< the same under each of the file's names
   std::string glob;      ///< empty for a file that is named outright
+  SourceFiles* source = nullptr;
 };
 
 using Matches = std::vector<Match>;
@@ -31,18 +33,29 @@ std::string identity_of(const fs::path& file) {
 
 enum class Need { required, optional };
 
-Matches find_matches(const char* key, const std::vector<std::string>& entries, const DataConfig& config,
+std::vector<SourceFiles> sources_of(const std::vector<std::string>& entries, const std::vector<DataSource>& maps,
+                                    const DataConfig& config) {
+  std::vector<SourceFiles> sources;
+  for (const DataSource& source : all_sources(entries, maps))
+    sources.push_back({source, source_config(config, source)});
+  return sources;
+}
+
+Matches find_matches(const char* key, const std::vector<std::string>& entries, std::vector<SourceFiles>& sources,
                      Network network, Need need) {
   Matches matches;
-  for (const std::string& entry : entries) {
-    try {
-      const std::string glob = is_glob(entry) ? entry : "";
-      for (const fs::path& file : find_data_files(key, {entry}, need == Need::required ? network : Network::cache_only,
-                                                  config.is_version_1() ? Symlinks::passed_over : Symlinks::followed)) {
-        matches.push_back({file, identity_of(file), glob});
+  for (SourceFiles& each : sources) {
+    const Symlinks links = each.config.is_version_1() ? Symlinks::passed_over : Symlinks::followed;
+    for (const std::string& entry : std::span(entries).subspan(each.source.first, each.source.count)) {
+      try {
+        const std::string glob = is_glob(entry) ? entry : "";
+        for (const fs::path& file :
+             find_data_files(key, {entry}, need == Need::required ? network : Network::cache_only, links)) {
+          matches.push_back({file, identity_of(file), glob, &each});
+        }
+      } catch (const InputError&) {
+        if (need == Need::required) throw;
       }
-    } catch (const InputError&) {
-      if (need == Need::required) throw;
     }
   }
   return matches;
@@ -69,11 +82,12 @@ Matches remove_if(Matches& matches, const std::function<bool(const Match&)>& goe
   return removed;
 }
 
-/// Only a file that is named outright more than once is read more than once.
+/// Only a file that is named outright more than once is read more than once by a source.
 void drop_repeats(const char* key, Matches& matches) {
-  std::map<std::string, bool> by_glob;
+  std::map<std::pair<int64_t, std::string>, bool> by_glob;
   const Matches repeats = remove_if(matches, [&](const Match& match) {
-    const auto [first, is_new] = by_glob.emplace(match.identity, !match.glob.empty());
+    const auto [first, is_new] =
+        by_glob.emplace(std::pair(match.source->source.first, match.identity), !match.glob.empty());
     return !is_new && (first->second || !match.glob.empty());
   });
   if (!repeats.empty()) log::info("{}: more than one match for {}; each file counts once.", key, listed(repeats));
@@ -100,12 +114,13 @@ Matches shared_files(const Matches& train, Matches validation) {
 }
 
 /// Refuses files whose rows would not be one record each, or would be published.
-void check_private_files(const Matches& train, const Matches& validation, const DataConfig& config) {
+void check_private_files(const Matches& train, const Matches& validation) {
   if (const Matches shared = shared_files(train, validation); !shared.empty()) {
     refuse_private_validation(format_text("has {}, which is also in the private data.train", listed(shared)));
   }
   std::map<std::string, int> seen;
   for (const Match& match : train) {
+    const DataConfig& config = match.source->config;
     if (config.split_text == TextSplit::none && is_plain_text(match.path, config)) {
       throw SettingError("data.train",
                          "has the text file {}, which has no records to protect; set data.split_text to lines or "
@@ -146,10 +161,14 @@ void refuse_globs_into(const fs::path& output, const char* key, const std::vecto
   }
 }
 
-std::vector<fs::path> paths_of(const Matches& matches) {
-  std::vector<fs::path> paths(matches.size());
-  std::ranges::transform(matches, paths.begin(), &Match::path);
-  return paths;
+/// Gives each source its files, and removes those that are left with none.
+void distribute(const char* key, const Matches& matches, std::vector<SourceFiles>& sources, Need need) {
+  for (const Match& match : matches) match.source->files.push_back(match.path);
+  std::erase_if(sources, [&](const SourceFiles& each) {
+    if (!each.files.empty() || need == Need::optional) return each.files.empty();
+    throw SettingError(key, "has the source {}, all of whose files belong to the other side; remove it",
+                       each.source.name);
+  });
 }
 
 }  // namespace
@@ -160,11 +179,14 @@ SplitFiles find_split_files(const DataConfig& config, const DataRequest& request
     refuse_globs_into(request.output, "data.validation", config.validation);
   }
   const bool needs_train = !request.validation_only || config.validation_fraction > 0;
-  Matches validation = find_matches("data.validation", config.validation, config, request.network, Need::required);
-  Matches train =
-      find_matches("data.train", config.train, config, request.network, needs_train ? Need::required : Need::optional);
+  const Need need = needs_train ? Need::required : Need::optional;
+  SplitFiles files{sources_of(config.train, config.train_sources, config),
+                   sources_of(config.validation, config.validation_sources, config)};
+  Matches validation =
+      find_matches("data.validation", config.validation, files.validation, request.network, Need::required);
+  Matches train = find_matches("data.train", config.train, files.train, request.network, need);
   if (request.is_private) {
-    check_private_files(train, validation, config);
+    check_private_files(train, validation);
   } else if (!config.is_version_1()) {
     Matches outright = train;
     std::erase_if(outright, [](const Match& match) { return !match.glob.empty(); });
@@ -178,7 +200,10 @@ SplitFiles find_split_files(const DataConfig& config, const DataRequest& request
     log::warning("data.validation has {}, which data.train has too, so its loss is that of data that is trained on",
                  listed(shared));
   }
-  return {paths_of(train), paths_of(validation), !shared.empty()};
+  distribute("data.validation", validation, files.validation, Need::required);
+  distribute("data.train", train, files.train, need);
+  files.are_shared = !shared.empty();
+  return files;
 }
 
 void refuse_private_validation(std::string_view fault) {
@@ -187,7 +212,12 @@ void refuse_private_validation(std::string_view fault) {
                      fault);
 }
 
-void refuse_private_fraction(const DataConfig& config) {
+void refuse_private_settings(const DataConfig& config) {
+  if (std::ranges::any_of(config.train_sources, [](const DataSource& source) { return source.weight.has_value(); })) {
+    throw SettingError("data.train",
+                       "has a source with a weight, but privacy needs every record to be drawn with the same chance; "
+                       "remove the weights");
+  }
   if (config.validation_fraction > 0) refuse_private_validation("is a fraction of the private records");
 }
 

@@ -7,9 +7,15 @@
 
 namespace trainer {
 
+struct SourceFiles {
+  DataSource source;
+  DataConfig config;  ///< how its rows are read
+  std::vector<fs::path> files;
+};
+
 struct SplitFiles {
-  std::vector<fs::path> train;  ///< for a request that needs none, those that can be found without the network
-  std::vector<fs::path> validation;
+  std::vector<SourceFiles> train;  ///< for a request that needs none, those that can be found without the network
+  std::vector<SourceFiles> validation;
   bool are_shared = false;  ///< some file is in both, as the user asked
 };
 

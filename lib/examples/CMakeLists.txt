@@ -1,2 +1,1 @@
-find_package(simdjson REQUIRED)
-trainer_library(examples PUBLIC trainer_readers trainer_text PRIVATE trainer_config simdjson::simdjson)
+trainer_library(examples PUBLIC trainer_chat PRIVATE trainer_config)

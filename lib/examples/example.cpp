@@ -4,30 +4,12 @@
 #include <memory>
 #include <utility>
 
+#include "chat/template_source.h"
 #include "examples/layout.h"
 #include "readers/characters.h"
 #include "readers/json_syntax.h"
 
 namespace trainer {
-
-simdjson::dom::array list_in(JsonValue value, const RowField& field, simdjson::dom::parser& spare) {
-  if (value.is_null() || (value.is_string() && trimmed(std::string_view(value)).empty()))
-    return parse_json(spare, "[]");
-  if (value.is_string()) {
-    value = parse_json(spare, std::string_view(value), format_text("has text in \"{}\" that is", field.name()));
-  }
-  if (!value.is_array()) throw RowError("has {} in \"{}\", which must be a list", kind_of(value), field.name());
-  return value;
-}
-
-bool flag_in(JsonValue value, const RowField& field) {
-  if (double number = 0; value.get(number) == simdjson::SUCCESS && (number == 0 || number == 1)) return number == 1;
-  const std::string text = value.is_string() ? std::string(std::string_view(value)) : simdjson::minify(value);
-  if (text == "1" || same_name(text, "true")) return true;
-  if (text == "0" || same_name(text, "false")) return false;
-  throw RowError("has {} in \"{}\", where only 0 and 1, or false and true, are understood", excerpt(text),
-                 field.name());
-}
 
 namespace {
 
@@ -47,7 +29,7 @@ class Documents final : public RowLayout {
     return {names, text_.name()};
   }
 
-  std::string closing() const override { return ""; }
+  bool takes_text() const override { return true; }
 
   Example read(JsonValue row) override {
     const auto text = text_.name() == ids_.name() ? std::nullopt : text_.find(row);
@@ -60,7 +42,9 @@ class Documents final : public RowLayout {
       throw RowError("has {} in \"{}\", which must be text", kind_of(*text), text_.name());
     }
     if (ids_.find(row)) return read_ids(row, ids_);
-    text_.get(row, "name the one with the text in data.text_field, or set data.completion or data.chat");
+    text_.get(row,
+              "name the one with the text in data.text_field, or the messages in data.messages_field, or set "
+              "data.completion");
     return {};
   }
 
@@ -198,12 +182,14 @@ std::unique_ptr<RowLayout> layout_of(const DataConfig& config) {
   if (config.prompt && !config.completion) {
     throw SettingError("data.prompt", "is set without data.completion; add one, such as \"{{output}}\"");
   }
-  if (config.completion && is_chat(config)) {
-    throw SettingError("data.completion", "cannot be combined with data.chat or a role's template; remove one of them");
-  }
-  if (is_chat(config)) return conversation_layout(config);
   if (config.completion) return std::make_unique<Instructions>(config);
-  return std::make_unique<Documents>(config);
+  named_template(config);  // for its faults
+  auto documents = std::make_unique<Documents>(config);
+  const DataConfig defaults;
+  const bool names_text = config.is_version_1() || (config.text_field != defaults.text_field &&
+                                                    config.messages_field == defaults.messages_field);
+  if (config.is_text_only || (names_text && !is_chat(config))) return documents;
+  return known_forms(config, std::move(documents));
 }
 
 /// JSON readers disagree on which of the two counts.
@@ -217,15 +203,12 @@ void refuse_repeated_fields(simdjson::dom::object row, const std::vector<std::st
 
 }  // namespace
 
-bool is_chat(const DataConfig& config) {
-  const RoleTemplates& roles = config.roles;
-  return config.chat || roles.system || roles.user || roles.assistant || roles.tool;
-}
+bool is_chat(const DataConfig& config) { return config.chat || uses_roles(config); }
 
 ExampleReader example_reader(const DataConfig& config) {
   const std::shared_ptr<RowLayout> layout = layout_of(config);
-  const auto unique = config.is_version_1() ? std::vector<std::string>{} : layout->wanted().names;
-  return {layout->wanted(), layout->closing(),
+  const auto unique = config.is_version_1() ? std::vector<std::string>{} : layout->wanted().all_names();
+  return {layout->wanted(), layout->closing(), layout->takes_text(),
           [layout, unique, parser = std::make_shared<simdjson::dom::parser>()](const Row& row) {
             const JsonValue value = parse_json(*parser, row.content);
             refuse_repeated_fields(value, unique);

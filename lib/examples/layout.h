@@ -12,17 +12,12 @@ class RowLayout {
  public:
   virtual ~RowLayout() = default;
   virtual WantedFields wanted() const = 0;
-  virtual std::string closing() const = 0;
+  virtual std::string closing() const { return ""; }
+  virtual bool takes_text() const { return false; }
   virtual Example read(JsonValue row) = 0;
 };
 
-std::unique_ptr<RowLayout> conversation_layout(const DataConfig& config);
-
-/// The items of a list, which may be written as JSON inside a string, as it is in a CSV cell. They last until the next
-/// use of `spare`.
-simdjson::dom::array list_in(JsonValue value, const RowField& field, simdjson::dom::parser& spare);
-
-/// 1 or true, against 0 or false, also as text. Anything else is a RowError.
-bool flag_in(JsonValue value, const RowField& field);
+/// Tells conversations, prompts with completions and Alpaca's rows by their fields, and leaves others to `documents`.
+std::unique_ptr<RowLayout> known_forms(const DataConfig& config, std::unique_ptr<RowLayout> documents);
 
 }  // namespace trainer

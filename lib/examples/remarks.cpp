@@ -15,15 +15,22 @@ struct Wording {
 };
 
 constexpr auto wordings = std::to_array<Wording>({
+    {Remark::messages, "found", "conversation", "in OpenAI's form", log::Level::info},
+    {Remark::sharegpt, "found", "conversation", "in ShareGPT's form", log::Level::info},
+    {Remark::prompt_text, "found", "row", "with a prompt and a completion as texts", log::Level::info},
+    {Remark::prompt_messages, "found", "row", "with a prompt and a completion as messages", log::Level::info},
+    {Remark::alpaca, "found", "row", "in Alpaca's form, for the chat template", log::Level::info},
+    {Remark::alpaca_text, "found", "row", "in Alpaca's form, for Alpaca's prompt: the model has no chat template",
+     log::Level::info},
+    {Remark::text_beside_example, "in", "row",
+     "the text is learnt, and not the messages, prompt or instruction beside it; data.chat: auto reads those"},
     {Remark::empty_file, "skipped", "file", "with no rows or text"},
     {Remark::empty, "skipped", "row", "with no text"},
     {Remark::unanswered, "skipped", "row", "with no completion"},
     {Remark::absent_field, "in", "row", "a field of the templates is left out, and counts as null", log::Level::info},
     {Remark::trailing_messages, "in", "conversation", "the messages after the last answer are dropped"},
-    {Remark::tools, "in", "conversation",
-     "\"tools\" is left out; describe them in a system message for the model to see"},
-    {Remark::reasoning, "in", "conversation",
-     "the reasoning is left out; move it into \"content\" for it to be learnt"},
+    {Remark::split_conversation, "made several examples of", "conversation",
+     "since the template writes an answer differently once another follows", log::Level::info},
 });
 
 }  // namespace

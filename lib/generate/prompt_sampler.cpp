@@ -18,9 +18,6 @@ PromptSampler::PromptSampler(const Run& run, Engine& engine) : run_(run), engine
                        format_count(length), prompts_.size(), format_count(run.recipe.sequence_length - 1));
   }
   ends_ = end_tokens(run.model);
-  if (!config.data.chat) return;
-  if (const auto id = tokenizer->find(config.data.chat == ChatPreset::chatml ? "<|im_end|>" : "<|eot_id|>"))
-    ends_.insert(*id);
 }
 
 std::vector<Sample> PromptSampler::complete() const {

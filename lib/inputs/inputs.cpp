@@ -188,9 +188,9 @@ void adopt_adapter(RunConfig& config, const ModelInputs& model) {
   }
 }
 
-void teach_end_tokens(ModelInputs& model, const DataConfig& data) {
+void teach_end_tokens(ModelInputs& model, const DataConfig& data, bool has_conversations) {
   if (!model.tokenizer) return;
-  std::vector<int32_t> ends = taught_end_tokens(data, *model.tokenizer);
+  std::vector<int32_t> ends = taught_end_tokens(data, *model.tokenizer, has_conversations);
   for (const int32_t earlier : model.taught_ends) {
     if (std::ranges::count(ends, earlier) == 0) ends.push_back(earlier);
   }

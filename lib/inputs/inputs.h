@@ -46,7 +46,7 @@ ModelInputs open_model(const ModelConfig& config, Fetch fetch, Network network =
 void adopt_adapter(RunConfig& config, const ModelInputs& model);
 
 /// Adds the end tokens of a run on `data` to `model.taught_ends`.
-void teach_end_tokens(ModelInputs& model, const DataConfig& data);
+void teach_end_tokens(ModelInputs& model, const DataConfig& data, bool has_conversations = false);
 
 /// The `named` end tokens of one of the base's files, as they are after training: with those that were taught and the
 /// tokenizer's, and without those that mean something else in a new tokenizer.

@@ -13,7 +13,7 @@ void check_privacy(const RunConfig& config) {
                        "is fp8, whose scales would let one record change the others' gradients, which privacy "
                        "forbids; use bf16");
   }
-  refuse_private_fraction(config.data);
+  refuse_private_settings(config.data);
   if (lies_in(expand_home(config.data.cache), config.output)) {
     throw SettingError("data.cache", "is {}, which would put the private records in the output folder; name another",
                        config.data.cache);

@@ -4,12 +4,12 @@
 #include <set>
 
 #include "base/folders.h"
+#include "chat/template_source.h"
 #include "checkpoint/exporting.h"
 #include "checkpoint/loading.h"
 #include "checkpoint/nf4_source.h"
 #include "config/describe.h"
 #include "config/load.h"
-#include "examples/example.h"
 #include "families/json_config.h"
 #include "inputs/identifying.h"
 #include "report/model_card.h"
@@ -53,24 +53,18 @@ std::optional<std::vector<int64_t>> adapter_end_tokens(const ModelInputs& model)
   return new_end_tokens(model, model.generation_config.value_or(model.description.config_json));
 }
 
-/// A run on conversations leaves the chat template that it taught. The tokenizer's own stays if it is of the run's
-/// preset, since it may know more, such as tools.
+/// A run on conversations leaves the chat template that it taught.
 void save_tokenizer(const ExportedModel& exported, const fs::path& to) {
   const std::optional<Tokenizer>& tokenizer = exported.model.tokenizer;
   if (tokenizer) tokenizer->save(to);
   if (!tokenizer || exported.origin == nullptr) return;
   const DataConfig data = parse_config(exported.origin->config, "the config that the run recorded").data;
-  if (!is_chat(data)) return;
-  const fs::path file = to / "chat_template.jinja";
-  JsonConfig settings(read_text(to / "tokenizer_config.json"), "tokenizer_config.json");
-  const std::string own = fs::exists(file)                    ? read_text(file)
-                          : settings.is_text("chat_template") ? *settings.text("chat_template")
-                                                              : "";
-  const bool is_preset = !data.roles.system && !data.roles.user && !data.roles.assistant && !data.roles.tool;
-  const std::string closing = example_reader(data).closing;
-  if (is_preset && own.find(closing.substr(0, closing.find('\n'))) != std::string::npos) return;
   const std::optional<int32_t> bos = tokenizer->bos();
-  write_atomically(file, chat_template(data, bos ? tokenizer->decode({&*bos, 1}) : ""));
+  const auto trained = named_template(data, bos ? tokenizer->decode({&*bos, 1}) : "");
+  if (!trained) return;
+  write_atomically(to / "chat_template.jinja", trained->text);
+  fs::remove_all(to / "additional_chat_templates");
+  JsonConfig settings(read_text(to / "tokenizer_config.json"), "tokenizer_config.json");
   if (!settings.has("chat_template")) return;
   settings.erase("chat_template");
   write_atomically(to / "tokenizer_config.json", settings.dump());

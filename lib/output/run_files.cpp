@@ -121,7 +121,7 @@ bool is_whole_result(const fs::path& folder) try {
 std::vector<fs::path> exported_files(const fs::path& folder) {
   std::set<std::string_view> names{"config.json", "adapter_config.json",          "generation_config.json",
                                    "README.md",   "model.safetensors.index.json", own_base_folder};
-  names.insert(Tokenizer::file_names().begin(), Tokenizer::file_names().end());
+  for (const std::string_view name : Tokenizer::file_names()) names.insert(name.substr(0, name.find('/')));
   std::vector<fs::path> files = entries_of(folder);
   std::erase_if(files, [&](const fs::path& file) {
     const std::string name = file.filename();

@@ -11,7 +11,7 @@ namespace trainer {
 namespace {
 
 bool is_wanted(std::string_view name, const WantedFields& wanted) {
-  return std::ranges::any_of(wanted.names, [&](const std::string& each) { return same_name(each, name); });
+  return std::ranges::any_of(wanted.all_names(), [&](const std::string& each) { return same_name(each, name); });
 }
 
 /// The separator that stands beside a wanted name in `line`, if there is such a name.
@@ -36,9 +36,9 @@ class CsvReader final : public RowReader {
     choose_separator(wanted);
     if (!file_.read_row()) return;
     const std::vector<std::string>& cells = file_.cells;
+    wanted_ = wanted.among(cells);
     for (const std::string& name : cells) {
-      wanted_.push_back(is_wanted(name, wanted));
-      if (wanted_.back() && std::ranges::count(cells, name) > 1) {
+      if (wanted_[keys_.size()] && std::ranges::count(cells, name) > 1) {
         file_.fail(format_text("the header has the column {} twice; rename one", excerpt(name)));
       }
       append_json_string(keys_.emplace_back(), name);

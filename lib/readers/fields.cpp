@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "readers/characters.h"
+#include "readers/json_syntax.h"
 
 namespace trainer {
 namespace {
@@ -81,6 +82,31 @@ std::string_view kind_of(JsonValue value) {
   if (value.is_string()) return "text";
   if (value.is_null()) return "null";
   return value.is_bool() ? "true or false" : "a number";
+}
+
+bool is_filled(JsonValue value) {
+  if (value.is_array()) return simdjson::dom::array(value).size() > 0;
+  if (!value.is_string()) return !value.is_null();
+  return !is_blank(std::string_view(value)) && std::string_view(value) != "[]";
+}
+
+simdjson::dom::array list_in(JsonValue value, const RowField& field, simdjson::dom::parser& spare) {
+  if (value.is_null() || (value.is_string() && trimmed(std::string_view(value)).empty()))
+    return parse_json(spare, "[]");
+  if (value.is_string()) {
+    value = parse_json(spare, std::string_view(value), format_text("has text in \"{}\" that is", field.name()));
+  }
+  if (!value.is_array()) throw RowError("has {} in \"{}\", which must be a list", kind_of(value), field.name());
+  return value;
+}
+
+bool flag_in(JsonValue value, const RowField& field) {
+  if (double number = 0; value.get(number) == simdjson::SUCCESS && (number == 0 || number == 1)) return number == 1;
+  const std::string text = value.is_string() ? std::string(std::string_view(value)) : simdjson::minify(value);
+  if (text == "1" || same_name(text, "true")) return true;
+  if (text == "0" || same_name(text, "false")) return false;
+  throw RowError("has {} in \"{}\", where only 0 and 1, or false and true, are understood", excerpt(text),
+                 field.name());
 }
 
 Template::Template(std::string key, std::string_view source) : key_(std::move(key)), literals_(1) {

@@ -50,6 +50,16 @@ class RowField {
 /// "a list", "a number" and so on.
 std::string_view kind_of(JsonValue value);
 
+/// Whether it holds more than null, white space or an empty list.
+bool is_filled(JsonValue value);
+
+/// The items of a list, which may be written as JSON inside a string, as it is in a CSV cell. They last until the next
+/// use of `spare`.
+simdjson::dom::array list_in(JsonValue value, const RowField& field, simdjson::dom::parser& spare);
+
+/// 1 or true, against 0 or false, also as text. Anything else is a RowError.
+bool flag_in(JsonValue value, const RowField& field);
+
 /// Text with fields in braces; {{ and }} stand for braces.
 class Template {
  public:

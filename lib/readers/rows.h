@@ -8,6 +8,7 @@
 
 #include "base/files.h"
 #include "config/sections.h"
+#include "readers/characters.h"
 
 namespace trainer {
 
@@ -38,6 +39,24 @@ std::string place_of(const fs::path& path, const Row& row);
 struct WantedFields {
   std::vector<std::string> names;  ///< top-level fields; a reader may give null for the others
   std::string streamed;            ///< the field, if any, that may be handed over as pieces of text when it is long
+  std::vector<std::string> without_text;  ///< more fields, which a table gives only if it has no column `streamed`
+
+  std::vector<std::string> all_names() const {
+    std::vector<std::string> all = names;
+    all.insert(all.end(), without_text.begin(), without_text.end());
+    return all;
+  }
+
+  /// Which of a table's columns are read.
+  std::vector<bool> among(const std::vector<std::string>& columns) const {
+    const auto has = [](const std::vector<std::string>& list, std::string_view name) {
+      return std::ranges::any_of(list, [&](const std::string& each) { return same_name(each, name); });
+    };
+    const std::vector<std::string> wanted = has(columns, streamed) ? names : all_names();
+    std::vector<bool> flags(columns.size());
+    for (size_t i = 0; i < columns.size(); ++i) flags[i] = has(wanted, columns[i]);
+    return flags;
+  }
 };
 
 /// Reads a file once, front to back, in memory that does not grow with it. Bad input is an InputError.

@@ -11,7 +11,7 @@ namespace trainer {
 namespace {
 
 Sampler epoch_sampler(const Run& run) {
-  return {run.data.train->size(), run.recipe.batch_size, run.config.data.shuffle, run.recipe.seed};
+  return {*run.data.train, run.recipe.batch_size, run.config.data.shuffle, run.recipe.seed};
 }
 
 template <class AnySampler>

@@ -71,7 +71,7 @@ Run prepare_run(Worker& worker, RunConfig config, const RunRecord* recorded, Spl
   if (!planned.empty()) copy_layout(config, parse_config(planned, "the plan"));
   ResolvedRun run = worker.admit(resolve(config, planned.empty() ? recorded : nullptr, model, worker.hardware, trains));
   if (trains) {
-    teach_end_tokens(model, run.config.data);
+    teach_end_tokens(model, run.config.data, data.has_conversations);
     check_records(run.config, data);  // Only now is a default batch size known.
     remark_on_tuning(model, run.parameters);
   }

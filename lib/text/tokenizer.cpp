@@ -153,6 +153,7 @@ bool Tokenizer::is_special(int32_t id) const {
 }
 
 std::optional<int32_t> Tokenizer::find(std::string_view token) const { return loaded_->find(token); }
+std::optional<std::string_view> Tokenizer::file(const std::string& name) const { return loaded_->files.content(name); }
 std::string Tokenizer::fingerprint() const { return loaded_->files.fingerprint(); }
 
 void Tokenizer::save(const fs::path& folder) const {

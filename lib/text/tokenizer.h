@@ -88,6 +88,9 @@ class Tokenizer {
   /// The id of a token as the tokenizer's files spell it, such as "<|im_end|>".
   std::optional<int32_t> find(std::string_view token) const;
 
+  /// The content of one of `file_names`, if it has that file.
+  std::optional<std::string_view> file(const std::string& name) const;
+
   /// A hash of the contents of its files, as 32 hexadecimal digits.
   std::string fingerprint() const;
 

@@ -24,7 +24,7 @@ constexpr const char* added_name = "added_tokens.json";
 constexpr std::array main_names{json_name, vocab_name, sentencepiece_name};
 constexpr auto all_names =
     std::to_array<std::string_view>({json_name, vocab_name, merges_name, sentencepiece_name, config_name, roles_name,
-                                     added_name, "chat_template.jinja"});
+                                     added_name, "chat_template.jinja", "additional_chat_templates/tool_use.jinja"});
 
 constexpr int most_nesting = 64;
 
@@ -186,8 +186,10 @@ std::string TokenizerFiles::fingerprint() const {
 
 void TokenizerFiles::save(const fs::path& folder, std::optional<std::string_view> bos,
                           std::optional<std::string_view> eos) const {
-  fs::create_directories(folder);
-  for (const auto& [name, content] : contents_) write_atomically(folder / name, content);
+  for (const auto& [name, content] : contents_) {
+    fs::create_directories((folder / name).parent_path());
+    write_atomically(folder / name, content);
+  }
   json config = contents_.contains(config_name) ? parse_object(contents_.at(config_name)) : json::object();
   if (config.contains("tokenizer_class")) return;
   config["tokenizer_class"] = main_ == json_name    ? "PreTrainedTokenizerFast"

@@ -22,6 +22,10 @@ class TokenizerFiles {
   /// The file that defines the tokenizer, for messages.
   const fs::path& path() const { return path_; }
 
+  std::optional<std::string_view> content(const std::string& name) const {
+    return contents_.contains(name) ? std::optional<std::string_view>(contents_.at(name)) : std::nullopt;
+  }
+
   /// What the files say beside the definition. Errors name their file.
   Settings settings() const;
   /// Errors name no file.

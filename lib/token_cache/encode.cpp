@@ -57,14 +57,14 @@ struct Batch {
 class Feeder {
  public:
   Feeder(const std::vector<fs::path>& files, const Encoding& encoding)
-      : files_(files), encoding_(&encoding), wanted_(example_reader(encoding.config).wanted) {}
+      : files_(files), encoding_(&encoding), examples_(example_reader(encoding.config)) {}
 
   Batch next() {
     Batch batch;
     try {
       for (size_t bytes = 0; bytes < batch_bytes && !files_.empty();) {
         const bool is_first = !reader_;
-        if (is_first) reader_ = open_rows(files_.front(), wanted_, encoding_->config);
+        if (is_first) reader_ = open_rows(files_.front(), examples_.wanted, encoding_->config);
         std::optional<Row> row = reader_->next();
         if (!row) {
           batch.empty_files += is_first ? 1 : 0;
@@ -87,7 +87,7 @@ class Feeder {
  private:
   /// Puts the text held back in front of the row's, and holds back what follows the last cut. False if that is all.
   bool recut(Row& row) {
-    if (wanted_.streamed.empty()) {
+    if (!examples_.takes_text) {
       throw InputError(
           "{} is plain text, which has no fields for a template; name a .jsonl, .json, .csv or .parquet "
           "file, set data.format, or remove the templates",
@@ -111,7 +111,7 @@ class Feeder {
 
   std::span<const fs::path> files_;  ///< those not yet finished
   const Encoding* encoding_;
-  WantedFields wanted_;
+  ExampleReader examples_;
   std::unique_ptr<RowReader> reader_;
   std::string held_;
   Piece piece_ = Piece::first;
@@ -124,6 +124,7 @@ TokenRun encode_batch(Batch& batch, RowEncoder& encoder) {
   run.remarks[Remark::empty_file] = batch.empty_files;
   for (const auto& [file, row, piece] : batch.items) {
     const size_t size = run.tokens.size();
+    const size_t documents = run.ends.size();
     try {
       encoder.append(row, piece, run);
       continue;
@@ -133,6 +134,7 @@ TokenRun encode_batch(Batch& batch, RowEncoder& encoder) {
       batch.failure = std::current_exception();
     }
     run.tokens.resize(size);
+    run.ends.resize(documents);
     run.ignored.resize(std::min(size, run.ignored.size()));
     break;
   }

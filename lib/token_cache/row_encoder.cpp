@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "chat/token_labels.h"
 #include "readers/characters.h"
 #include "readers/fields.h"
 
@@ -12,6 +13,16 @@ namespace {
 void ignore_from(size_t from, TokenRun& run) {
   run.ignored.resize(from, 0);
   run.ignored.resize(run.tokens.size(), 1);
+}
+
+std::vector<Turn> turns_of(const LabelledText& text) {
+  std::vector<Turn> turns;
+  int64_t done = 0;
+  for (const Range label : text.labels) {
+    turns.push_back({text.text.substr(done, label.begin - done), text.text.substr(label.begin, label.size())});
+    done = label.end;
+  }
+  return turns;
 }
 
 }  // namespace
@@ -25,10 +36,8 @@ void RowEncoder::append(const Row& row, Piece piece, TokenRun& run) {
   } else if (row.kind == Row::Kind::text) {
     append_text(row.content, piece, row.last, run);
   } else {
-    const Example example = examples_.read(row);
-    if (!example.text.empty()) append_text(example.text, Piece::first, true, run);
-    if (!example.turns.empty()) append_turns(example, run);
-    append_ids(example.ids, example.ignored, run);
+    Example example = examples_.read(row);
+    append_example(example, run);
     run.remarks += example.remarks;
     if (run.tokens.size() == start) {
       if (row.kind == Row::Kind::record && example.remarks[Remark::unanswered] == 0) ++run.remarks[Remark::empty];
@@ -37,6 +46,68 @@ void RowEncoder::append(const Row& row, Piece piece, TokenRun& run) {
   }
   check_text_ids(run, start);
   if (row.last) run.ends.push_back(std::ssize(run.tokens));
+}
+
+void RowEncoder::append_example(Example& example, TokenRun& run) {
+  if (!example.text.empty()) append_text(example.text, Piece::first, true, run);
+  append_ids(example.ids, example.ignored, run);
+  if (example.conversation && (example.turns.empty() || has_chat())) {
+    return append_conversation(std::move(*example.conversation), example.remarks, run);
+  }
+  if (example.turns.empty()) return;
+  if (example.conversation) {
+    const bool is_answered = !example.turns.back().completion.empty();
+    example.remarks = {};
+    example.remarks[is_answered ? Remark::alpaca_text : Remark::unanswered] = 1;
+    if (!is_answered) return;
+  }
+  append_turns(example.turns, encoding_->config.append_eos && !holds_eos(examples_.closing), run);
+}
+
+void RowEncoder::append_conversation(Conversation conversation, Remarks& remarks, TokenRun& run) {
+  const DataConfig& config = encoding_->config;
+  const RoleTemplates& roles = config.roles;
+  // A role's template may end its prompt inside a word, as data.prompt may.
+  const bool by_turns = config.is_version_1() || roles.system || roles.user || roles.assistant || roles.tool;
+  const bool ends_with_answer = !conversation.learnt.empty() && conversation.learnt.back();
+  int64_t examples = 0;
+  write_answers(chat(), std::move(conversation), [&](const LabelledText& text) {
+    const size_t start = run.tokens.size();
+    if (examples > 0 && encoding_->is_private) {
+      throw RowError(
+          "would make several examples, since the chat template writes an answer differently once another follows, "
+          "but a private record is one; give all answers but the last the weight 0, or name another template in "
+          "data.chat");
+    }
+    if (examples > 0) run.ends.push_back(std::ssize(run.tokens));
+    by_turns ? append_turns(turns_of(text), config.append_eos && chat().needs_eos(), run) : append_labelled(text, run);
+    if (examples++ == 0) return;
+    run.ignored.resize(run.tokens.size(), 0);
+    run.ignored[start] = TokenRun::continues_row;
+  });
+  if (examples == 0) {
+    remarks[Remark::unanswered] = 1;
+    return;
+  }
+  remarks[Remark::chat] = 1;
+  remarks[Remark::dated] = chat().asks_for_date() ? 1 : 0;
+  remarks[Remark::trailing_messages] = ends_with_answer ? 0 : 1;
+  remarks[Remark::split_conversation] = examples > 1 ? 1 : 0;
+  remarks[Remark::further_example] = examples - 1;
+}
+
+// The text is tokenized whole, as apply_chat_template does it.
+void RowEncoder::append_labelled(const LabelledText& text, TokenRun& run) {
+  const size_t start = run.tokens.size();
+  if (chat().needs_bos()) open_document(run);
+  const size_t text_start = run.tokens.size();
+  encoder().append(text.text, run.tokens, Piece::first);
+  ignore_from(start, run);
+  for (const Range label : labelled_tokens(text, std::span(run.tokens).subspan(text_start), *tokenizer_, encoder())) {
+    std::fill_n(run.ignored.begin() + static_cast<ptrdiff_t>(text_start) + label.begin, label.size(), 0);
+  }
+  if (encoding_->config.append_eos && chat().needs_eos()) close_document(text_start, run);
+  if (text_start > start) drop_second_bos(start, run);
 }
 
 void RowEncoder::append_ids(const std::vector<int64_t>& ids, const std::vector<bool>& ignored, TokenRun& run) const {
@@ -65,7 +136,7 @@ void RowEncoder::append_text(std::string_view text, Piece piece, bool last, Toke
 
 // A prompt always gets the ids that it gets alone, as it will when the model is used. Its completion gets the ids that
 // it has in the joined text, unless a token of that text straddles the two.
-void RowEncoder::append_turns(const Example& example, TokenRun& run) {
+void RowEncoder::append_turns(const std::vector<Turn>& turns, bool adds_eos, TokenRun& run) {
   const size_t start = run.tokens.size();
   open_document(run);
   const size_t text_start = run.tokens.size();
@@ -73,7 +144,7 @@ void RowEncoder::append_turns(const Example& example, TokenRun& run) {
   Piece piece = Piece::first;
   std::vector<int32_t> prompt;
   std::vector<int32_t> joined;
-  for (const Turn& turn : example.turns) {
+  for (const Turn& turn : turns) {
     prompt.clear();
     joined.clear();
     encoder().append(turn.prompt, prompt, piece);
@@ -88,7 +159,7 @@ void RowEncoder::append_turns(const Example& example, TokenRun& run) {
     prompt_start = run.tokens.size();
     piece = Piece::continuation;
   }
-  if (encoding_->config.append_eos && !holds_eos(examples_.closing)) close_document(run.ignored.size(), run);
+  if (adds_eos) close_document(run.ignored.size(), run);
   if (text_start > start) drop_second_bos(start, run);
 }
 
@@ -142,6 +213,17 @@ void RowEncoder::check_text_ids(const TokenRun& run, size_t from) const {
 Tokenizer::Encoder& RowEncoder::encoder() {
   if (!encoder_) encoder_.emplace(tokenizer_.emplace(encoding_->tokenizer()));
   return *encoder_;
+}
+
+bool RowEncoder::has_chat() {
+  encoder();
+  if (!chat_) chat_.emplace(ChatTemplate::find(encoding_->config, *tokenizer_));
+  return chat_->has_value();
+}
+
+const ChatTemplate& RowEncoder::chat() {
+  if (!has_chat()) chat_.emplace(ChatTemplate::load(encoding_->config, *tokenizer_));
+  return **chat_;
 }
 
 }  // namespace trainer

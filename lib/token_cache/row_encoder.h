@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "chat/answers.h"
 #include "examples/example.h"
 #include "token_cache/encode.h"
 
@@ -19,7 +20,10 @@ class RowEncoder {
  private:
   void append_ids(const std::vector<int64_t>& ids, const std::vector<bool>& ignored, TokenRun& run) const;
   void append_text(std::string_view text, Piece piece, bool last, TokenRun& run);
-  void append_turns(const Example& example, TokenRun& run);
+  void append_example(Example& example, TokenRun& run);
+  void append_turns(const std::vector<Turn>& turns, bool adds_eos, TokenRun& run);
+  void append_conversation(Conversation conversation, Remarks& remarks, TokenRun& run);
+  void append_labelled(const LabelledText& text, TokenRun& run);
   void open_document(TokenRun& run);
   void drop_second_bos(size_t start, TokenRun& run) const;
   void close_document(size_t start, TokenRun& run) const;
@@ -27,11 +31,14 @@ class RowEncoder {
   bool holds_eos(std::string_view text);
   void check_text_ids(const TokenRun& run, size_t from) const;
   Tokenizer::Encoder& encoder();
+  bool has_chat();
+  const ChatTemplate& chat();
 
   const Encoding* encoding_;
   ExampleReader examples_;
   std::optional<Tokenizer> tokenizer_;
   std::optional<Tokenizer::Encoder> encoder_;
+  std::optional<std::optional<ChatTemplate>> chat_;  ///< once it has been looked for
 };
 
 }  // namespace trainer

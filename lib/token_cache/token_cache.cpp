@@ -10,18 +10,20 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/meter.h"
+#include "chat/template_source.h"
 #include "readers/rows.h"
 #include "token_cache/digest.h"
 
 // CACHE/tokens/KEY/NAME is a TokenStore. KEY stands for the files and the settings. NAME stands for the tokenizer, or
-// is "ids" where none was needed, so that finding such an entry loads none.
+// is "ids" where none was needed, so that finding such an entry loads none. Where a chat template asked for the
+// date, the file NAME.dated says so, and the entry is NAME-DATE.
 namespace trainer {
 namespace {
 
 using namespace std::chrono_literals;
 
 /// Raise it whenever the same inputs would give other bytes.
-constexpr int64_t format_version = 2;
+constexpr int64_t format_version = 3;
 
 void add_file(Digest& key, const fs::path& path) {
   struct stat status{};
@@ -35,12 +37,13 @@ std::string key_of(const std::vector<fs::path>& files, const Encoding& encoding)
   const DataConfig& config = encoding.config;
   Digest key;
   key.add(format_version).add(encoding.vocabulary).add(int64_t{encoding.add_bos}).add(int64_t{config.append_eos});
-  key.add(config.text_field).add(config.messages_field).add(config.chat ? static_cast<int64_t>(*config.chat) : -1);
-  for (const auto* form : {&config.prompt, &config.completion, &config.roles.system, &config.roles.user,
-                           &config.roles.assistant, &config.roles.tool}) {
+  key.add(config.text_field).add(config.messages_field).add(int64_t{config.is_text_only});
+  for (const auto* form : {&config.chat, &config.chat_variables, &config.prompt, &config.completion,
+                           &config.roles.system, &config.roles.user, &config.roles.assistant, &config.roles.tool}) {
     key.add(form->value_or(""));
   }
   key.add(static_cast<int64_t>(config.split_text)).add(config.format ? static_cast<int64_t>(*config.format) : -1);
+  key.add(named_template(config).value_or(TemplateSource{}).text);
   key.add(config.version.value_or(DataConfig::newest_version));
   for (const fs::path& file : files) {
     for (const fs::path& part : files_behind(file)) add_file(key, part);
@@ -50,11 +53,18 @@ std::string key_of(const std::vector<fs::path>& files, const Encoding& encoding)
 
 std::string name_for(const Tokenizer& tokenizer) { return Digest().add(tokenizer.fingerprint()).hex(); }
 
+fs::path date_marker(const fs::path& entry) { return entry.string() + ".dated"; }
+
+fs::path dated(const fs::path& entry, const Encoding& encoding) {
+  return format_text("{}-{}", entry.string(), chat_date(encoding.config));
+}
+
 std::optional<fs::path> find_entry(const fs::path& folder, const Encoding& encoding) {
   std::error_code missing;
   if (fs::exists(folder / "ids", missing)) return folder / "ids";
   if (!fs::exists(folder / "needs-tokenizer", missing)) return std::nullopt;
-  const fs::path entry = folder / name_for(encoding.tokenizer());
+  fs::path entry = folder / name_for(encoding.tokenizer());
+  if (fs::exists(date_marker(entry), missing)) entry = dated(entry, encoding);
   return fs::exists(entry, missing) ? std::optional(entry) : std::nullopt;
 }
 
@@ -153,6 +163,10 @@ fs::path build_entry(const fs::path& folder, const std::vector<fs::path>& files,
   if (in_use != nullptr && in_use->fingerprint != summary.fingerprint) {
     throw Error("the token cache in {} cannot be rebuilt, since the data's files have changed during the run",
                 folder.string());
+  }
+  if (summary.remarks[Remark::dated] > 0) {
+    const File marker(date_marker(entry), File::Mode::write);
+    entry = dated(entry, encoding);
   }
   put_in_place(draft.path(), entry);
   return entry;

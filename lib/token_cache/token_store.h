@@ -13,8 +13,11 @@ namespace trainer {
 
 /// A stretch of a corpus. A document may begin in one run and end in a later one.
 struct TokenRun {
+  /// In `ignored`, for the first token of a document that comes from the same row as the one before.
+  static constexpr uint8_t continues_row = 2;
+
   std::vector<int32_t> tokens;
-  /// 1 for a token that is never a target; may be shorter than `tokens`, the rest being 0.
+  /// Not 0 for a token that is never a target; may be shorter than `tokens`, the rest being 0.
   std::vector<uint8_t> ignored;
   std::vector<int64_t> ends;  ///< the offsets in `tokens` at which documents end
   Remarks remarks;

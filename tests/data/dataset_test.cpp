@@ -172,8 +172,8 @@ TEST_CASE("the end tokens are the special token that closes an answer, and the E
   folder.write("t/tokenizer_config.json", R"({"additional_special_tokens": ["<|im_end|>"]})");
   const Tokenizer tokenizer = Tokenizer::load(folder / "t");
   CHECK(taught_end_tokens({}, tokenizer) == Ids{256});
-  CHECK(taught_end_tokens({.chat = ChatPreset::chatml}, tokenizer) == Ids{257, 256});
-  CHECK(taught_end_tokens({.chat = ChatPreset::llama3}, tokenizer) == Ids{256});
+  CHECK(taught_end_tokens({.chat = "chatml"}, tokenizer) == Ids{257, 256});
+  CHECK(taught_end_tokens({.chat = "llama3"}, tokenizer) == Ids{256});
   CHECK(taught_end_tokens({.completion = "{a}<|im_end|><|endoftext|>"}, tokenizer) == Ids{257, 256});
   CHECK(taught_end_tokens({.completion = "{a}<|im_end|> and on"}, tokenizer) == Ids{256});
 }

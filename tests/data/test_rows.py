@@ -108,13 +108,12 @@ def test_a_token_must_pass_the_labels_and_every_mask(tmp_path, examples):
 def test_a_conversations_system_field_and_weights_are_honoured(tmp_path, run_preview):
     messages = [*CHAT[1:], CHAT[1]]
     messages[1] = messages[1] | {"weight": 0}
-    messages[3] = messages[3] | {"weight": 1, "reasoning_content": "Hm", "tool_calls": None}
-    write_rows(tmp_path / "a.jsonl", [{"system": "Be brief.", "tools": [{"name": "f"}], "messages": messages}])
+    messages[3] = messages[3] | {"weight": 1, "reasoning_content": "", "tool_calls": None}
+    write_rows(tmp_path / "a.jsonl", [{"system": "Be brief.", "tools": [], "messages": messages}])
     forms = {f"{role}_template": role[0] + ":{content};" for role in ("system", "user", "assistant")}
     done = run_preview("a.jsonl", append_eos=False, **forms)
     assert done.stdout.endswith("s:Be brief.;u:Hi;a:Hello;u:Bye;a:⟦Later;⟧\n")
-    for remark in ("the messages after the last answer", '"tools" is left out', "the reasoning is left out"):
-        assert f"in 1 conversation {remark}" in done.stderr
+    assert "in 1 conversation the messages after the last answer" in done.stderr
 
 
 def test_what_is_skipped_is_counted_with_a_cold_or_a_warm_cache(tmp_path, run_preview):

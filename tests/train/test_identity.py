@@ -250,8 +250,7 @@ def test_an_export_has_the_chat_template_that_it_was_trained_with(tmp_path):
         return exported.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
 
     chatml = "".join(f"<|im_start|>{message['role']}\n a <|im_end|>\n" for message in messages)
-    assert prompt(None) == prompt("[INST]") == chatml + "<|im_start|>assistant\n"
-    assert prompt("Its own <|im_end|>") == "Its own <|im_end|>"
+    assert prompt(None) == prompt("Its own <|im_end|>") == chatml + "<|im_start|>assistant\n"
     roles = {"chat": None, "user_template": "'{{{{ 1 }}}}\\ {content}\n", "assistant_template": "\nA:{content}"}
     assert prompt("<|im_end|>", f"data={json.dumps(roles)}") == "'{{ 1 }}\\  a \n\nA: a '{{ 1 }}\\  a \n\nA:"
 

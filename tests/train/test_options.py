@@ -13,6 +13,7 @@ NEW = "model={path: null, family: neox, layers: 1, hidden: 32, heads: 2}"
 LLAMA = "model={path: null, family: llama, layers: 1, hidden: 32, heads: 2}"
 PROMPT = 'data={prompt: "{title}", completion: "{text}"}'
 CHAT = "data={chat: chatml, sequence_length: 160}"
+DATED = "data={chat: dated.jinja, sequence_length: 160}"
 TEXT = "data.train=lines.txt"
 SGD = "optimizer.name=sgd"
 FROZEN = "train.freeze=[transformer.h.*]"
@@ -67,6 +68,7 @@ CHANGES = {
     TEXT: {"data.split_text": "lines"},
     "data.sequence_length=160": {"data.chat": "chatml"},
     "data.validation=0.25": {"data.version": 1},
+    DATED: {"data.chat_date": "2001-02-03", "data.chat_variables": "{mood: glad}"},
     PROMPT: {"data.prompt": '"{title}:"'},
     CHAT: {"data.messages_field": "other_messages"}
     | {f"data.{role}_template": '"<{content}>"' for role in ("system", "user", "assistant", "tool")},
@@ -91,6 +93,7 @@ def losses(tmp_path_factory):
         rows = (json.dumps(row | {"text": f"{name} has {7**i}"}) + "\n" for i in range(12))
         (folder / f"{name}.jsonl").write_text("".join(rows))
     (folder / "lines.txt").write_text("one line\nand another\n" * 4)
+    (folder / "dated.jinja").write_text("{{ mood }}{{ strftime_now('%Y') }}{{ messages | join(attribute='content') }}")
     (folder / "merges").mkdir()
     (folder / "merges/merges.txt").write_text("b a\n")
     (folder / "merges/vocab.json").write_text(json.dumps(small_vocabulary()))

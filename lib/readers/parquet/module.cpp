@@ -115,12 +115,15 @@ class ArrowReader final : public RowReader {
     check(builder.Open(checked(arrow::io::ReadableFile::Open(path.string(), pool)), reading));
     file_ = checked(builder.memory_pool(pool)->properties(decoding)->Build());
 
-    for (const auto& column : file_->manifest().schema_fields) {
-      const std::string& name = column.field->name();
-      if (std::ranges::any_of(wanted.names, [&](const auto& w) { return same_name(w, name); })) {
-        collect_leaves(column, leaves_);
+    const auto& columns = file_->manifest().schema_fields;
+    std::vector<std::string> names(columns.size());
+    std::ranges::transform(columns, names.begin(), [](const auto& column) { return column.field->name(); });
+    const std::vector<bool> is_wanted = wanted.among(names);
+    for (size_t i = 0; i < columns.size(); ++i) {
+      if (is_wanted[i]) {
+        collect_leaves(columns[i], leaves_);
       } else {
-        append_json_string(unwanted_, name);
+        append_json_string(unwanted_, names[i]);
         unwanted_ += ":null,";
       }
     }
