@@ -12,6 +12,9 @@ void add_export_command(CLI::App& app) {
   command->add_flag("--merge", request->merge, "Writes the base model with the adapter added to it");
   add_choice(*command, "--lora-base", request->base, "The base to merge into; by default as in training",
              {{"native", BaseStorage::native}, {"nf4", BaseStorage::nf4}});
+  add_choice(*command, "--peft", request->for_peft_0_18,
+             "The PEFT that is to read adapters on experts; 0.19 stands for later ones too",
+             {{"0.18", true}, {"0.19", false}});
   add_choice(*command, "--dtype", request->type, "The weights' type",
              {{"fp32", DType::fp32},
               {"bf16", DType::bf16},

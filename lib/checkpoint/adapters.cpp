@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "checkpoint/expert_adapters.h"
 #include "families/description.h"
 #include "model/decoder.h"
 
@@ -22,8 +23,9 @@ std::string module_of(const std::string& tensor) {
   return tensor.substr(0, is_factor(tensor) ? tensor.find(".lora_") : tensor.rfind('.'));
 }
 
-std::string our_name(std::string name, const Architecture& base) {
+std::string our_name(std::string name, const Architecture& base, const AdapterConfig& config) {
   if (name.starts_with(peft_prefix)) name.erase(0, peft_prefix.size());
+  if (std::string factor = expert_factor_name(name, config); !factor.empty()) return factor;
   if (const size_t at = name.find(base_layer); at != std::string::npos) name.erase(at, base_layer.size());
   return module_of(name) == usual_head ? base.names.head + name.substr(name.find('.')) : name;
 }
@@ -76,7 +78,7 @@ StoredAdapter::StoredAdapter(AdapterConfig config, const fs::path& weights, cons
       path_(weights),
       files_(std::make_shared<const WeightFiles>(WeightFiles::open_files({&weights, 1}))) {
   for (const std::string& name : files_->names()) {
-    if (!is_spare_copy(name, *files_)) names_.try_emplace(our_name(name, base), name);
+    if (!is_spare_copy(name, *files_)) names_.try_emplace(our_name(name, base, config_), name);
   }
   std::vector<std::string>& targets = config_.lora.targets;
   std::ranges::replace(targets, std::string(usual_head), base.names.head);
@@ -131,8 +133,13 @@ std::vector<std::string> StoredAdapter::trained_tensors() const {
 ParamSource StoredAdapter::over(ParamSource base, std::span<const ParamSpec> parameters) const {
   std::vector<ParamSpec> own;
   std::set<std::string> tensors;
+  std::map<std::string, ParamSource> of_experts;
   for (const ParamSpec& spec : parameters) {
     if (!spec.adapter && !holds(spec.tensor)) continue;
+    if (spec.adapter && spec.experts > 0 && holds(spec.tensor)) {
+      of_experts[spec.tensor] = expert_factor_source(files_, names_.at(spec.tensor), spec, config_);
+      continue;
+    }
     own.push_back(spec);
     tensors.insert(spec.tensor);
   }
@@ -140,8 +147,10 @@ ParamSource StoredAdapter::over(ParamSource base, std::span<const ParamSpec> par
   const Naming naming = [&](const std::string& tensor) {
     return std::vector{holds(tensor) ? names_.at(tensor) : std::string(peft_prefix) + tensor};
   };
-  return [base = std::move(base), tensors, stored = file_source(files_, naming, own, architecture_.vocabulary)](
-             const ParamSpec& spec, Range elements, float* out) {
+  return [base = std::move(base), tensors, of_experts,
+          stored = file_source(files_, naming, own, architecture_.vocabulary)](const ParamSpec& spec, Range elements,
+                                                                               float* out) {
+    if (of_experts.contains(spec.tensor)) return of_experts.at(spec.tensor)(spec, elements, out);
     (tensors.contains(spec.tensor) ? stored : base)(spec, elements, out);
   };
 }
@@ -186,9 +195,10 @@ ParamSource merged_source(const LoraConfig& lora, const Architecture& architectu
     const ParamSpec* own = find_parameter(parameters, spec.tensor, spec.part);
     weights(own != nullptr ? *own : *find_parameter(parameters, architecture.names.embedding + ".weight", ""), elements,
             out);
-    const ParamSpec* a = find_parameter(parameters, module_of(spec.tensor) + ".lora_A.weight", spec.part);
+    const std::string module = spec.experts > 0 ? spec.tensor : module_of(spec.tensor);
+    const ParamSpec* a = find_parameter(parameters, module + ".lora_A.weight", spec.part);
     if (a == nullptr || spec.is_vector()) return;
-    const ParamSpec* b = find_parameter(parameters, module_of(spec.tensor) + ".lora_B.weight", spec.part);
+    const ParamSpec* b = find_parameter(parameters, module + ".lora_B.weight", spec.part);
     const auto read = [&](const ParamSpec& factor, Range rows) {
       std::vector<float> values(rows.size() * factor.cols);
       weights(factor, {rows.begin * factor.cols, rows.end * factor.cols}, values.data());
@@ -196,9 +206,10 @@ ParamSource merged_source(const LoraConfig& lora, const Architecture& architectu
     };
     // One factor's rows are the matrix's rows.
     const ParamSpec& whole = spec.input_down_rows ? *b : *a;
+    const int64_t experts = std::max<int64_t>(spec.experts, 1);
     add_gemm(read(spec.input_down_rows ? *a : *b, {elements.begin / spec.cols, elements.end / spec.cols}),
-             read(whole, {0, whole.rows}), spec.input_down_rows,
-             static_cast<float>(lora.alpha / static_cast<double>(lora.rank)), spec.cols, out);
+             read(whole, even_part(whole.rows, experts, elements.begin / (spec.size() / experts))),
+             spec.input_down_rows, static_cast<float>(lora.alpha / static_cast<double>(lora.rank)), spec.cols, out);
   };
 }
 

@@ -49,8 +49,8 @@ AdapterContents adapter_contents(const LoraConfig& lora, const Architecture& bas
                                  std::span<const ParamSpec> parameters, const ParamSource& weights,
                                  const std::function<bool(const ParamSpec&)>& is_changed);
 
-/// `weights` with each adapter added to its matrix. It serves whole rows, also those of a head that `parameters` ties
-/// to the embedding. The arguments outlive it.
+/// `weights` with each adapter added to its matrix. It serves whole rows of one expert at a time, also those of a head
+/// that `parameters` ties to the embedding. The arguments outlive it.
 ParamSource merged_source(const LoraConfig& lora, const Architecture& architecture,
                           std::span<const ParamSpec> parameters, const ParamSource& weights);
 

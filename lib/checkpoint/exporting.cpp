@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "checkpoint/pieces.h"
 #include "families/description.h"
 
 namespace trainer {
@@ -108,26 +109,29 @@ CarriedTensors carried_tensors(const WeightFiles* files, const Architecture& arc
 
 std::vector<TensorDeclaration> declare_tensors(std::span<const ParamSpec> parameters, DType type) {
   std::vector<TensorDeclaration> declarations;
-  for (const Parts& parts : group_by_tensor(parameters))
+  const InPieces stored = in_pieces(parameters);
+  for (const Parts& parts : group_by_tensor(stored.parameters))
     declarations.push_back({parts.front()->tensor, type, parts.front()->stored_shape});
   return declarations;
 }
 
 void feed_tensors(std::span<const ParamSpec> parameters, const ParamSource& source) {
-  for (const Parts& parts : group_by_tensor(parameters))
-    visit_slabs(parts, source, [](const ParamSpec&, Range, const float*) {});
+  const InPieces stored = in_pieces(parameters, source);
+  for (const Parts& parts : group_by_tensor(stored.parameters))
+    visit_slabs(parts, stored.source, [](const ParamSpec&, Range, const float*) {});
 }
 
 void write_tensors(const fs::path& folder, const SafetensorsShards& shards, std::span<const ParamSpec> parameters,
                    DType type, const ParamSource& source, const CarriedTensors& carried) {
-  const std::vector<Parts> tensors = group_by_tensor(parameters);
+  const InPieces stored = in_pieces(parameters, source);
+  const std::vector<Parts> tensors = group_by_tensor(stored.parameters);
   for (const SafetensorsShard& shard : shards.shards) {
     const File file(folder / shard.file_name, File::Mode::create);
     file.write(0, shard.layout.header.data(), std::ssize(shard.layout.header));
     for (int64_t i = 0; i < shard.tensors.size(); ++i) {
       const size_t index = shard.tensors.begin + i;
       if (index < tensors.size()) {
-        write_tensor(file, shard.layout.offsets[i], tensors[index], type, source);
+        write_tensor(file, shard.layout.offsets[i], tensors[index], type, stored.source);
       } else {
         copy_tensor(file, shard.layout.offsets[i], carried.declarations[index - tensors.size()], *carried.files);
       }

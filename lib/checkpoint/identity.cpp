@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "checkpoint/pieces.h"
 #include "families/description.h"
 #include "families/json_config.h"
 #include "model/decoder.h"
@@ -12,8 +13,8 @@
 namespace trainer {
 namespace {
 
-/// From our name for each tensor to that in the files.
-using TensorNames = std::map<std::string, std::string>;
+/// From our name for each tensor to the elements of the one in the files that hold it.
+using TensorNames = std::map<std::string, std::pair<std::string, Range>>;
 
 /// Each run of a tensor's values has a hash that depends on its place. Their sum does not depend on who read which.
 uint64_t sum_of_hashes(const WeightFiles& files, const TensorNames& names, int share, int shares) {
@@ -24,11 +25,11 @@ uint64_t sum_of_hashes(const WeightFiles& files, const TensorNames& names, int s
     uint64_t seed;
   };
   std::vector<Run> runs;
-  for (const auto& [name, stored] : names) {
-    const int64_t size = files.find(stored)->elements();
+  for (const auto& [name, place] : names) {
+    const auto& [stored, elements] = place;
+    const int64_t size = elements.size();
     for (int64_t first = 0; first < size; first += run_length) {
-      runs.push_back({&stored,
-                      {first, std::min(first + run_length, size)},
+      runs.push_back({&stored, Range{first, std::min(first + run_length, size)}.shifted(elements.begin),
                       XXH3_64bits_withSeed(name.data(), name.size(), first)});
     }
   }
@@ -123,6 +124,10 @@ std::string fingerprint_of(const Architecture& model) {
     if (model.*scale != plain.*scale) text += format_text(" {}:{:.9g}", i, model.*scale);
     ++i;
   }
+  if (const Mixture& of = model.mixture; of.experts > 0) {
+    text += format_text(" experts {} {} {} {} {} ", of.experts, of.active, of.width, of.shared_width, of.renormalises);
+    for (const Block& block : model.blocks) text += block.has_experts ? 'E' : 'D';
+  }
   return checksum(text);
 }
 
@@ -140,8 +145,18 @@ std::string fingerprint_of(const WeightFiles& files, const Architecture& archite
   ranks.together([&] {
     TensorNames names;
     const Decoder decoder = build_decoder(architecture, {});
-    for (const ParamSpec& spec : decoder.parameters)
-      names[spec.tensor] = files.require(stored_names(architecture, spec.tensor), spec.stored_shape);
+    const Naming naming = [&](const std::string& tensor) { return stored_names(architecture, tensor); };
+    // Experts are hashed one by one, however the files hold them.
+    for (const ParamSpec& spec : decoder.parameters) {
+      const bool is_cut = is_in_pieces(files, naming, spec);
+      for (int64_t first = 0; const ParamSpec& piece : pieces_of(spec)) {
+        const ParamSpec& held = is_cut ? piece : spec;
+        const std::string& stored = files.require(naming(held.tensor), held.stored_shape);
+        const int64_t size = spec.pieces.empty() ? files.find(stored)->elements() : piece.size();
+        names[piece.tensor] = {stored, Range{0, size}.shifted(is_cut ? 0 : first)};
+        first += size;
+      }
+    }
     mine = sum_of_hashes(files, names, ranks.rank(), ranks.size());
   });
   uint64_t sum = 0;
@@ -152,7 +167,8 @@ std::string fingerprint_of(const WeightFiles& files, const Architecture& archite
 std::string fingerprint_of(const WeightFiles& files) {
   TensorNames names;
   for (const std::string& name : files.names()) {
-    if (files.find(name)->foreign_type.empty() && files.find(name)->type <= DType::fp64) names[name] = name;
+    if (files.find(name)->foreign_type.empty() && files.find(name)->type <= DType::fp64)
+      names[name] = {name, {0, files.find(name)->elements()}};
   }
   return format_text("{:016x}", sum_of_hashes(files, names, 0, 1));
 }

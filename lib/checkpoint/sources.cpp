@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/random.h"
+#include "checkpoint/pieces.h"
 #include "families/description.h"
 
 namespace trainer {
@@ -134,7 +135,15 @@ ParamSource model_source(const std::shared_ptr<const WeightFiles>& files, const 
     return stored_names(architecture, is_tied_head ? architecture.names.embedding + ".weight" : tensor);
   };
   std::vector<ParamSpec> base;
-  std::ranges::copy_if(parameters, std::back_inserter(base), [](const ParamSpec& spec) { return !spec.adapter; });
+  std::set<std::string> in_pieces;
+  for (const ParamSpec& spec : parameters) {
+    if (is_in_pieces(*files, naming, spec)) {
+      std::ranges::move(pieces_of(spec), std::back_inserter(base));
+      in_pieces.insert(spec.tensor);
+    } else if (!spec.adapter) {
+      base.push_back(spec);
+    }
+  }
   ParamSource source = file_source(files, naming, base, architecture.vocabulary);
 
   std::set<std::string> expected;
@@ -145,7 +154,10 @@ ParamSource model_source(const std::shared_ptr<const WeightFiles>& files, const 
                        name);
     }
   }
-  return source;
+  if (in_pieces.empty()) return source;
+  return [source, of_pieces = joined(source), in_pieces](const ParamSpec& spec, Range elements, float* out) {
+    (in_pieces.contains(spec.tensor) ? of_pieces : source)(spec, elements, out);
+  };
 }
 
 bool holds_own_head(const WeightFiles& files, const Architecture& architecture) {

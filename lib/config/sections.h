@@ -42,6 +42,7 @@ struct NewModelConfig {
   std::optional<int64_t> rotary;
   std::optional<bool> tied;
   std::optional<bool> parallel_residual;
+  std::optional<int64_t> experts, active_experts;
 };
 
 struct ModelConfig {
@@ -51,6 +52,7 @@ struct ModelConfig {
   std::optional<std::string> tokenizer;
   double dropout = 0;
   NewModelConfig shape;
+  std::optional<double> router_loss;
 };
 
 /// How a message of each role is written. Each holds {content} once, and replaces the preset's.
@@ -155,6 +157,7 @@ struct ParallelConfig {
   int64_t tensor = 1;
   int64_t context = 1;
   int64_t pipeline = 1;
+  int64_t expert = 1;
   std::optional<PipelineSchedule> schedule;
   double timeout = 600;  ///< seconds that a rank may stay silent
 };

@@ -54,13 +54,15 @@ Footprint dry_run(const RankPlan& rank_plan, DeviceKind kind, const Mesh& dry_me
   const LargestBatch largest(rank_plan);
   const std::vector<Batch> batches(rank_plan.micro_batches, largest.batch);
   Footprint footprint{.store = executor.store().sizes(), .offloaded = executor.offloaded_bytes()};
-  const auto run = [&](ScheduleOptions::Goal goal, std::optional<Work::Late> late, int64_t times_a_step) {
+  const auto run = [&](ScheduleOptions::Goal goal, std::optional<Work::Late> late, int64_t times_a_step,
+                       bool only_counts = false) {
     const Effort before = device.effort();
     const double start = device.seconds();
     executor.arena().begin_dry_run();
     executor.run({.goal = goal,
                   .batches = std::span(batches).first(rank_plan.schedule_options(goal).micro_batches),
-                  .late = late});
+                  .late = late,
+                  .only_counts = only_counts});
     ArenaPlan plan = executor.arena().end_dry_run();
     if (late || goal != ScheduleOptions::Goal::accumulate)
       footprint.plans.at(static_cast<size_t>(goal)) = std::move(plan);
@@ -69,6 +71,7 @@ Footprint dry_run(const RankPlan& rank_plan, DeviceKind kind, const Mesh& dry_me
       footprint.effort.*bytes += times_a_step * (device.effort().*bytes - before.*bytes);
   };
   const bool trains = rank_plan.recipe.tuning.trains;
+  if (ExpertLoad::needs_counting_pass(rank_plan)) run(ScheduleOptions::Goal::evaluate, {}, 1, true);
   run(ScheduleOptions::Goal::train, Work::Late{}, trains ? 1 : 0);
   if (rank_plan.recipe.privacy) {
     // Only a step's first round makes the late updates, and finds the host far ahead.

@@ -7,6 +7,15 @@
 #include "base/error.h"
 
 namespace trainer {
+namespace {
+
+int64_t tokens_in(std::span<const Sequence> sequences) {
+  int64_t tokens = 0;
+  for (const Sequence& sequence : sequences) tokens += std::ssize(sequence.tokens);
+  return tokens;
+}
+
+}  // namespace
 
 Engine::Engine(RankPlan rank_plan, Device& device, Mesh mesh, const Kernels& kernels,
                const std::optional<SecretKey>& secret)
@@ -20,11 +29,19 @@ Engine::Engine(RankPlan rank_plan, Device& device, Mesh mesh, const Kernels& ker
   ensure(secret || !rank_plan_.recipe.privacy, "a private run has a key");
   executor_.arena().reserve(footprint_.arena());
   for (Slot& slot : slots_) slot.state = device.allocate(sizeof(op::StepState), Tier::pinned_host);
+  const int64_t load_bytes = executor_.expert_load().table().bytes();
+  for (Slot& slot : slots_) slot.load = load_bytes > 0 ? device.allocate(load_bytes, Tier::pinned_host) : nullptr;
   for (Words& words : words_) words.memory = device.allocate(batch_bytes(rank_plan_), Tier::pinned_host);
 }
 
 void Engine::train(std::span<const Sequence> sequences, int64_t step, double lr) {
-  const StepResult counted = count(sequences);
+  StepResult counted = count(sequences);
+  if (executor_.expert_load().table()) counted.load.emplace();
+  if (ExpertLoad::needs_counting_pass(rank_plan_)) {
+    if (late_) drain();
+    queue({.goal = ScheduleOptions::Goal::evaluate, .step = step, .only_counts = true}, sequences,
+          {0, std::ssize(sequences)});
+  }
   const int64_t rounds = rank_plan_.recipe.privacy ? rank_plan_.rounds(std::ssize(sequences)) : 1;
   for (int64_t round = 0; round < rounds; ++round) {
     const auto goal = round + 1 < rounds ? ScheduleOptions::Goal::accumulate : ScheduleOptions::Goal::train;
@@ -93,7 +110,10 @@ void Engine::queue(Work work, std::span<const Sequence> sequences, Range part, F
     ensure(batches.back().tokens <= rank_plan_.micro_batch_tokens, "a micro-batch has room for its tokens");
     note_pairs(sequences.subspan(own.begin, own.size()), batches.back(), memory);
   }
+  for (int64_t i = 0; mesh_.shape.expert > 1 && i < micro_batches; ++i)
+    batches[i].most_own_tokens = most_own_tokens(sequences.subspan(part.begin, part.size()), micro_batches, i, hooks);
   work.batches = batches;
+  work.tokens = tokens_in(sequences);
 
   device_.compute().copy(device_words_.get(), words.memory.get(), micro_batches * each * size_of(DType::int32));
   executor_.arena().replay(footprint_.plan(work.goal));
@@ -147,10 +167,25 @@ void Engine::score_reference(std::span<const Sequence> sequences, const Ranks& r
   }
 }
 
+int64_t Engine::most_own_tokens(std::span<const Sequence> sequences, int64_t count, int64_t index,
+                                const ForwardHooks* hooks) const {
+  const Axes& shape = mesh_.shape;
+  if (hooks != nullptr) return index == 0 ? ceil_div(tokens_in(sequences), shape.tensor) : 0;
+  int64_t most = 0;
+  for (int rank = 0; rank < shape.data(); ++rank) {
+    const Range theirs = even_part(std::ssize(sequences), shape.data(), rank);
+    const Range own = even_part(theirs.size(), count, index).shifted(theirs.begin);
+    most = std::max(most, tokens_in(sequences.subspan(own.begin, own.size())));
+  }
+  return ceil_div(most, int64_t{shape.tensor} * shape.context);
+}
+
 void Engine::end_step(const StepResult& counted) {
   Slot& slot = slots_[queued_++ % slots_.size()];
   slot.result = counted;
   device_.compute().copy(slot.state.get(), optimizer().state(), sizeof(op::StepState));
+  const Tensor& load = executor_.expert_load().table();
+  if (counted.load) device_.compute().copy(slot.load.get(), load.data, load.bytes());
   slot.done = device_.compute().record();
 }
 
@@ -159,6 +194,7 @@ StepResult Engine::finish() {
   Slot& slot = slots_[finished_++ % slots_.size()];
   slot.done.synchronize();
   std::memcpy(&slot.result.state, slot.state.get(), sizeof(op::StepState));
+  if (slot.result.load) slot.result.load = executor_.expert_load().summarize(slot.load.get(), slot.result.tokens);
   return slot.result;
 }
 

@@ -11,6 +11,7 @@ struct StepResult {
   int64_t targets = 0;
   int64_t pairs = 0;
   op::StepState state;
+  std::optional<LoadSummary> load;  ///< of a training step of a mixture of experts
 
   /// What the loss is the mean over.
   int64_t terms() const { return pairs > 0 ? pairs : targets; }
@@ -63,7 +64,7 @@ class Engine {
  private:
   /// Pinned memory for a step's scalars on their way out.
   struct Slot {
-    Buffer state;
+    Buffer state, load;
     StepResult result;
     Event done;
   };
@@ -86,6 +87,9 @@ class Engine {
   /// Evaluates up to a batch, and waits. Each pair is in the result of some rank.
   std::vector<PairScores> score(std::span<const Sequence> sequences);
   void note_pairs(std::span<const Sequence> sequences, const Batch& batch, BatchMemory memory);
+  /// Of any rank, in micro-batch `index` of `count`.
+  int64_t most_own_tokens(std::span<const Sequence> sequences, int64_t count, int64_t index,
+                          const ForwardHooks* hooks) const;
   void end_step(const StepResult& counted);
 
   RankPlan rank_plan_;

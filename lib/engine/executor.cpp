@@ -52,6 +52,7 @@ Executor::Executor(const RankPlan& rank_plan, Device& device, const Mesh& mesh, 
       store_(store_setup(rank_plan, *rule_, *optimizer_.state()), device, mesh, kernels, arena_),
       inputs_(device, input_place(rank_plan, static_cast<int>(rank_plan.layers.end), 0),
               rank_plan.layout.placement.offload_folder),
+      expert_load_(rank_plan, device, mesh, kernels),
       step_{.type = rank_plan.recipe.type, .state = optimizer_.state(), .logit_bytes = rank_plan.layout.logit_bytes} {
   const Recipe& recipe = rank_plan.recipe;
   const int64_t width = 2 * recipe.architecture.rotary_pairs() * std::ssize(recipe.architecture.rotaries);
@@ -68,13 +69,16 @@ void Executor::run(const Work& work) {
   const bool trains = ScheduleOptions::trains(work.goal);
   step_.target_weight = 1 / static_cast<float>(std::max<int64_t>(work.targets, 1));
   step_.dropout.reset();
-  if (trains) step_.dropout = Random(rank_plan_.recipe.seed, Purpose::dropout).fork(work.step);
+  if (trains || work.only_counts) step_.dropout = Random(rank_plan_.recipe.seed, Purpose::dropout).fork(work.step);
   if (trains) rule_->begin_round(step_, work.step, work.batches);
   step_.fp8 =
       trains && rank_plan_.recipe.fp8 ? &fp8_.emplace(arena_, kernels_, rank_plan_.layout.fp8_weights) : nullptr;
+  step_.experts =
+      expert_load_.begin(work.only_counts || (trains && !ExpertLoad::needs_counting_pass(rank_plan_)), work.tokens);
   if (work.goal != ScheduleOptions::Goal::drain) optimizer_.begin_step();
   for (const Instruction& instruction : rank_plan_.program(work.goal))
     device_.compute().perform([&] { return to_text({instruction}); }, [&] { execute(instruction); });
+  expert_load_.sum();
   frames_.clear();
   fp8_.reset();
   rule_->end_round();
@@ -178,7 +182,9 @@ void Executor::forward(int layer, int micro_batch) {
   const Tensor y = layer < rank_plan_.stage_map.head()
                        ? make(frame(layer + 1, micro_batch).input, layer + 1, micro_batch)
                        : Tensor{};
-  rank_plan_.decoder.layers[layer]->forward(begin_pass(layer, micro_batch), await(own.input), y);
+  const Pass pass = begin_pass(layer, micro_batch);
+  const Tensor x = await(own.input);
+  if (y || !work_.only_counts) rank_plan_.decoder.layers[layer]->forward(pass, x, y);
   own.scratch.close();
   if (!has_backward(layer) || rank_plan_.recompute(layer) == Recompute::full) own.saved.close();
   if (!has_backward(layer)) own.input = {};
@@ -195,7 +201,8 @@ void Executor::backward(int layer, int micro_batch) {
     if (layer > 0) store_.acquire(unit);
   }
   const Layer& code = *rank_plan_.decoder.layers[layer];
-  if ((layer == rank_plan_.stage_map.head() || code.flushes_at_once) && rule_->sums()) open_gradients(layer);
+  if (rank_plan_.stage_map.never_defers(layer) && rule_->sums()) open_gradients(layer);
+  expert_load_.before_backward();
   Frame& own = frame(layer, micro_batch);
   const Tensor x = await(own.input);
   const bool recomputes = rank_plan_.recompute(layer) == Recompute::full;

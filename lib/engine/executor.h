@@ -3,6 +3,7 @@
 #include <deque>
 #include <map>
 
+#include "engine/expert_load.h"
 #include "engine/gradient_rule.h"
 #include "state/optimizer.h"
 
@@ -22,6 +23,10 @@ struct Work {
     double lr;
   };
   std::optional<Late> late;
+
+  int64_t tokens = 0;  ///< over all ranks
+  /// An evaluation that stands for the training step's forward pass, up to the head; see ExpertLoad.
+  bool only_counts = false;
 };
 
 /// Holds a rank's state and queues its programs on its device. On a dry device the same code yields the memory plan.
@@ -34,6 +39,7 @@ class Executor {
   Arena& arena() { return arena_; }
   Store& store() { return store_; }
   Optimizer& optimizer() { return optimizer_; }
+  const ExpertLoad& expert_load() const { return expert_load_; }
 
   int64_t offloaded_bytes() const { return store_.sizes().offloaded + inputs_.bytes(); }
 
@@ -82,6 +88,7 @@ class Executor {
   Optimizer optimizer_;
   Store store_;
   OffloadBuffer inputs_;
+  ExpertLoad expert_load_;
   Buffer rotary_memory_;
   StepContext step_;
   Work work_;

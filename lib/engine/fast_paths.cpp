@@ -121,7 +121,8 @@ void self_test_fp8(const Recipe& recipe, Device& device, const Backend& backend,
 }
 
 Backend with_tested_paths(Device& device, Backend backend, const Recipe& recipe, const Ranks& ranks) {
-  for (const OptionalPath& path : optional_paths(recipe.type, recipe.privacy.has_value(), recipe.fp8)) {
+  for (const OptionalPath& path :
+       optional_paths(recipe.type, recipe.privacy.has_value(), recipe.fp8, recipe.architecture.mixture.experts > 0)) {
     const std::string fault = any_fault(path.fault(device, backend), ranks);
     if (fault.empty()) continue;
     log::warning("{} are off, since they failed their self-test: {}.", path.name, fault);

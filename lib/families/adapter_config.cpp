@@ -23,7 +23,7 @@ void refuse_unsupported(const JsonConfig& config) {
                     "which changes the base model too; have PEFT convert the adapter to plain LoRA");
     }
   }
-  constexpr std::array<std::string_view, 22> understood{"auto_mapping",
+  constexpr std::array<std::string_view, 23> understood{"auto_mapping",
                                                         "base_model_name_or_path",
                                                         "bias",
                                                         "corda_config",
@@ -43,6 +43,7 @@ void refuse_unsupported(const JsonConfig& config) {
                                                         "revision",
                                                         "runtime_config",
                                                         "target_modules",
+                                                        "target_parameters",
                                                         "task_type",
                                                         "use_rslora"};
   for (const std::string& key : config.keys()) {
@@ -55,11 +56,20 @@ void refuse_unsupported(const JsonConfig& config) {
   }
 }
 
+bool names_experts(const std::string& target) {
+  return target.ends_with("experts.gate_up_proj") || target.ends_with("experts.down_proj");
+}
+
 std::vector<std::string> read_targets(const JsonConfig& config) {
   const std::string key = "target_modules";
-  if (config.is_text(key) && config.text(key) == "all-linear") return {"all-linear"};
-  if (config.is_text(key) || !config.is_on(key)) config.refuse(key, "but must be a list of the adapted modules' names");
-  return *config.texts(key);
+  std::vector<std::string> targets = config.texts("target_parameters").value_or(std::vector<std::string>{});
+  if (!std::ranges::all_of(targets, names_experts))
+    config.refuse("target_parameters", "but may only name the experts' gate_up_proj and down_proj");
+  if (config.is_text(key) && config.text(key) == "all-linear" && targets.empty()) return {"all-linear"};
+  if (config.is_text(key) || (!config.is_on(key) && targets.empty()))
+    config.refuse(key, "but must be a list of the adapted modules' names");
+  std::ranges::move(config.texts(key).value_or(std::vector<std::string>{}), std::back_inserter(targets));
+  return targets;
 }
 
 std::vector<std::string> explicit_targets(const std::vector<std::string>& targets, const ModuleNames& names) {
@@ -86,7 +96,8 @@ AdapterConfig read_adapter_config(const fs::path& adapter_config_json) {
                     .targets = read_targets(config)};
     if (config.flag("use_rslora") == true) lora.alpha *= std::sqrt(lora.rank);
     return {lora, config.text("base_model_name_or_path").value_or(""), config.text("revision").value_or(""),
-            config.texts("modules_to_save").value_or(std::vector<std::string>{})};
+            config.texts("modules_to_save").value_or(std::vector<std::string>{}),
+            config.text("peft_version").value_or("").starts_with("0.18")};
   } catch (const SettingError& error) {
     throw locate(error, adapter_config_json, text);
   }
@@ -105,7 +116,12 @@ std::string exported_adapter_config(const AdapterConfig& adapter, const Architec
   const int64_t whole_alpha = std::llround(lora.alpha);
   config.set("lora_alpha", whole_alpha == lora.alpha ? JsonConfig::Value(whole_alpha) : lora.alpha);
   config.set("lora_dropout", lora.dropout);
-  config.set("target_modules", explicit_targets(lora.targets, base.names));
+  std::vector<std::string> modules, stacked;
+  for (const std::string& target : explicit_targets(lora.targets, base.names))
+    (names_experts(target) ? stacked : modules).push_back(target);
+  config.set("target_modules", modules);
+  if (!stacked.empty()) config.set("target_parameters", stacked);
+  if (!stacked.empty()) config.set("peft_version", adapter.swaps_expert_factors ? "0.18.0" : "0.19.0");
   config.set("modules_to_save", or_null(adapter.modules_to_save));
   config.set("fan_in_fan_out", base.stores_input_major);
   config.set("bias", "none");

@@ -16,6 +16,7 @@ struct AdapterConfig {
   std::string base_model;
   std::string revision;                      ///< empty if none is recorded
   std::vector<std::string> modules_to_save;  ///< modules that the adapter holds whole
+  bool swaps_expert_factors = false;         ///< as PEFT did before 0.19; see checkpoint/expert_adapters.h
 };
 
 /// Rank-stabilised scaling is folded into alpha. Any other option beyond plain LoRA is an InputError that names it.

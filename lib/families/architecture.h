@@ -117,6 +117,7 @@ struct Architecture {
 
   double init_std = 0.02;
 
+  int64_t blocks_with_experts() const { return std::ranges::count_if(blocks, &Block::has_experts); }
   bool is_gated() const { return !names.gate.empty(); }
   int64_t rotary_pairs() const { return rotaries.empty() ? 0 : std::ssize(rotaries.front().frequencies); }
   /// Whether that many tensor ranks can share the attention. With fewer key heads than ranks, several ranks attend

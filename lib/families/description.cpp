@@ -6,6 +6,7 @@
 
 #include "base/sizes.h"
 #include "families/block_rotaries.h"
+#include "families/rows.h"
 #include "families/transformers_config.h"
 
 namespace trainer {
@@ -75,6 +76,7 @@ JsonConfig new_config(const NewModelConfig& shape, const Family& family, int64_t
     config.set(keys.parallel_residual, shape.parallel_residual.value_or(family.defaults.residual != Residual::serial));
   if (family.windows == Windows::every_layer) config.set("sliding_window", nullptr);
   set_dropout(config, keys, 0);
+  set_mixture_keys(config, family, shape);
 
   // Reading the config back refuses heads that do not divide the width.
   const bool divides = shape.heads > 0 && hidden > 0 && hidden % shape.heads == 0;

@@ -13,7 +13,8 @@ double read_scale(const JsonConfig& config, const std::string& key, double usual
 std::span<const Family> families() {
   static const std::vector<Family> table = [] {
     std::vector<Family> all;
-    for (const auto& rows : {gpt_rows(), llama_rows(), gemma_rows()}) all.insert(all.end(), rows.begin(), rows.end());
+    for (const auto& rows : {gpt_rows(), llama_rows(), gemma_rows(), mixture_rows()})
+      all.insert(all.end(), rows.begin(), rows.end());
     return all;
   }();
   return table;

@@ -66,6 +66,7 @@ struct Batch {
 
   TokenShare share;
   Tensor own_serials;
+  int64_t most_own_tokens = 0;  ///< of all ranks' batches of this turn, where ranks split the experts
   /// Where each `Sequence` lies: among all rows, this tensor rank's own, and those that are scored.
   Boundaries records, own_records, scored_records;
   /// And among all context ranks' rows, and their scored ones.

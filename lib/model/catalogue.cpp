@@ -51,8 +51,9 @@ ParamSpec Catalogue::split_rows(const Projection& projection, const std::string&
                  .source = projection.source,
                  .rows = projection.width,
                  .cols = std::max<int64_t>(cols, 1),
-                 .local = even_part(projection.width, cut_.tensor_degree, cut_.tensor_rank),
-                 .spread = Spread::split,
+                 .local = projection.is_whole ? Range{0, projection.width}
+                                              : even_part(projection.width, cut_.tensor_degree, cut_.tensor_rank),
+                 .spread = projection.is_whole ? Spread::replicated : Spread::split,
                  .per_token = projection.is_head};
   if (cols > 0) spec.stored_shape.push_back(cols);
   return spec;
@@ -94,7 +95,8 @@ int Catalogue::attach(Linear& linear, const Projection& projection) {
   // Blocks of 64 inputs must not straddle tensor ranks.
   const bool whole_blocks = hidden % op::nf4_block == 0 && (!narrows || projection.width % op::nf4_block == 0);
   weight.quantised = tuning_.lora && tuning_.lora->base == BaseStorage::nf4 && !projection.is_head && whole_blocks;
-  if (weight.quantised && narrows && projection.width % (op::nf4_block * cut_.tensor_degree) != 0) {
+  if (weight.quantised && narrows && !projection.is_whole &&
+      projection.width % (op::nf4_block * cut_.tensor_degree) != 0) {
     throw SettingError("parallel.tensor", "is {}, which cuts the NF4 blocks of {}; use a degree that divides {}",
                        cut_.tensor_degree, projection.module, projection.width / op::nf4_block);
   }
@@ -150,7 +152,8 @@ void Catalogue::finish_layer(std::unique_ptr<Layer> layer) {
   layer->parameters = std::exchange(of_layer_, {});
   for (const int param : layer->parameters) {
     const ParamSpec& spec = (*this)[param];
-    if (layer->block >= 0 && !spec.is_vector()) layer->flops_per_token += 2 * static_cast<double>(spec.size());
+    if (layer->block >= 0 && !spec.is_vector())
+      layer->flops_per_token += 2 * static_cast<double>(active_size(spec, architecture_));
   }
   decoder_.layers.push_back(std::move(layer));
 }
@@ -197,6 +200,7 @@ Decoder Catalogue::finish() {
   }
   apply_globs("train.freeze", tuning_.freeze, false);
   apply_globs("train.unfreeze", tuning_.unfreeze, true);
+  check_expert_adapters();
   if (tuning_.trains && std::ranges::none_of(decoder_.parameters, &ParamSpec::trained)) {
     throw SettingError("train.freeze", "freezes every tensor; narrow it, or make exceptions with train.unfreeze");
   }

@@ -6,6 +6,9 @@
 
 namespace trainer {
 
+class MixtureLayer;
+struct StackedLinear;
+
 /// A Hugging Face linear module, or the part of a fused one that is Q, K, V, the gate or its factor.
 struct Projection {
   std::string module;
@@ -16,6 +19,7 @@ struct Projection {
   bool has_bias = false;
   int shared_weight = -1;  ///< the parameter of a tied head
   bool is_head = false;
+  bool is_whole = false;  ///< on every tensor rank
 };
 
 /// Declares a model's parameters as its layers are put together, and applies freezing and LoRA to them. Each function
@@ -30,6 +34,8 @@ class Catalogue {
   Normalizer norm(const std::string& module, int64_t width, QkNorm kind = QkNorm::none);
   /// Appends a segment, with its adapter if it has one, and returns its bias or -1.
   int attach(Linear& linear, const Projection& projection);
+  /// All of the layer but its norm. `block` begins the names.
+  void declare_experts(MixtureLayer& layer, const std::string& block, op::Curve curve);
 
   const ParamSpec& operator[](int param) const { return decoder_.parameters[param]; }
 
@@ -39,10 +45,22 @@ class Catalogue {
   Decoder finish();
 
  private:
+  /// One projection of all of a block's experts.
+  struct Stack {
+    std::string name;
+    std::vector<std::string> parts, stored_parts;  ///< its modules in a dense MLP, and in the family's files
+    int64_t outputs, inputs;
+  };
+
   int add(ParamSpec spec);
   ParamSpec split_rows(const Projection& projection, const std::string& tensor, int64_t cols) const;
   bool is_target(const Projection& projection);
   void adapt(Linear& linear, const Projection& projection);
+  ParamSpec stacked(const std::string& tensor, int64_t rows_each, int64_t cols) const;
+  bool is_stack_target(const std::string& experts, const Stack& stack);
+  StackedLinear stack(const std::string& block, const Stack& of);
+  int gate(const std::string& block, const std::string& name, int64_t logits);
+  void check_expert_adapters() const;
   void pad_frozen_weights();
   void apply_globs(const char* key, const std::vector<std::string>& globs, bool trained);
 

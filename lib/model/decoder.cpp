@@ -7,6 +7,7 @@
 #include "model/catalogue.h"
 #include "model/chunked_mlp.h"
 #include "model/ends.h"
+#include "model/experts/mixture_layer.h"
 #include "model/mlp.h"
 #include "model/sublayer.h"
 
@@ -24,6 +25,15 @@ void check_degree(const Architecture& model, int degree) {
   throw SettingError("parallel.tensor", "is {}, which does not divide {} {} heads; use {}", degree,
                      blames_queries ? model.heads : model.kv_heads, blames_queries ? "attention" : "key and value",
                      list_of(fitting));
+}
+
+void check_expert_degree(const Mixture& mixture, const Cut& cut) {
+  if (mixture.experts == 0 && cut.expert_degree > 1)
+    throw SettingError("parallel.expert", "is {}, but the model has no experts; remove the key", cut.expert_degree);
+  if (mixture.experts == 0 || cut.tensor_degree * cut.expert_degree <= mixture.experts) return;
+  throw SettingError(cut.expert_degree > 1 ? "parallel.expert" : "parallel.tensor",
+                     "is too large: tensor {} x expert {} ranks would split a block's {} experts; use at most as many",
+                     cut.tensor_degree, cut.expert_degree, mixture.experts);
 }
 
 /// Puts the layers together from a family's choices.
@@ -75,6 +85,7 @@ class Builder {
     if (halved) {
       sublayer->output_planes = parallel ? 2 : 1;
       catalogue_.finish_layer(std::move(sublayer));
+      if (model_.blocks.at(block).has_experts) return add_experts(block);
       // The halves of a parallel block share one mask, as they do when it is whole.
       sublayer = start_sublayer(block, "mlp", parallel ? 1 : 2);
       sublayer->input_planes = parallel ? 2 : 1;
@@ -179,17 +190,32 @@ class Builder {
     return projection;
   }
 
+  op::Curve curve() const {
+    return model_.activation == Activation::silu       ? op::Curve::silu
+           : model_.activation == Activation::gelu_erf ? op::Curve::gelu_erf
+                                                       : op::Curve::gelu_tanh;
+  }
+
   void add_mlp(Sublayer& sublayer) {
     auto& mlp = sublayer.add_mixer<Mlp>();
     Linear& entry = sublayer.entries.back().projection;
     mlp.gated = model_.is_gated();
-    mlp.curve = model_.activation == Activation::silu       ? op::Curve::silu
-                : model_.activation == Activation::gelu_erf ? op::Curve::gelu_erf
-                                                            : op::Curve::gelu_tanh;
+    mlp.curve = curve();
     mlp.width = even_part(model_.mlp, cut_.tensor_degree, cut_.tensor_rank).size();
     mlp.biases[0] = catalogue_.attach(entry, mlp.gated ? gated_part(0) : plain(names_.up, model_.mlp, model_.mlp_bias));
     if (mlp.gated) mlp.biases[1] = catalogue_.attach(entry, gated_part(1));
     sublayer.exit_biases[1] = catalogue_.attach(sublayer.exit, plain(names_.down, model_.mlp, model_.mlp_bias));
+  }
+
+  void add_experts(int64_t block) {
+    auto layer = std::make_unique<MixtureLayer>();
+    layer->name = format_text("experts {}", block);
+    layer->block = block;
+    layer->dropout = dropout_;
+    layer->dropout_site = 2 * block + 2;
+    layer->norm = block_norm(names_.norm2);
+    catalogue_.declare_experts(*layer, prefix_, curve());
+    catalogue_.finish_layer(std::move(layer));
   }
 
   void add_head(int embedding) {
@@ -232,6 +258,7 @@ int Decoder::first_trained_layer() const {
 
 Decoder build_decoder(const Architecture& architecture, const Tuning& tuning, const Cut& cut) {
   check_degree(architecture, cut.tensor_degree);
+  check_expert_degree(architecture.mixture, cut);
   Decoder decoder = Builder(architecture, tuning, cut).build();
   chunk_mlps(decoder, cut);
   return decoder;

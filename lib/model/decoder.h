@@ -25,6 +25,14 @@ struct Cut {
   bool halve_parallel_blocks = false;
   int64_t chunked_blocks = 0;  ///< the first ones; see model/chunked_mlp.h
   int mlp_chunks = 1;
+  int expert_rank = 0;
+  int expert_degree = 1;
+
+  /// Tensor ranks split the experts as expert ranks do.
+  Range own_experts(int64_t experts) const {
+    return even_part(experts, int64_t{expert_degree} * tensor_degree,
+                     int64_t{expert_rank} * tensor_degree + tensor_rank);
+  }
 };
 
 /// The model as a stack of layers: the embedding, the blocks' sublayers, and the head.
@@ -36,6 +44,11 @@ struct Decoder {
   /// The first layer with anything to train, where the backward pass stops; the number of layers if there is none.
   int first_trained_layer() const;
 };
+
+/// The parameter's elements that one token meets.
+inline int64_t active_size(const ParamSpec& spec, const Architecture& architecture) {
+  return spec.experts > 0 ? spec.size() / spec.experts * architecture.mixture.active : spec.size();
+}
 
 /// Refuses a tensor degree that does not fit the heads, and globs or LoRA targets that match nothing.
 Decoder build_decoder(const Architecture& architecture, const Tuning& tuning, const Cut& cut = {});

@@ -5,6 +5,7 @@
 
 #include "base/folders.h"
 #include "chat/template_source.h"
+#include "checkpoint/expert_adapters.h"
 #include "checkpoint/exporting.h"
 #include "checkpoint/loading.h"
 #include "checkpoint/nf4_source.h"
@@ -70,13 +71,16 @@ void save_tokenizer(const ExportedModel& exported, const fs::path& to) {
   write_atomically(to / "tokenizer_config.json", settings.dump());
 }
 
-AdapterContents contents_of(const ExportedModel& exported) {
+AdapterContents contents_of(const ExportedModel& exported, bool for_peft_0_18 = false) {
   const ModelInputs& model = exported.model;
   const bool resized = !model.is_random() && model.description.architecture.vocabulary != model.stored.vocabulary;
-  return adapter_contents(*exported.config.lora, model.stored, exported.parameters, exported.weights,
-                          [&](const ParamSpec& spec) {
-                            return (resized && spec.per_token) || (model.adapter && model.adapter->holds(spec.tensor));
-                          });
+  AdapterContents contents = adapter_contents(
+      *exported.config.lora, model.stored, exported.parameters, exported.weights, [&](const ParamSpec& spec) {
+        return (resized && spec.per_token) || (model.adapter && model.adapter->holds(spec.tensor));
+      });
+  contents.config.swaps_expert_factors = for_peft_0_18;
+  convert_expert_factors(contents, exported.parameters);
+  return contents;
 }
 
 /// The ids in a list of data.train's kind.
@@ -147,9 +151,9 @@ void write_model(const fs::path& folder, const ExportedModel& exported, DType ty
   });
 }
 
-void write_adapter(const fs::path& folder, const ExportedModel& exported, DType type) {
+void write_adapter(const fs::path& folder, const ExportedModel& exported, DType type, bool for_peft_0_18) {
   const ModelInputs& model = exported.model;
-  AdapterContents contents = contents_of(exported);
+  AdapterContents contents = contents_of(exported, for_peft_0_18);
   AdapterConfig& adapter = contents.config;
   if (!model.is_random()) adapter.revision = model.repository->commit();
   adapter.base_model =

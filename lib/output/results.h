@@ -23,7 +23,7 @@ struct ExportedModel {
 void write_model(const fs::path& folder, const ExportedModel& exported, DType type);
 
 /// The same for PEFT.
-void write_adapter(const fs::path& folder, const ExportedModel& exported, DType type);
+void write_adapter(const fs::path& folder, const ExportedModel& exported, DType type, bool for_peft_0_18 = false);
 
 /// Writes the run's model, or its adapter, with the chosen weights; frozen tensors come from `initial`, unchanged.
 /// Collective.

@@ -247,7 +247,7 @@ void export_subject(const ExportRequest& request) {
   }
   const bool as_adapter = config.lora && !request.merge;
   if (as_adapter) {
-    write_adapter(folder, exported, request.type.value_or(DType::fp32));
+    write_adapter(folder, exported, request.type.value_or(DType::fp32), request.for_peft_0_18.value_or(false));
   } else {
     write_model(folder, exported, request.type.value_or(subject.checkpoint ? recipe.type : stored_type(model)));
   }

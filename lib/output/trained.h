@@ -44,8 +44,9 @@ struct ExportRequest {
   std::string from;
   fs::path to;
   bool merge = false;
-  std::optional<BaseStorage> base;  ///< to merge into; by default as in training
-  std::optional<DType> type;        ///< by default fp32 for an adapter; for a model the run's, or that of its files
+  std::optional<BaseStorage> base;    ///< to merge into; by default as in training
+  std::optional<bool> for_peft_0_18;  ///< which shapes the experts' adapters otherwise
+  std::optional<DType> type;          ///< by default fp32 for an adapter; for a model the run's, or that of its files
 };
 
 /// Needs no device, and memory for one tensor. A destination that holds anything is an InputError.

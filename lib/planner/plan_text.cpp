@@ -123,6 +123,7 @@ std::string settings_text(const Plan& plan) {
   if (layout.mesh.replica > 1 && layout.mesh.shard > 1) text += format_text(", shard_group: {}", layout.mesh.shard);
   if (layout.mesh.tensor > 1) text += format_text(", tensor: {}", layout.mesh.tensor);
   if (layout.mesh.context > 1) text += format_text(", context: {}", layout.mesh.context);
+  if (layout.mesh.expert > 1) text += format_text(", expert: {}", layout.mesh.expert);
   if (layout.mesh.pipeline > 1)
     text += format_text(", pipeline: {} ({})", layout.mesh.pipeline, values.at("parallel.schedule"));
   text += format_text(", micro_batch_size: {}", layout.micro_batch_size);

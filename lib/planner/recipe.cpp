@@ -36,6 +36,27 @@ int shard_ranks(const ParallelConfig& parallel, const Hardware& hardware) {
   return static_cast<int>(shard);
 }
 
+int expert_ranks(const ParallelConfig& parallel, int sharing_weights) {
+  if (sharing_weights % parallel.expert == 0) return static_cast<int>(parallel.expert);
+  throw SettingError("parallel.expert", "is {}, which does not divide the {} data-parallel ranks; use {}",
+                     parallel.expert, sharing_weights, divisors_of(sharing_weights));
+}
+
+Architecture with_router_loss(Architecture architecture, const RunConfig& config, bool trains) {
+  const std::optional<double> given = config.model.router_loss;
+  if (architecture.mixture.experts == 0) {
+    if (given > 0)
+      throw SettingError("model.router_loss", "is {}, but the model has no experts; remove the key", *given);
+    return architecture;
+  }
+  if (trains && config.privacy)
+    throw SettingError("privacy", "cannot clip the examples' gradients in a mixture of experts; use a dense model");
+  if (trains && config.train.precision == Precision::fp8)
+    throw SettingError("train.precision", "is fp8, which a mixture of experts cannot use; set bf16");
+  architecture.mixture.router_loss = given.value_or(architecture.mixture.router_loss);
+  return architecture;
+}
+
 }  // namespace
 
 int data_ranks(const ParallelConfig& parallel, const Hardware& hardware) {
@@ -87,7 +108,8 @@ Layout layout_of(const RunConfig& config, const Recipe& recipe, const Hardware& 
                    .replica = data_ranks(parallel, hardware) / shard,
                    .shard = shard,
                    .tensor = static_cast<int>(parallel.tensor),
-                   .context = static_cast<int>(parallel.context)},
+                   .context = static_cast<int>(parallel.context),
+                   .expert = expert_ranks(parallel, data_ranks(parallel, hardware))},
           .placement = {.shard_gradients = shard > 1 && parallel.sharding >= Sharding::zero2,
                         .shard_weights = shard > 1 && parallel.sharding == Sharding::zero3,
                         .reduce_type = type_of(parallel.reduce_dtype),
@@ -138,7 +160,7 @@ Recipe resolve_recipe(RunConfig& config, const Architecture& architecture, const
   if (trains) check_private_types(config);
   if (!train.batch_size) train.batch_size = std::max(8, hardware.ranks);
   config.data.sequence_length = sequence_length(config.data, architecture.context);
-  return {.architecture = architecture,
+  return {.architecture = with_router_loss(architecture, config, trains),
           .tuning = {trains, config.model.dropout, train.freeze, train.unfreeze, config.lora, config.preference},
           .type = type_of(*train.precision),
           .optimizer = config.optimizer,

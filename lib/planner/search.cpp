@@ -49,7 +49,9 @@ class Search {
     candidate.memory.logits = config.memory.logits.value_or(least_logit_bytes(hardware.kind));
     const int64_t chunk = usual_mlp_chunk(recipe.sequence_tokens() / config.parallel.context, hardware.kind);
     candidate.memory.mlp_chunk = config.memory.mlp_chunk.value_or(is_spelled_out(config) ? 0 : chunk);
-    const Layout plain{.mesh = {.pipeline = static_cast<int>(config.parallel.pipeline)}, .unit = config.parallel.unit};
+    const Layout plain{.mesh = {.pipeline = static_cast<int>(config.parallel.pipeline),
+                                .expert = static_cast<int>(config.parallel.expert)},
+                       .unit = config.parallel.unit};
     Recipe one_sequence = recipe;
     one_sequence.batch_size = 1;
     units_ = std::ssize(RankPlan(one_sequence, plain, 0).units);
@@ -368,6 +370,10 @@ std::vector<Plan> alternative_plans(const RunConfig& config, const Recipe& recip
     }
   };
   for (const auto& [tensor, pipeline] : degrees) add_plans(tensor, pipeline, 1);
+  // Gathering tokens for the experts pays within a host.
+  open.parallel.expert = std::min<int64_t>(hardware.ranks_per_host, recipe.architecture.mixture.experts);
+  if (open.parallel.expert > 1) add_plans(1, 1, 1);
+  open.parallel.expert = 1;
   // Splitting sequences pays where they are long, or fewer than the ranks.
   constexpr int64_t long_sequence = 8192;
   const bool may_pay = recipe.sequence_tokens() >= long_sequence || recipe.batch_size < hardware.ranks;

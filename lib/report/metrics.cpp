@@ -67,6 +67,8 @@ MetricsRow MetricsFile::add_step(const StepMetrics& metrics) {
            {"step_seconds", metrics.seconds},
            {"tokens_per_second", static_cast<double>(metrics.tokens) / metrics.seconds},
            {"peak_memory_bytes", metrics.peak_memory}};
+  if (const auto& of = metrics.experts)
+    row.update({{"router_loss", of->router_loss}, {"busiest_expert", of->busiest}, {"unused_experts", of->unused}});
   if (metrics.loss_scale) row["loss_scale"] = *metrics.loss_scale;
   if (metrics.skipped) row["skipped"] = true;
   return append(row.dump());

@@ -20,6 +20,10 @@ struct StepMetrics {
   std::optional<double> loss_scale;  ///< with fp16
   bool skipped = false;
   std::optional<double> epsilon;  ///< in a private run, which tells nothing else but `step` and `lr`
+  struct Experts {
+    double router_loss, busiest, unused;
+  };
+  std::optional<Experts> experts;
 };
 
 /// The model's completion of one of report.prompts.
@@ -45,6 +49,9 @@ constexpr std::array measures{
     Measure{"eval_perplexity", "eval/perplexity"},
     Measure{"tokens_per_second", "speed/tokens_per_second"},
     Measure{"peak_memory_bytes", "memory/peak_bytes"},
+    Measure{"router_loss", "experts/router_loss"},
+    Measure{"busiest_expert", "experts/busiest"},
+    Measure{"unused_experts", "experts/unused"},
     Measure{"epsilon", "privacy/epsilon"},
 };
 

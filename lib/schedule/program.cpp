@@ -169,6 +169,7 @@ StageMap stage_map_of(const Decoder& decoder, std::span<const Unit> units, std::
   StageMap stage_map{.stages = {stages.begin(), stages.end()}, .first_trained = decoder.first_trained_layer()};
   stage_map.units_of.resize(decoder.layers.size());
   stage_map.offloads_input.resize(decoder.layers.size());
+  for (const auto& layer : decoder.layers) stage_map.flushes_at_once.push_back(layer->flushes_at_once);
   for (int unit = 0; unit < std::ssize(units); ++unit) {
     for (const int layer : units[unit].layers) stage_map.units_of[layer].push_back(unit);
     const Unit& own = units[unit];

@@ -61,9 +61,13 @@ struct StageMap {
   std::vector<Range> stages;               ///< of layers
   std::vector<std::vector<int>> units_of;  ///< per layer
   std::vector<UnitTraits> units;
-  std::vector<bool> offloads_input;  ///< per layer
-  int first_trained = 0;             ///< layer
+  std::vector<bool> offloads_input;   ///< per layer
+  std::vector<bool> flushes_at_once;  ///< per layer; see Layer
+  int first_trained = 0;              ///< layer
 
+  bool never_defers(int64_t layer) const {
+    return layer == head() || (layer < std::ssize(flushes_at_once) && flushes_at_once[layer]);
+  }
   int head() const { return static_cast<int>(units_of.size()) - 1; }
 };
 

@@ -52,12 +52,15 @@ RankPlan::RankPlan(Recipe given_recipe, const Layout& given_layout, int given_ra
                            .tensor_degree = layout.mesh.tensor,
                            .halve_parallel_blocks = layout.unit.kind == UnitSize::Kind::sublayer,
                            .chunked_blocks = chunks > 1 ? saving_nothing : 0,
-                           .mlp_chunks = chunks});
+                           .mlp_chunks = chunks,
+                           .expert_rank = place.expert,
+                           .expert_degree = layout.mesh.expert});
   if (recipe.fp8) check_fp8_widths(model, layout.mesh.tensor);
   const auto attention_flops = static_cast<double>(2 * recipe.sequence_length * model.heads * model.head_size);
   const std::vector<Range> stages = balance_stages(decoder, layout.mesh.pipeline, attention_flops);
   units = form_units(decoder, layout.unit, stages);
   layout.placement.has_rounds = recipe.privacy.has_value();
+  layout.placement.shards_experts = layout.mesh.expert_shard() > 1;
   place_units(units, layout.placement, stages);
   stage_map = stage_map_of(decoder, units, stages);
   for (int layer = 0; layer < stage_map.head(); ++layer) {

@@ -112,8 +112,9 @@ class Emitter {
     } else {
       for (int64_t layer = layers.end - 1; layer >= std::max<int64_t>(layers.begin, stage_map_.first_trained);
            --layer) {
-        // The head has done nearly all of its weight gradients by now, and its scratch is large.
-        const bool at_once = task.kind == Task::backward_with_weights || layer == stage_map_.head();
+        // The head, or a layer of experts, has done nearly all of its weight gradients by now, and its scratch is
+        // large.
+        const bool at_once = task.kind == Task::backward_with_weights || stage_map_.never_defers(layer);
         if (schedule_options_.clips_records) {
           add(task.wave, layer, {Action::backward, Action::example_norms});
         } else if (task.kind == Task::weights) {

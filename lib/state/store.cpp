@@ -20,15 +20,15 @@ void Store::fetch(int unit) {
   device_.transfer().follow(device_.compute());
   for (const Part::Kind kind : Part::kinds) {
     Array& weights = state.weights[kind];
-    weights.whole = state.weight_lease.take(weights.home.type, 1, weights.home.cols * mesh_.shard->size());
+    weights.whole = state.weight_lease.take(weights.home.type, 1, weights.home.cols * shards(unit).size());
     if (weights.home.cols == 0) continue;
     Tensor shard = weights.here;
     if (weights.is_offloaded && !(kind == Part::trained && state.update_lease)) {
-      shard = weights.whole.col_range(shard_range(setup_.units[unit].parts[kind]));
+      shard = weights.whole.col_range(shard_range(unit, kind));
       bring(state, shard, weights);
       device_.transfer().follow(device_.inbound());
     }
-    mesh_.shard->all_gather(device_.transfer(), weights.whole, shard);
+    shards(unit).all_gather(device_.transfer(), weights.whole, shard);
   }
   state.weights_ready = device_.transfer().record();
 }
@@ -62,9 +62,9 @@ void Store::release(int unit) {
 }
 
 /// A gradient takes memory only from its first contribution to its update, so it can follow the activations in theirs.
-Tensor Store::borrow_for_step(State& state, int shards) {
+Tensor Store::borrow_for_step(State& state, int count) {
   state.step_lease = arena_.open(Use::gradients);
-  return state.step_lease.take(DType::fp32, 1, state.gradient.home.cols * shards);
+  return state.step_lease.take(DType::fp32, 1, state.gradient.home.cols * count);
 }
 
 void Store::open_gradient(int unit) {
@@ -72,10 +72,10 @@ void Store::open_gradient(int unit) {
   if (std::exchange(state.gradient_is_open, true)) return;
   if (setup_.units[unit].scatters_gradient) {
     state.gradient_lease = arena_.open(Use::buffers);
-    state.gradient.whole = state.gradient_lease.take(DType::fp32, 1, state.gradient.home.cols * mesh_.shard->size());
+    state.gradient.whole = state.gradient_lease.take(DType::fp32, 1, state.gradient.home.cols * shards(unit).size());
   } else if (!setup_.units[unit].gradient_outlasts_program) {
-    state.gradient.whole = borrow_for_step(state, mesh_.shard->size());
-    state.gradient.here = state.gradient.whole.col_range(shard_range(setup_.units[unit].parts[Part::trained]));
+    state.gradient.whole = borrow_for_step(state, shards(unit).size());
+    state.gradient.here = state.gradient.whole.col_range(shard_range(unit, Part::trained));
   }
   for (const Part::Member& member : setup_.units[unit].parts[Part::trained].members) {
     views_.gradients[member.param] = shaped(state.gradient.whole, member);
@@ -90,7 +90,7 @@ void Store::reduce(int index, bool last) {
   for (const Part::Member& member : unit.parts[Part::trained].members) {
     if (!views_.written[member.param]) compute_.zero(views_.gradients[member.param]);
   }
-  if (mesh_.tensor->size() > 1) {
+  if (mesh_.tensor->size() > 1 && !unit.by_expert) {
     device_.exchange().follow(device_.compute());
     mesh_.tensor->all_reduce(device_.exchange(), gradient.whole.col_range(unit.replicated));
     device_.compute().follow(device_.exchange());
@@ -101,9 +101,9 @@ void Store::reduce(int index, bool last) {
     return state.reduction_leases.emplace_back(arena_.open(Use::buffers)).take(type, 1, count);
   };
 
-  const Range own = shard_range(unit.parts[Part::trained]);
+  const Range own = shard_range(index, Part::trained);
   Tensor whole = gradient.whole;
-  if (mesh_.shard->size() > 1 && setup_.placement.reduce_type != whole.type) {
+  if (shards(index).size() > 1 && setup_.placement.reduce_type != whole.type) {
     whole = borrow(setup_.placement.reduce_type, whole.cols);
     compute_.copy(whole, gradient.whole);
   }
@@ -120,12 +120,12 @@ void Store::reduce(int index, bool last) {
     device_.transfer().follow(device_.inbound());
   }
   const Tensor sum = earlier || whole.type != DType::fp32 ? whole.col_range(own) : gradient.here;
-  mesh_.shard->reduce_scatter(device_.transfer(), sum, whole);
+  shards(index).reduce_scatter(device_.transfer(), sum, whole);
   if (earlier || sum.data != gradient.here.data)
     transfer_.run(op::Combine{.out = gradient.here, .x = sum, .residual = earlier});
 
   if (!last) return rest_gradient(state);
-  sum_in_place(state, *mesh_.replica);
+  sum_in_place(state, replicas(index));
   const bool tied = unit.layers.front() < setup_.layers.begin || unit.layers.back() >= setup_.layers.end;
   if (!tied) finish_gradient(index);
 }
@@ -203,9 +203,9 @@ void Store::publish(int unit, Part::Kind kind) {
     state.stored = device_.outbound().record();
   }
   const Array& weights = state.weights[kind];
-  if (setup_.units[unit].gathers_weights || mesh_.shard->size() == 1 || weights.home.cols == 0) return;
+  if (setup_.units[unit].gathers_weights || shards(unit).size() == 1 || weights.home.cols == 0) return;
   device_.transfer().follow(device_.compute());
-  mesh_.shard->all_gather(device_.transfer(), weights.whole, weights.home);
+  shards(unit).all_gather(device_.transfer(), weights.whole, weights.home);
   state.weights_ready = device_.transfer().record();
 }
 

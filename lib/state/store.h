@@ -116,10 +116,12 @@ class Store {
   void carve(std::byte* memory, std::byte* offload_buffer);
   std::vector<Slice> list_slices(int unit, Part::Kind kind, Tensor Array::* where) const;
   std::vector<Slice> own_share(int unit, const std::vector<Slice>& slices) const;
-  Range shard_range(const Part& part) const;
+  Group& shards(int unit) const { return setup_.units[unit].by_expert ? *mesh_.expert_shard : *mesh_.shard; }
+  Group& replicas(int unit) const { return setup_.units[unit].by_expert ? *mesh_.expert_replica : *mesh_.replica; }
+  Range shard_range(int unit, Part::Kind kind) const;
   Tensor shaped(const Tensor& flat, const Part::Member& member) const;
   void widen(int unit);
-  Tensor borrow_for_step(State& state, int shards);
+  Tensor borrow_for_step(State& state, int count);
   void bring(const State& state, const Tensor& to, const Array& array);
   void sum_in_place(State& state, Group& group);
   void finish_gradient(int unit);

@@ -38,22 +38,22 @@ Store::Store(const Setup& setup, Device& device, const Mesh& mesh, const Kernels
   }
 }
 
-Range Store::shard_range(const Part& part) const {
-  const int64_t size = round_up(ceil_div(part.size(), mesh_.shard->size()), 16);
-  return Range{0, size}.shifted(size * mesh_.shard->rank());
+Range Store::shard_range(int unit, Part::Kind kind) const {
+  const int64_t size = round_up(ceil_div(setup_.units[unit].parts[kind].size(), shards(unit).size()), 16);
+  return Range{0, size}.shifted(size * shards(unit).rank());
 }
 
 void Store::carve(std::byte* memory, std::byte* offload_buffer) {
   enum class Rest { whole, sharded, offloaded };
   sizes_ = {};
-  const auto hold = [&](int64_t& account, DType type, Range shard, Rest rest) -> Array {
+  const auto hold = [&](int index, int64_t& account, DType type, Range shard, Rest rest) -> Array {
     if (rest == Rest::offloaded) {
       const Tensor home = Tensor::dense(offload_buffer + sizes_.offloaded, type, 1, shard.size());
       sizes_.offloaded += round_up(home.bytes(), OffloadBuffer::block);
       return {.home = home, .is_offloaded = true};
     }
     std::byte* next = memory + sizes_.weights + sizes_.gradients + sizes_.optimizer;
-    const Tensor taken = Tensor::dense(next, type, 1, shard.size() * (rest == Rest::whole ? mesh_.shard->size() : 1));
+    const Tensor taken = Tensor::dense(next, type, 1, shard.size() * (rest == Rest::whole ? shards(index).size() : 1));
     account += round_up(taken.bytes(), 256);
     return rest == Rest::whole ? Array{taken.col_range(shard), taken.col_range(shard), taken} : Array{taken, taken};
   };
@@ -64,17 +64,17 @@ void Store::carve(std::byte* memory, std::byte* offload_buffer) {
       return unit.offload >= level ? Rest::offloaded : sharded ? Rest::sharded : Rest::whole;
     };
     for (const Part::Kind kind : Part::kinds) {
-      state.weights[kind] = hold(sizes_.weights, kind == Part::quantised ? DType::uint8 : setup_.type,
-                                 shard_range(unit.parts[kind]), rest(unit.gathers_weights));
+      state.weights[kind] = hold(index, sizes_.weights, kind == Part::quantised ? DType::uint8 : setup_.type,
+                                 shard_range(index, kind), rest(unit.gathers_weights));
     }
-    const Range shard = shard_range(unit.parts[Part::trained]);
+    const Range shard = shard_range(index, Part::trained);
     const auto for_optimizer = [&](DType type) {
-      return hold(sizes_.optimizer, type, shard, rest(true, Offload::optimizer));
+      return hold(index, sizes_.optimizer, type, shard, rest(true, Offload::optimizer));
     };
     const bool narrow = setup_.state_type == StateType::bf16;
     state.gradient = !unit.gradient_outlasts_program
                          ? Array{Tensor::dense(nullptr, DType::fp32, 1, shard.size())}
-                         : hold(sizes_.gradients, DType::fp32, shard, rest(unit.scatters_gradient));
+                         : hold(index, sizes_.gradients, DType::fp32, shard, rest(unit.scatters_gradient));
     if (setup_.type != DType::fp32 && !narrow)
       state.master_rest = for_optimizer(setup_.type == DType::bf16 ? DType::int16 : DType::fp32);
     for (int i = 0; i < setup_.moments; ++i) state.moments[i] = for_optimizer(narrow ? DType::bf16 : DType::fp32);
@@ -84,8 +84,9 @@ void Store::carve(std::byte* memory, std::byte* offload_buffer) {
 std::vector<Slice> Store::list_slices(int unit, Part::Kind kind, Tensor Array::* where) const {
   const State& state = states_[unit];
   const Part& part = setup_.units[unit].parts[kind];
-  Slice shard{
-      .elements = shard_range(part), .master = {state.weights[kind].*where}, .offload_buffer = offload_buffer_.get()};
+  Slice shard{.elements = shard_range(unit, kind),
+              .master = {state.weights[kind].*where},
+              .offload_buffer = offload_buffer_.get()};
   if (kind == Part::trained) {
     shard.master.rest = state.master_rest.*where;
     shard.gradient = state.gradient.*where;
@@ -110,7 +111,7 @@ std::vector<Slice> Store::own_share(int unit, const std::vector<Slice>& slices) 
     if (setup_.parameters[slice.param].spread == Spread::replicated && mesh_.tensor->rank() > 0) continue;
     constexpr int64_t grain = 16;  // keeps the shares aligned
     const Range grains =
-        even_part(ceil_div(slice.elements.size(), grain), mesh_.replica->size(), mesh_.replica->rank());
+        even_part(ceil_div(slice.elements.size(), grain), replicas(unit).size(), replicas(unit).rank());
     const Range share =
         Range{grains.begin * grain, grains.end * grain}.shifted(slice.elements.begin).overlap(slice.elements);
     if (!share.empty()) owned.push_back(slice.narrowed(share));

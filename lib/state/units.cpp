@@ -31,14 +31,14 @@ Unit lay_out(const Decoder& decoder, std::vector<int> params) {
     const ParamSpec& spec = decoder.parameters[param];
     return std::tuple(spec.spread == Spread::replicated, spec.is_vector(), spec.adapter, spec.input_down_rows);
   });
-  Unit unit;
+  Unit unit{.by_expert = decoder.parameters[params.front()].spread == Spread::by_expert};
   for (const int param : params) {
     const ParamSpec& spec = decoder.parameters[param];
     Part& part = unit.parts[spec.trained ? Part::trained : spec.quantised ? Part::quantised : Part::frozen];
     part.members.push_back({param, Range{0, resting_size(spec)}.shifted(part.size())});
     if (!spec.trained) continue;
     unit.replicated.end = part.size();
-    if (spec.spread == Spread::split) unit.replicated.begin = part.size();
+    if (spec.spread != Spread::replicated) unit.replicated.begin = part.size();
   }
   return unit;
 }
@@ -55,8 +55,9 @@ std::vector<Unit> form_units(const Decoder& decoder, const UnitSize& size, std::
       layers_of[param].insert(layer);
     }
   }
-  std::map<std::set<int>, std::vector<int>> members;
-  for (int param = 0; param < std::ssize(groups_of); ++param) members[groups_of[param]].push_back(param);
+  std::map<std::pair<std::set<int>, bool>, std::vector<int>> members;
+  for (int param = 0; param < std::ssize(groups_of); ++param)
+    members[{groups_of[param], decoder.parameters[param].spread == Spread::by_expert}].push_back(param);
 
   std::vector<Unit> units;
   for (const auto& [users, params] : members) {
@@ -75,8 +76,9 @@ void place_units(std::span<Unit> units, const Placement& placement, std::span<co
     const bool chosen = placed[stage]++ < placement.offloaded_units;
     unit.offload = chosen ? placement.offload : placement.offload == Offload::all ? Offload::optimizer : Offload::none;
     if (unit.offload == Offload::optimizer && !unit.trains()) unit.offload = Offload::none;
-    unit.gathers_weights = placement.shard_weights || unit.offload == Offload::all;
-    unit.scatters_gradient = placement.shard_gradients || unit.offload == Offload::all;
+    const bool has_shards = !unit.by_expert || placement.shards_experts;
+    unit.gathers_weights = (has_shards && placement.shard_weights) || unit.offload == Offload::all;
+    unit.scatters_gradient = (has_shards && placement.shard_gradients) || unit.offload == Offload::all;
     unit.gradient_outlasts_program = placement.has_rounds || unit.offload != Offload::none;
   }
 }

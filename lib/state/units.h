@@ -27,6 +27,7 @@ struct Unit {
   std::vector<int> layers;  ///< those that use it, in order
   /// The end of the trained part: what every tensor rank holds whole, and must sum the gradient of.
   Range replicated;
+  bool by_expert = false;  ///< it holds only what `parallel.expert` splits, and so has groups of its own
 
   // Where it rests; see `place_units`.
   bool gathers_weights = false;    ///< whole weights exist only while they are in use
@@ -38,7 +39,8 @@ struct Unit {
 };
 
 /// Groups layers into units that stay within a pipeline stage; `stages` are ranges of layers. The embedding and the
-/// head stand alone, and so do parameters that layers of two units share, such as a tied head.
+/// head stand alone, and so do parameters that layers of two units share, such as a tied head, and those that
+/// `parallel.expert` splits.
 std::vector<Unit> form_units(const Decoder& decoder, const UnitSize& size, std::span<const Range> stages);
 
 /// Where a quantised parameter's codes and scales lie in its bytes; see op::WidenNf4.
@@ -68,7 +70,8 @@ struct Placement {
   Offload offload = Offload::none;
   int64_t offloaded_units = INT64_MAX;
   std::optional<std::string> offload_folder;
-  bool has_rounds = false;  ///< a step may run the same program several times
+  bool has_rounds = false;      ///< a step may run the same program several times
+  bool shards_experts = false;  ///< a unit that is `by_expert` has more than one shard
 };
 
 void place_units(std::span<Unit> units, const Placement& placement, std::span<const Range> stages);

@@ -35,7 +35,7 @@ double flops_per_token(const RankPlan& rank_plan) {
   for (int layer = 1; layer < std::ssize(decoder.layers); ++layer) {
     for (const int param : decoder.layers[layer]->parameters) {
       const ParamSpec& spec = decoder.parameters[param];
-      if (!spec.is_vector()) flops += (spec.trained ? 6 : layer >= first_trained ? 4 : 2) * spec.size();
+      if (!spec.is_vector()) flops += (spec.trained ? 6 : layer >= first_trained ? 4 : 2) * active_size(spec, shape);
     }
   }
   return static_cast<double>(flops);
@@ -137,6 +137,7 @@ void Reporter::step(int64_t step, double lr, const StepResult& result) {
                   .peak_memory = peak_memory,
                   .skipped = result.state.skipped != 0};
   if (run_.recipe.type == DType::fp16) row.loss_scale = result.state.loss_scale;
+  if (const auto& load = result.load) row.experts = {load->router_loss, load->busiest, load->unused};
   folder_.check_lock();
   outlets_->add(row);
 }

@@ -25,13 +25,15 @@ class Model:
     kv_heads: int = 0  # 0 in a family that has no key for it
     mlp: int = 0  # of a gated MLP; any other is four times the width
     tied: bool = False
+    experts: int = 0  # each as wide as `mlp`
+    active: int = 1
 
     def is_gated(self) -> bool:
         return self.mlp > 0
 
     def gemm_parameters(self) -> int:
         block = 2 * self.width**2 * (self.heads + (self.kv_heads or self.heads)) // self.heads
-        block += 3 * self.width * self.mlp or 8 * self.width**2
+        block += self.width * (3 * self.mlp * self.active + self.experts) or 8 * self.width**2
         return self.layers * block + self.vocabulary * self.width
 
     def config(self) -> dict[str, object]:
@@ -46,6 +48,9 @@ class Model:
             return {**common, **shape, **rates, **gelu, "rotary_dim": self.width // self.heads // 4}
         shape = {"num_hidden_layers": self.layers, "hidden_size": self.width, "num_attention_heads": self.heads}
         shape |= {"intermediate_size": self.mlp or 4 * self.width, "max_position_embeddings": 8192}
+        if self.experts:
+            shape |= {"num_experts": self.experts, "num_experts_per_tok": self.active}
+            shape |= {"moe_intermediate_size": self.mlp, "norm_topk_prob": True}
         if self.family == "falcon":
             return {**common, **shape, "new_decoder_architecture": True, "num_kv_heads": self.kv_heads}
         if self.family.startswith("gemma"):
@@ -53,6 +58,11 @@ class Model:
         if self.kv_heads:
             return {**common, **shape, "num_key_value_heads": self.kv_heads}
         return {**common, **shape, "rotary_pct": 0.25, "use_parallel_residual": True, "hidden_act": "gelu"}
+
+    def dense_twin(self) -> dict[str, object]:
+        """The trainer's `model` section for a dense model with the parameters that one token uses here."""
+        sizes = {"layers": self.layers, "hidden": self.width, "heads": self.heads, "kv_heads": self.kv_heads}
+        return {"family": "qwen3", **sizes, "mlp": self.active * self.mlp, "vocabulary": self.vocabulary}
 
 
 @dataclass(frozen=True)
@@ -99,7 +109,8 @@ class Case:
             min(self.model.kv_heads, 1),
             min(self.model.mlp, 176),
         )
-        model = replace(model, tied=self.model.tied)
+        model = replace(model, tied=self.model.tied, experts=min(self.model.experts, 8))
+        model = replace(model, active=min(self.model.active, 2))
         sizes = replace(self, sequence=max(32, self.sequence // 16), batch=min(self.batch, 8))
         return replace(sizes, model=model, device="cpu", megabytes=self.megabytes / 100)
 
@@ -115,6 +126,7 @@ LLAMA_17M = Model("llama", 4, 512, 8, 8192, kv_heads=8, mlp=1376, tied=True)
 LLAMA3_8B = Model("llama", 32, 4096, 32, 128256, kv_heads=8, mlp=14336)
 QWEN25_500M = Model("qwen2", 24, 896, 14, 151936, kv_heads=2, mlp=4864, tied=True)
 QWEN25_7B = Model("qwen2", 28, 3584, 28, 152064, kv_heads=4, mlp=18944)
+MIXTURE_110M = Model("qwen3_moe", 4, 512, 8, 8192, kv_heads=8, mlp=256, experts=64, active=8)
 TINY = Model("gptj", 2, 128, 2, 1024)
 
 # About 200M parameters each, in the proportions of the family's published models.
@@ -148,6 +160,7 @@ CASES = {
     **{
         f"length-{n}": Case(LLAMA_17M, n, LENGTHS[-1] // n, peer_micro_batch=1, settings=ONE_AT_A_TIME) for n in LENGTHS
     },
+    "experts-64": Case(MIXTURE_110M, 1024, 4, peer_micro_batch=4),
     "odd-widths": Case(Model("llama", 6, 650, 5, 30011, kv_heads=1, mlp=1733, tied=True), 500),
     "one-over-a-tile": Case(PYTHIA_70M, 513),
     "three-ranks": Case(PYTHIA_70M, 256, 3, ranks=3),

@@ -21,8 +21,12 @@ class Contender:
     precision: Literal["bf16", "fp8"] | None = None  # in place of the case's
     masked: bool = False  # oneDNN may not use the processor's bf16 instructions
     stock: bool = False  # a peer keeps PyTorch's own GEMM library and allocator settings
+    experts: Literal["eager", "grouped_mm"] | None = None  # Transformers' implementation of them
+    dense: bool = False  # trains a dense model with as many active parameters
 
     def can_run(self, case: Case) -> bool:
+        if (self.experts or self.dense) and not case.model.experts:
+            return False
         if case.task == "checkpoint":
             return self in (CONTENDERS["trainer"], CONTENDERS["fsdp2"])
         if case.task != "train":
@@ -47,6 +51,9 @@ CONTENDERS = {
     "compiled": Contender("Transformers, blocks compiled", "trainer-single", compiled=True),
     "tuned": Contender("Transformers, tuned", "trainer-single", compiled=True, tuned=True),
     "transformers-packed": Contender("Transformers, packed", "trainer-single", packed=True),
+    "transformers-loop": Contender("Transformers, a loop over the experts", "trainer-single", experts="eager"),
+    "transformers-grouped": Contender("Transformers, grouped GEMMs", "trainer-single", experts="grouped_mm"),
+    "trainer-dense": Contender("trainer, dense with the same active parameters", dense=True),
     "tokenizers": Contender("tokenizers", "trainer-single"),
     "trainer-bf16": Contender("trainer, bf16", precision="bf16"),
     "transformers-bf16": Contender("Transformers, bf16", "trainer-bf16", precision="bf16"),

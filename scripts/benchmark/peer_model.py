@@ -45,6 +45,8 @@ def load_model(job: Job, folder: Path) -> torch.nn.Module:
     # Left to itself, Transformers takes SDPA where the family has it. GPT-J has only eager and flash attention.
     flash = on_gpu and case.model.family == "gptj" and not contender.tuned and is_flash_attn_2_available()
     options = {"dtype": dtype, "attn_implementation": "flash_attention_2" if flash else None}
+    if contender.experts:
+        options["experts_implementation"] = contender.experts
     torch.manual_seed(0)
     if case.shared_weights:
         model = AutoModelForCausalLM.from_pretrained(folder, **options).to(case.device)

@@ -55,6 +55,8 @@ def trainer_config(job: Job, files: Files) -> dict[str, Any]:
         "parallel": {"sharding": f"zero{contender.zero}" if contender.zero else "none"},
         "checkpoint": {"every": "never"},
     }
+    if contender.dense:
+        config["model"] = case.model.dense_twin()
     if contender.lora:
         config["lora"] = {"rank": LORA_RANK, "alpha": LORA_ALPHA, "targets": "all-linear"}
     if contender.private:
@@ -117,7 +119,7 @@ class Trainer:
             periods = (rows[first : first + every] for first in range(every, len(rows), every))
             seconds = [sum(row["step_seconds"] for row in period) - usual for period in periods]
         peak = finished.peak_memory_bytes if job.case.device == "cpu" else rows[-1]["peak_memory_bytes"]
-        return Timing(seconds, peak, rows[0]["loss"])
+        return Timing(seconds, peak, None if job.contender.dense else rows[0]["loss"])
 
     def time_last_step(self) -> Timing:
         """From the command to the end of the one step that it has to take."""

@@ -41,6 +41,7 @@ LORA = ["trainer-lora", "peft"]
 OPACUS = ["opacus-hooks", "opacus-ghost"]
 PRIVATE = ["trainer-single", "trainer-private", *OPACUS]
 PRECISIONS = ["trainer-single", "trainer-bf16", "transformers-bf16", "trainer-masked", "trainer-bf16-masked"]
+EXPERT_PEERS = ["transformers-loop", "transformers-grouped"]
 TUNED = ["trainer-single", "tuned"]
 
 FULL_GOALS = [Goal("trainer", SHARDED_PEERS, 2), Goal("trainer", PEERS, 1.5)]
@@ -98,6 +99,11 @@ SUITES = {
         [*FULL_GOALS, LORA_GOAL],
     ),
     "lora": Suite("LoRA", {"pythia-160m": LORA, "smollm2-135m": LORA}, [LORA_GOAL]),
+    "experts": Suite(
+        "A mixture of 64 experts with 8 active",
+        {"experts-64": ["trainer-single", "trainer-dense", *EXPERT_PEERS]},
+        [Goal("trainer-single", EXPERT_PEERS, 2), Goal("trainer-single", ["trainer-dense"], 0.75)],
+    ),
     "privacy": Suite("Private training", {"private-128": PRIVATE, "private-1024": PRIVATE}, PRIVATE_GOALS),
     "checkpoints": Suite(
         "Training time lost to a checkpoint",

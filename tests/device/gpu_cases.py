@@ -10,6 +10,7 @@ from support.programs import DEVICE, ON_GPU, ROOT, mpirun, trainer
 MODELS = {
     "gptj": "{family: gptj, layers: 2, hidden: 512, heads: 2, mlp: 512, context: 128, tokenizer: bytes}",
     "llama": "{family: llama, layers: 2, hidden: 256, heads: 4, kv_heads: 2, mlp: 512, context: 128, tokenizer: bytes}",
+    "experts": "{family: qwen2_moe, layers: 2, hidden: 256, heads: 4, mlp: 64, context: 128, tokenizer: bytes}",
 }
 DOCUMENTS = "data.packing=documents"
 LORA = "lora={rank: 8, targets: all-linear}"
@@ -33,12 +34,16 @@ FEATURES = {
     "lora": ("llama", 1, (LORA,), ()),
     "nf4": ("llama", 1, (LORA, "lora.base=nf4"), ()),
     "dp-sgd": ("llama", 1, ("privacy={epsilon: null, noise_multiplier: 0.001}", "train.batch_size=16"), ()),
+    "experts": ("experts", 1, ("model.router_loss=0.01",), ()),
+    "experts-fp32": ("experts", 1, ("train.precision=fp32",), ()),
+    "experts-nf4": ("experts", 1, (LORA, "lora.base=nf4"), ()),
+    "expert-parallel": ("experts", 2, (), ("parallel.expert=2",)),
     "zero3": ("gptj", 2, (), ("parallel.sharding=zero3",)),
     "tensor": ("gptj", 2, (), ("parallel.tensor=2",)),
     "context": ("llama", 2, (DOCUMENTS,), ("parallel.context=2",)),
     "pipeline": ("gptj", 2, (), ("parallel.pipeline=2",)),
 }
-QUICK = ("cudnn-256", "cudnn-documents", "fp8", "nf4", "dp-sgd")
+QUICK = ("cudnn-256", "cudnn-documents", "fp8", "nf4", "dp-sgd", "experts")
 PYTHIA = "family: neox, layers: 24, hidden: 2048, heads: 16, vocabulary: 50304"
 GPTJ = "family: gptj, layers: 4, hidden: 4096, heads: 16, rotary: 64, vocabulary: 50400"
 LARGE = {

@@ -61,11 +61,18 @@ VARIANTS = {
     "phi-plain": ("phi", PARTLY_ROTATED),
     "stablelm-serial": ("stablelm", PARTLY_ROTATED),
 }
+QWEN_MOE = LLAMA | dict(moe_intermediate_size=11, num_experts_per_tok=2)
+MIXTURES = {
+    "mixtral": ("mixtral", LLAMA | dict(num_local_experts=4, sliding_window=5)),
+    "qwen2_moe": ("qwen2_moe", QWEN_MOE | dict(num_experts=5, shared_expert_intermediate_size=13, mlp_only_layers=[0])),
+    "qwen3_moe": ("qwen3_moe", QWEN_MOE | dict(num_experts=6, norm_topk_prob=True, head_dim=10)),
+    "olmoe": ("olmoe", LLAMA | dict(num_experts=8, num_experts_per_tok=3)),
+}
 
 
 def make_model(folder, family, dtype=torch.float32, max_shard_size="5GB", **changes):
     """Saves a seeded model in which no tensor is constant, and returns its folder."""
-    kind, shape = (FAMILIES | VARIANTS)[family]
+    kind, shape = (FAMILIES | VARIANTS | MIXTURES)[family]
     tokens = dict(vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0, pad_token_id=None, max_position_embeddings=32)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
@@ -81,7 +88,7 @@ def make_model(folder, family, dtype=torch.float32, max_shard_size="5GB", **chan
 def load_model(folder, dtype=torch.float64):
     """Loads a folder in Transformers, which must find every tensor and no other."""
     model, info = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
+        folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager", output_loading_info=True
     )
     assert not any(info.values()), info
     return model.eval()

@@ -18,6 +18,7 @@ MODELS = {
     "meta-llama/Llama-3.1-8B": shape(
         "llama", 32, 4096, 32, 14336, 128256, num_key_value_heads=8, max_position_embeddings=131072
     ),
+    "Qwen/Qwen3-30B-A3B": shape("qwen3_moe", 48, 2048, 32, 6144, 151936, head_dim=128, max_position_embeddings=40960),
     "HuggingFaceTB/SmolLM2-135M": shape(
         "llama", 30, 576, 9, 1536, 49152, num_key_value_heads=3, tie_word_embeddings=True
     ),

@@ -83,9 +83,11 @@ bool completes(const std::vector<std::vector<Meeting>>& meetings) {
 
 TEST_CASE("every collective and send has its partners, and nothing deadlocks") {
   const Ranks& world = test::world();
-  for (int seed = world.rank(); seed < 160; seed += world.size()) {
+  for (int seed = world.rank(); seed < 200; seed += world.size()) {
     Dice dice{Random(seed, Purpose::shuffle)};
-    Recipe recipe = test::small_recipe(dice.pick({"gptj", "neox-serial", "gpt2"}));
+    const bool has_experts = seed >= 160;
+    Recipe recipe = test::small_recipe(has_experts ? dice.pick({"mixtral", "qwen2_moe"})
+                                                   : dice.pick({"gptj", "neox-serial", "gpt2"}));
     Axes mesh{1 + dice.below(6), 1 + dice.below(2), 1 + dice.below(4), dice.pick({1, 1, 2, 4})};
     if (seed < 2) mesh = seed == 0 ? Axes{8, 4, 8, 4} : Axes{4, 2, 64, 2};
     // Every other seed splits sequences, as far as the heads and the ranks allow.
@@ -94,12 +96,20 @@ TEST_CASE("every collective and send has its partners, and nothing deadlocks") {
     recipe.architecture.blocks.resize(recipe.architecture.layers, recipe.architecture.blocks.back());
     recipe.architecture.tied = dice.below(2) == 0 && !recipe.architecture.head_bias;
     recipe.batch_size = 1 + dice.below((seed < 2 ? 3 : 9) * mesh.data());
-    if (dice.below(3) == 0) recipe.tuning.freeze = {dice.pick({"*.[01].*", "*.bias", "*[.]0[.]*"})};
+    if (dice.below(3) == 0)
+      recipe.tuning.freeze = {dice.pick({"*.[01].*", has_experts ? "*.experts.*" : "*.bias", "*[.]0[.]*"})};
     if (dice.below(4) == 0) recipe.tuning = {.lora = LoraConfig{}};
     if (dice.below(5) == 0)
       recipe.tuning = {.freeze = {"*"},
                        .unfreeze = {std::format("*.{}.*", dice.below(static_cast<int>(recipe.architecture.layers)))}};
-    if (seed % 3 == 1) recipe.privacy.emplace();
+    if (seed % 3 == 1 && !has_experts) recipe.privacy.emplace();
+    if (has_experts) {
+      // No message's size depends on the routers, so this holds for any routing.
+      recipe.architecture.mixture.router_loss = dice.pick({0.0, 0.1});
+      mesh.expert = std::min(mesh.replica * mesh.shard, 8 / mesh.tensor) - dice.below(2);
+      while (mesh.expert == 0 || mesh.replica * mesh.shard % mesh.expert != 0)
+        mesh.expert = std::max(mesh.expert - 1, 1);
+    }
     const int sharding = dice.below(3);
     const Layout layout{
         .mesh = mesh,

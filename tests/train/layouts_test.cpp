@@ -130,6 +130,36 @@ constexpr std::array mechanisms{
     Feature{"falcon", "QLoRA on grouped QKV", both<two_key_heads, quantised>},
 };
 
+void balanced(Recipe& recipe) {
+  recipe.architecture.mixture.router_loss = 0.5;
+  recipe.tuning.dropout = 0.1;
+}
+
+void beside_a_dense_block(Recipe& recipe) {
+  balanced(recipe);
+  recipe.architecture.blocks[1].has_experts = false;
+  recipe.architecture.mixture.renormalises = true;
+}
+
+void quantised_experts(Recipe& recipe) {
+  quantised(recipe);
+  recipe.architecture.mixture.width = recipe.architecture.mixture.shared_width = 64;
+}
+
+constexpr std::string_view skewed = "every token picks the same experts";
+
+constexpr std::array mixtures{
+    Feature{"mixtral", "plain", plain},
+    Feature{"qwen2_moe", "auxiliary loss, beside a dense block", beside_a_dense_block},
+    Feature{"olmoe", skewed.data(), [](Recipe& recipe) { recipe.tuning.freeze = {"*.gate.weight"}; }},
+    Feature{"qwen3_moe", "auxiliary loss, frozen experts",
+            [](Recipe& recipe) { balanced(recipe), recipe.tuning.freeze = {"*.[02].mlp.experts.*", "*embed*"}; }},
+    Feature{"qwen2_moe", "LoRA", [](Recipe& recipe) { recipe.tuning.lora = {.rank = 3, .alpha = 5}; }},
+    Feature{"olmoe", "only the last experts trained",
+            [](Recipe& recipe) { recipe.tuning = {.freeze = {"*"}, .unfreeze = {"*.2.mlp.experts.down_proj"}}; }},
+    Feature{"qwen2_moe", "QLoRA", quantised_experts},
+};
+
 const Placement zero1{};
 const Placement zero2{true, false};
 const Placement zero3{true, true};
@@ -195,6 +225,27 @@ std::vector<Layout> long_sequence_layouts() {
   };
 }
 
+/// The last two numbers of a mesh are context and expert.
+std::vector<Layout> expert_layouts() {
+  constexpr Placement on_host{.shard_gradients = true, .shard_weights = true, .offload = Offload::all};
+  return {
+      {.recompute = Recompute::full},
+      {.mesh = {1, 1, 2}, .placement = zero3, .micro_batch_size = 2, .wave = 2},
+      {.mesh = {1, 1, 1, 2}, .micro_batch_size = 3, .piece_tokens = 8},
+      {.mesh = {1, 2, 1, 1, 1, 2}, .micro_batch_size = 4},
+      {.mesh = {1, 1, 3, 1, 1, 3}, .placement = zero3, .unit = sublayer, .recompute = Recompute::light},
+      {.mesh = {1, 1, 4, 1, 1, 2}, .placement = on_host, .recompute = Recompute::full, .wave = 2},
+      {.mesh = {1, 2, 4, 1, 1, 2}, .placement = zero2},
+      {.mesh = {1, 3, 2, 1, 1, 3}, .placement = {.offload = Offload::optimizer}},
+      {.mesh = {1, 1, 8, 1, 1, 8}, .placement = zero1, .unit = two_blocks},
+      {.mesh = {2, 1, 4, 1, 1, 2}, .placement = zero2},
+      {.mesh = {2, 1, 2, 2, 1, 2}, .placement = zero3, .recompute = Recompute::full, .piece_tokens = 6},
+      {.mesh = {1, 1, 2, 1, 2}, .recompute = Recompute::full, .mlp_chunk = 4},
+      {.mesh = {1, 1, 4, 1, 2, 4}, .placement = zero3, .micro_batch_size = 2},
+      {.mesh = {1, 1, 4, 2, 2, 2}, .placement = zero2},
+  };
+}
+
 std::string describe(const Layout& layout) {
   const Axes& mesh = layout.mesh;
   return std::format(
@@ -212,14 +263,16 @@ Recipe recipe_for(const Feature& feature) {
 }
 
 /// Skips a layout that needs more ranks than the job has, or that cannot split the heads.
-void check_layout(const Recipe& recipe, const Layout& layout, Pacing pacing, double tolerance = 1e-4) {
+void check_layout(const Recipe& recipe, const Layout& layout, Pacing pacing, double tolerance = 1e-4,
+                  const test::Drill& drill = {}) {
   if (!recipe.architecture.splits_heads(layout.mesh.tensor)) return;
   const std::optional<Ranks> ranks = test::first_ranks(layout.mesh.ranks());
   if (!ranks) return;
-  const test::Outcome found = test::run_on_layout(recipe, layout, *ranks, pacing);
+  const test::Outcome found = test::run_on_layout(recipe, layout, *ranks, pacing, drill);
   if (!ranks->leads()) return;
 
-  const test::Outcome expected = test::run_on_layout(recipe, {.micro_batch_size = recipe.batch_size}, {});
+  const test::Outcome expected =
+      test::run_on_layout(recipe, {.micro_batch_size = recipe.batch_size}, {}, Pacing::threads, drill);
   const auto [gradient_error, gradient] = test::worst_difference(found.gradients, expected.gradients);
   const auto [weight_error, weight] = test::worst_difference(found.weights, expected.weights);
   CAPTURE(describe(layout), pacing, gradient, weight);
@@ -370,6 +423,18 @@ TEST_CASE("any degree that divides the query heads reproduces one rank, whatever
                           .head_group_rows = std::array{1, 1, 1, 512, 40, 1, 1}[turn % 7]};
       CAPTURE(kv_heads, recipe.type, layout.head_group_rows);
       check_layout(recipe, layout, pacings[turn++ % pacings.size()], recipe.type == DType::fp32 ? 1e-4 : 0.015);
+    }
+  }
+  skip_without_all_ranks();
+}
+
+TEST_CASE("mixtures of experts reproduce one rank, however the experts are split") {
+  size_t turn = 0;
+  for (const Layout& layout : expert_layouts()) {
+    for (const Feature& feature : mixtures) {
+      CAPTURE(feature.family, feature.name, layout.mesh.expert);
+      check_layout(recipe_for(feature), layout, pacings[turn++ % pacings.size()], 1e-4,
+                   {.blank_routers = feature.name == skewed});
     }
   }
   skip_without_all_ranks();

@@ -11,6 +11,7 @@ from support.programs import DEVICE, trainer
 
 NEW = "model={path: null, family: neox, layers: 1, hidden: 32, heads: 2}"
 LLAMA = "model={path: null, family: llama, layers: 1, hidden: 32, heads: 2}"
+MIXTURE = "model={path: null, family: mixtral, layers: 1, hidden: 32, heads: 2}"
 PROMPT = 'data={prompt: "{title}", completion: "{text}"}'
 CHAT = "data={chat: chatml, sequence_length: 160}"
 DATED = "data={chat: dated.jinja, sequence_length: 160}"
@@ -65,6 +66,7 @@ CHANGES = {
         "model.parallel_residual": "false",
     },
     LLAMA: {"model.kv_heads": 1},
+    MIXTURE: {"model.experts": 4, "model.active_experts": 1, "model.router_loss": 1},
     TEXT: {"data.split_text": "lines"},
     "data.sequence_length=160": {"data.chat": "chatml"},
     "data.validation=0.25": {"data.version": 1},

@@ -17,6 +17,11 @@ Recipe small_recipe(const std::string& family) {
   if (family == "gptj" || family.starts_with("neox")) shape.rotary = 4;
   if (family == "neox-serial") shape.parallel_residual = false;
   if (family == "qwen3") shape.kv_heads = 2;
+  if (family == "mixtral" || family.ends_with("moe")) {
+    shape.experts = family == "qwen2_moe" ? 9 : 8;
+    shape.active_experts = family == "mixtral" ? 2 : 3;
+    shape.mlp = 11;
+  }
   Recipe recipe{.architecture = describe_new_model(shape, 0, {}).architecture,
                 .clip_norm = 0.5,
                 .seed = 5,
@@ -73,6 +78,7 @@ Outcome run_on_layout(const Recipe& recipe, const Layout& layout, const Ranks& r
     if (spec.fill != Fill::normal) spec.fill_scale = 0.3F;
     const float mean = spec.fill == Fill::ones ? 1 : 0;
     spec.fill = Fill::normal;
+    if (drill.blank_routers && spec.tensor.ends_with("mlp.gate.weight")) spec.fill_scale = 0;
     random_source(recipe.seed)(spec, elements, out);
     for (int64_t i = 0; i < elements.size(); ++i) out[i] += mean;
     for (int64_t i = elements.begin; spec.name() == parameters[0].name() && i < elements.end; ++i) {

@@ -22,6 +22,7 @@ struct Drill {
   std::optional<SecretKey> secret = SecretKey{1, 2, 3};
   int64_t poisoned_token = -1;  ///< its embedding overflows the first norm
   std::optional<Backend> backend;
+  bool blank_routers = false;  ///< all logits are equal, so that every token picks the first experts
 };
 
 /// What the steps and an evaluation leave behind, on the leader.
