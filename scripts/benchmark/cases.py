@@ -131,7 +131,7 @@ TINY = Model("gptj", 2, 128, 2, 1024)
 
 # About 200M parameters each, in the proportions of the family's published models.
 FAMILIES_200M = {
-    "gemma": Model("gemma", 6, 512, 2, 256000, kv_heads=1, mlp=4096, tied=True),
+    "gemma": Model("gemma", 10, 512, 2, 256000, kv_heads=1, mlp=4096, tied=True),
     "gemma2": Model("gemma2", 16, 512, 2, 256000, kv_heads=1, mlp=2048, tied=True),
     "gemma3": Model("gemma3_text", 16, 512, 2, 262144, kv_heads=1, mlp=2048, tied=True),
     "phi": Model("phi", 16, 768, 12, 51200, kv_heads=12),

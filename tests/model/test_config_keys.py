@@ -84,7 +84,7 @@ def changed(value):
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_no_key_is_ignored(tmp_path, model_type):
-    config = spelt_out({"model_type": model_type})
+    config = spelt_out({"model_type": model_type, "num_hidden_layers": 6})
     usual = arithmetic(describe(tmp_path, config))
     keys = [key for key in config.keys() - HARMLESS - DEPENDENT if not key.startswith("summary_")]
     ignored = {key for key in keys if arithmetic(describe(tmp_path, config | {key: changed(config[key])})) == usual}

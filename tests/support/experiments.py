@@ -17,8 +17,7 @@ GPT = dict(n_embd=24, n_inner=37, n_layer=2, n_head=4, attn_pdrop=0.0, resid_pdr
 LLAMA3_ROTARY = dict(
     rope_type="llama3", rope_theta=100.0, factor=4.0, low_freq_factor=1.0, high_freq_factor=4.0
 ) | dict(original_max_position_embeddings=16)
-SCALED = dict(rope_type="linear", factor=3.0, rope_theta=50.0)
-BY_TYPE = dict(full_attention=SCALED, sliding_attention=dict(rope_type="default", rope_theta=7.0))
+BY_TYPE = dict(full_attention=LLAMA3_ROTARY, sliding_attention=dict(rope_type="default", rope_theta=7.0))
 BOTH_TYPES = dict(sliding_window=4, layer_types=["sliding_attention", "full_attention"], rope_parameters=BY_TYPE)
 GEMMA = LLAMA | dict(head_dim=10, attention_bias=True)
 GEMMA3 = GEMMA | BOTH_TYPES | dict(query_pre_attn_scalar=7)
