@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "engine/fast_paths.h"
 
 namespace trainer {
 namespace {
@@ -19,9 +18,10 @@ Range blocks_of(const RankPlan& plan) {
 
 /// Each of the fillers that even out the tensor ranks' shares has a row after the last slot.
 Tensor cache_shape(const RankPlan& plan, Continuation::Size size) {
-  const AttentionShape shape = attention_shape(plan.recipe, plan.layout);
+  const Architecture& model = plan.recipe.architecture;
+  const int64_t width = model.kv_heads_of_one(plan.layout.mesh.tensor) * model.head_size;
   const int64_t rows = size.slots * size.length + plan.layout.mesh.tensor - 1;
-  return Tensor::dense(nullptr, plan.recipe.type, 2 * blocks_of(plan).size() * rows, shape.kv_heads * shape.head_size);
+  return Tensor::dense(nullptr, plan.recipe.type, 2 * blocks_of(plan).size() * rows, width);
 }
 
 Tensor indices_shape(const RankPlan& plan) {

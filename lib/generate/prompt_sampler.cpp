@@ -1,5 +1,6 @@
 #include "generate/prompt_sampler.h"
 
+#include "base/log.h"
 #include "generate/continuation.h"
 
 namespace trainer {
@@ -32,6 +33,13 @@ std::vector<Sample> PromptSampler::complete() const {
   constexpr int64_t most_at_once = 64;
   const int64_t length = longest_text(prompts_, report.sample_tokens, run_.recipe.sequence_length);
   Continuation continuation(engine_, run_.ranks, {std::min(std::ssize(prompts_), most_at_once), length});
+  if (!continuation.is_cached() && length > engine_.rank_plan().micro_batch_tokens) {
+    log::warning(
+        "No samples are made: memory has no room for their KV cache, nor one context rank for {} tokens. "
+        "Shorten report.prompts or report.sample_tokens.",
+        format_count(length));
+    return {};
+  }
   decode(continuation, prompts_, {*run_.model.tokenizer, ends_, report.sample_tokens, length, choose, finish});
   return samples;
 }

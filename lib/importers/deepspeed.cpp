@@ -130,6 +130,7 @@ void translate_layout(Translation& t) {
   }
   if (t.number("tensor_parallel.autotp_size") > 0) t.copy("parallel.tensor", "tensor_parallel.autotp_size");
   t.not_needed("tensor_parallel.*", "parallel.tensor says it all");
+  t.copy("parallel.context", "sequence_parallel_size");
   t.copy("parallel.pipeline", "pipeline.stages");
   if (t.has_any("activation_checkpointing.*")) t.set("memory.recompute", "full", "activation_checkpointing.*");
 

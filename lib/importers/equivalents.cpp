@@ -52,6 +52,7 @@ constexpr auto table = std::to_array<Equivalent>({
     {"parallel.shard_group", "dp_shard_size"},
     {"parallel.unit", "--fsdp_min_num_params --fsdp_transformer_layer_cls_to_wrap"},
     {"parallel.tensor", "tensor_parallel_size"},
+    {"parallel.context", "context_parallel_size"},
     {"parallel.timeout", "--ddp_timeout"},
     {"memory.recompute", "--gradient_checkpointing", "full"},
     {"checkpoint.every", "--save_steps --save_strategy saves_per_epoch"},

@@ -70,10 +70,10 @@ void translate_batch(Translation& t, std::optional<int64_t> ranks, std::optional
   if (!ranks) ranks = t.count("global_num_gpus");
 
   const ParallelConfig parallel = t.config().parallel;
-  const int64_t per_copy = parallel.tensor * parallel.pipeline;
+  const int64_t per_copy = parallel.tensor * parallel.pipeline * parallel.context;
   if (ranks && *ranks % per_copy != 0) {
-    throw InputError("--ranks is {}, but must be a multiple of tensor {} x pipeline {} = {}", *ranks, parallel.tensor,
-                     parallel.pipeline, per_copy);
+    throw InputError("--ranks is {}, but must be a multiple of tensor {} x pipeline {} x context {} = {}", *ranks,
+                     parallel.tensor, parallel.pipeline, parallel.context, per_copy);
   }
   if (!ranks) log::warning("train.batch_size is for one copy of the model; give --ranks N if it ran on more GPUs");
   const int64_t copies = ranks.value_or(per_copy) / per_copy;

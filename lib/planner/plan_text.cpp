@@ -100,6 +100,9 @@ std::string advice_text(const Plan& plan, const Recipe& recipe, const Hardware& 
   if (largest == f.buffers)
     return format_text("Buffers for whole units are {}%: unit: sublayer or tensor parallelism makes them smaller.",
                        percent);
+  if (hardware.kind == DeviceKind::cuda && usual_mlp_chunk(context_tokens(recipe, plan.layout), hardware.kind) > 0)
+    return format_text("The runtime is {}%, with attention's temporaries: tensor or context makes those smaller.",
+                       percent);
   return format_text("The runtime is {}%: this job is small.", percent);
 }
 

@@ -82,7 +82,8 @@ def parallel_set() -> list[Job]:
 
 def context_set() -> list[Job]:
     whole = Job("context 1", LONG, 16384, 1, settings=["memory.recompute=none"], steps=1)
-    return [whole] + [whole.but(f"context {degree}", f"parallel.context={degree}", ranks=degree) for degree in (2, 4)]
+    split = [whole.but(f"context {degree}", f"parallel.context={degree}", ranks=degree) for degree in (2, 4)]
+    return [whole, *split, split[-1].but("context 4, wider MLP", "model.mlp=2048")]
 
 
 def context_speed_set() -> list[Job]:

@@ -89,6 +89,7 @@ OWN = {"system_prompt": "Be {brief}. ", "field_instruction": "q", "field_output"
 CASES = [
     ({"micro_batch_size": 2, "batch_size": 6}, {"train.batch_size": 24}, ""),
     ({"micro_batch_size": 3, "tensor_parallel_size": 2}, {"train.batch_size": 6, "parallel.tensor": 2}, ""),
+    ({"micro_batch_size": 3, "context_parallel_size": 2}, {"train.batch_size": 6, "parallel.context": 2}, ""),
     ({"bf16": "auto", "fp16": True}, {"train.precision": "fp16"}, ""),
     ({"bf16": False}, {"train.precision": "fp32"}, ""),
     ({"max_steps": 50, "num_epochs": 2, "save_steps": 0.1}, {"train.steps": 50, "checkpoint.every": 5}, ""),
