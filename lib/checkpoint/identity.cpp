@@ -67,6 +67,8 @@ std::string ModelIdentity::to_json() const {
   json.set("adapter", adapter);
   json.set("tokenizer", tokenizer);
   json.set("end_tokens", std::vector<int64_t>(end_tokens.begin(), end_tokens.end()));
+  if (rope_scaling) json.set("rope_scaling", *rope_scaling);
+  if (context) json.set("context", *context);
   return json.dump_compact();
 }
 
@@ -82,7 +84,9 @@ ModelIdentity ModelIdentity::from_json(const std::string& text, const std::strin
           .storage = word("storage") == "nf4" ? BaseStorage::nf4 : BaseStorage::native,
           .adapter = word("adapter"),
           .tokenizer = word("tokenizer"),
-          .end_tokens = {ends.begin(), ends.end()}};
+          .end_tokens = {ends.begin(), ends.end()},
+          .rope_scaling = json.text("rope_scaling"),
+          .context = json.integer("context", 2, INT32_MAX)};
 } catch (const SettingError& error) {
   throw InputError("the {} of {}: {}", key, origin, error.what());
 }
@@ -114,6 +118,9 @@ std::string fingerprint_of(const Architecture& model) {
   // Their last bits depend on the C library.
   for (const Rotary& rotary : model.rotaries) {
     for (const float frequency : rotary.frequencies) text += format_text(" {:.3e}", frequency);
+    if (rotary.attention_factor != 1) text += format_text(" times {:.3e}", rotary.attention_factor);
+    if (rotary.longest_short > 0) text += format_text(" beyond {} {}", rotary.longest_short, rotary.dynamic_factor);
+    for (const float frequency : rotary.long_frequencies) text += format_text(" {:.3e}", frequency);
   }
   for (const Block& block : model.blocks)
     text += format_text(" {}{}", block.window, block.rotary < 0 && !model.rotaries.empty() ? " unrotated" : "");

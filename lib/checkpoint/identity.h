@@ -26,6 +26,9 @@ struct ModelIdentity {
   std::string adapter;  ///< that a run started from
   std::string tokenizer;
   std::vector<int32_t> end_tokens;  ///< that training taught
+  // The run's settings of those names, which change the base's config.json.
+  std::optional<std::string> rope_scaling;
+  std::optional<int64_t> context;
 
   std::string to_json() const;
   /// Errors name `origin`.

@@ -51,7 +51,8 @@ struct ModelConfig {
   Init init = Init::pretrained;
   std::optional<std::string> tokenizer;
   double dropout = 0;
-  NewModelConfig shape;
+  NewModelConfig shape;                     ///< its context also raises that of a model that is read
+  std::optional<std::string> rope_scaling;  ///< a JSON object
   std::optional<double> router_loss;
 };
 

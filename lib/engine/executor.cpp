@@ -55,11 +55,13 @@ Executor::Executor(const RankPlan& rank_plan, Device& device, const Mesh& mesh, 
       expert_load_(rank_plan, device, mesh, kernels),
       step_{.type = rank_plan.recipe.type, .state = optimizer_.state(), .logit_bytes = rank_plan.layout.logit_bytes} {
   const Recipe& recipe = rank_plan.recipe;
-  const int64_t width = 2 * recipe.architecture.rotary_pairs() * std::ssize(recipe.architecture.rotaries);
-  rotary_memory_ = device.allocate(recipe.sequence_length * width * size_of(DType::fp32), Tier::device);
-  step_.rotary_table = Tensor::dense(rotary_memory_.get(), DType::fp32, recipe.sequence_length, width);
+  const std::vector<Rotary>& rotaries = recipe.architecture.rotaries;
+  const int64_t rows = rotary_rows(rotaries, recipe.sequence_length);
+  const int64_t width = rotary_columns(rotaries);
+  rotary_memory_ = device.allocate(rows * width * size_of(DType::fp32), Tier::device);
+  step_.rotary_table = Tensor::dense(rotary_memory_.get(), DType::fp32, rows, width);
   if (device.is_dry()) return;
-  const std::vector<float> table = rotary_table(recipe.architecture, recipe.sequence_length);
+  const std::vector<float> table = rotary_table(rotaries, recipe.sequence_length);
   device.compute().copy(rotary_memory_.get(), table.data(), step_.rotary_table.bytes());
   device.compute().synchronize();
 }

@@ -20,6 +20,7 @@ JsonConfig of_one_type(const JsonConfig& config, const Family& family, const std
   }
   const JsonConfig own = by_type.section(type);
   flat.set("rope_parameters", own);
+  flat.erase(original_context_key);  // Transformers takes it only from each type's own settings.
   if (type == sliding) {
     const auto& [base_key, default_base] = *family.windowed_rotary;
     flat.erase("rope_scaling");
@@ -32,7 +33,9 @@ JsonConfig of_one_type(const JsonConfig& config, const Family& family, const std
 /// In the keys of Transformers 4.
 JsonConfig rewritten(const JsonConfig& config, const Family& family, const Architecture& model, const char* type) {
   JsonConfig flat = of_one_type(config, family, type);
-  RotaryConfig(flat, family.keys, model).write(flat, family.keys);
+  Architecture stated = model;  // whose context has been stretched
+  stated.context = config.integer(ConfigKeys{}.context, 1, INT32_MAX).value_or(family.defaults.context);
+  RotaryConfig(flat, family.keys, stated).write(flat, family.keys);
   return flat;
 }
 
@@ -48,13 +51,15 @@ JsonConfig scaling_of(const JsonConfig& flat) {
 void read_rotaries(const JsonConfig& config, const Family& family, Architecture& model) {
   if (model.positions == Positions::learned) return;
   const RotaryConfig usual(of_one_type(config, family, full), family.keys, model);
-  model.rotaries = {{usual.frequencies()}};
+  model.rotaries = {usual.rotary()};
   if (family.windowed_rotary) {
     const RotaryConfig windowed(of_one_type(config, family, sliding), family.keys, model);
-    model.rotaries.push_back({windowed.frequencies()});
+    model.rotaries.push_back(windowed.rotary());
+    if (const int64_t own = windowed.rotary().longest_short; own > 0 && own != usual.rotary().longest_short)
+      config.refuse("rope_parameters", "but blocks with a window cannot change frequencies at a length of their own");
     for (Block& block : model.blocks) block.rotary = block.window > 0 ? 1 : 0;
   }
-  model.context = static_cast<int64_t>(static_cast<double>(model.context) * usual.stretch());
+  model.context = usual.context();
 }
 
 void write_rotaries(JsonConfig& config, const Family& family, const Architecture& model) {

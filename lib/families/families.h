@@ -26,6 +26,8 @@ struct ConfigKeys {
   std::vector<std::string> refused;   ///< switches that would change the arithmetic in a way that we lack
   double default_rotary_base = 10000;
   double default_rotary_fraction = 0.25;  ///< where there is a key for it
+  /// For a family that knows no other rotary scaling, and also calls it su or yarn: its usual original context.
+  std::optional<int64_t> only_longrope;
 };
 
 /// Which blocks have the window of `sliding_window`, unless `layer_types` says so for each.

@@ -89,6 +89,15 @@ std::optional<std::vector<std::string>> JsonConfig::texts(const std::string& key
   return value->get<std::vector<std::string>>();
 }
 
+std::optional<std::vector<double>> JsonConfig::numbers(const std::string& key, double least, double most) const {
+  const json* value = find(key);
+  if (value == nullptr) return {};
+  const auto suits = [&](const json& item) { return item.is_number() && item >= least && item <= most; };
+  if (!value->is_array() || !std::ranges::all_of(*value, suits))
+    refuse(key, format_text("but must be a list of numbers from {} to {}", least, most));
+  return value->get<std::vector<double>>();
+}
+
 std::optional<std::vector<int64_t>> JsonConfig::integers(const std::string& key) const {
   const json* value = find(key);
   if (value == nullptr) return {};

@@ -17,8 +17,8 @@ namespace trainer {
 /// and throws a SettingError for a value of the wrong type or size.
 class JsonConfig {
  public:
-  using Value =
-      std::variant<std::nullptr_t, bool, int64_t, double, std::string, std::vector<std::string>, std::vector<int64_t>>;
+  using Value = std::variant<std::nullptr_t, bool, int64_t, double, std::string, std::vector<std::string>,
+                             std::vector<int64_t>, std::vector<double>>;
 
   /// `origin` names the text in the InputError thrown if it is not a JSON object.
   explicit JsonConfig(std::string_view text = "{}", std::string_view origin = "config.json");
@@ -34,6 +34,7 @@ class JsonConfig {
   std::optional<double> number(const std::string& key, double least, double most) const;
   std::optional<std::string> text(const std::string& key) const;
   std::optional<std::vector<std::string>> texts(const std::string& key) const;
+  std::optional<std::vector<double>> numbers(const std::string& key, double least, double most) const;
   /// A list of integers, or one.
   std::optional<std::vector<int64_t>> integers(const std::string& key) const;
   /// A copy of a nested object; an empty one if there is none.

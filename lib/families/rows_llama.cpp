@@ -73,6 +73,7 @@ Family phi3() {
   model.norm_eps = 1e-5;
   row.keys.rotary_fraction = "partial_rotary_factor";
   row.keys.default_rotary_fraction = 1;
+  row.keys.only_longrope = 4096;
   row.keys.dropouts = {"resid_pdrop"};
   row.keys.refused = {"layer_types"};
   row.default_window = 0;

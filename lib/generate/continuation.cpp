@@ -29,10 +29,16 @@ Tensor indices_shape(const RankPlan& plan) {
   return Tensor::dense(nullptr, DType::int32, rows, round_up(plan.micro_batch_tokens + 1, alignment));
 }
 
+Tensor rotations_shape(const RankPlan& plan, int64_t length) {
+  const std::vector<Rotary>& rotaries = plan.recipe.architecture.rotaries;
+  const bool has_long_texts = rotary_rows(rotaries, length) > length;
+  return Tensor::dense(nullptr, DType::fp32, has_long_texts ? indices_shape(plan).cols : 0, rotary_columns(rotaries));
+}
+
 }  // namespace
 
 int64_t Continuation::bytes(const RankPlan& plan, Size size) {
-  return indices_shape(plan).bytes() + cache_shape(plan, size).bytes();
+  return indices_shape(plan).bytes() + rotations_shape(plan, size.length).bytes() + cache_shape(plan, size).bytes();
 }
 
 Continuation::Continuation(Engine& engine, Ranks ranks, Size size, Replayer* replayer)
@@ -49,6 +55,7 @@ Continuation::Continuation(Engine& engine, Ranks ranks, Size size, Replayer* rep
   host_logits_ = engine.device().allocate(slots() * stride * size_of(DType::fp32), Tier::pinned_host);
   if (!is_cached()) return;
   host_indices_ = engine.device().allocate(indices_.bytes(), Tier::pinned_host);
+  if (rotations_) host_rotations_ = engine.device().allocate(rotations_.bytes(), Tier::pinned_host);
   std::iota(on_host(Index::counting), on_host(Index::ids), 0);
 }
 
@@ -69,21 +76,32 @@ void Continuation::place_cache(Size size) {
   indices_ = indices_shape(plan);
   indices_.data = memory;
   cache_ = cache_shape(plan, size);
-  cache_.data = memory + indices_.bytes();
+  rotations_ = rotations_shape(plan, size.length);
+  if (rotations_.rows > 0) rotations_.data = memory + indices_.bytes();
+  cache_.data = memory + indices_.bytes() + rotations_.bytes();
+}
+
+bool Continuation::is_long(const std::vector<int32_t>& text) const {
+  return rotations_ && std::ssize(text) > longest_short(engine_.rank_plan().recipe.architecture.rotaries);
 }
 
 void Continuation::begin(int64_t slot, const std::vector<int32_t>& text) {
   ensure(!text.empty() && std::ssize(text) <= length_, "a slot has room for its text");
   Slot& own = slots_[slot];
-  const int64_t shared = std::ranges::mismatch(text, own.text).in1 - text.begin();
+  const int64_t shared =
+      is_long(text) || is_long(own.text) ? 0 : std::ranges::mismatch(text, own.text).in1 - text.begin();
   own = {text, std::min({own.cached, shared, std::ssize(text) - 1}), true};
 }
 
 void Continuation::append(int64_t slot, int32_t token) {
   Slot& own = slots_[slot];
   ensure(std::ssize(own.text) < length_, "a slot has room for the token");
+  const bool was_long = is_long(own.text);
   own.text.push_back(token);
   own.waits = true;
+  // As in Transformers, longrope's keys are made anew when the text becomes long, and dynamic scaling's stay.
+  if (is_long(own.text) && !was_long && engine_.rank_plan().recipe.architecture.rotaries.front().dynamic_factor == 0)
+    own.cached = 0;
 }
 
 /// Single tokens go first, so that a long prompt holds no text up.
@@ -132,12 +150,23 @@ void Continuation::write_indices() {
   engine_.device().compute().copy(indices_.data, host_indices_.get(), indices_.bytes());
 }
 
+void Continuation::write_rotations() {
+  const RankPlan& plan = engine_.rank_plan();
+  std::vector<float> table;
+  for (const auto& [slot, tokens] : chunks_)
+    append_rotary_rows(table, plan.recipe.architecture.rotaries, tokens, std::ssize(text(slot)));
+  table.resize(round_up(std::ssize(table), rotations_.cols * plan.layout.mesh.tensor));  // for the fillers
+  std::ranges::copy(table, reinterpret_cast<float*>(host_rotations_.get()));
+  engine_.device().compute().copy(rotations_.data, host_rotations_.get(), std::ssize(table) * size_of(DType::fp32));
+}
+
 void Continuation::on_batch(Batch& batch) {
   if (!is_cached()) return;
   const int64_t count = batch.sequences.count();
   const int32_t* sizes = on_host(Index::keys) + count + 1;
   batch.keys = {on_device(Index::keys, count + 1), on_host(Index::keys), *std::max_element(sizes, sizes + count), true};
-  batch.positions = on_device(Index::positions, batch.tokens);
+  batch.positions = on_device(rotations_ ? Index::counting : Index::positions, batch.tokens);
+  batch.rotary_table = rotations_;
   if (!replays_) return;
   // No operand of any kernel may depend on the tokens, their positions or another batch's words.
   batch.keys.on_host = nullptr;
@@ -215,6 +244,7 @@ std::vector<Continuation::Next> Continuation::advance() {
   replays_ = replayer_ != nullptr && is_cached() && std::ranges::all_of(chunks_, is_single);
   fetched_.rows = 0;
   if (is_cached()) write_indices();
+  if (rotations_) write_rotations();
   Stream& stream = engine_.device().compute();
   if (!replays_) {
     graph_ = nullptr;  // `logits_` is about to change.

@@ -61,14 +61,15 @@ class Continuation : private ForwardHooks {
   /// Each has room for a number for each token of a pass. The keys' boundaries take the room of two.
   enum class Index { counting, ids, positions, cache_rows, keys };
 
-  int64_t past() const override { return 0; }
   void on_batch(Batch& batch) override;
   void on_attention(const Batch& batch, int64_t block, Attention& attention) override;
   void on_logits(const op::Logits& logits) override;
 
   void place_cache(Size size);
   void choose_chunks();
+  bool is_long(const std::vector<int32_t>& text) const;
   void write_indices();
+  void write_rotations();
   int32_t* on_host(Index index) const;
   Tensor on_device(Index index, int64_t count) const;
   void forward();
@@ -80,9 +81,11 @@ class Continuation : private ForwardHooks {
   Replayer* replayer_;
   int64_t length_;
   Range blocks_;  ///< of this rank's stage
-  Buffer own_memory_, host_indices_, host_logits_;
+  Buffer own_memory_, host_indices_, host_rotations_, host_logits_;
   Tensor cache_;    ///< for each of those blocks its keys, then its values
   Tensor indices_;  ///< a row for each Index
+  /// A row for each token of a pass, if the rotary frequencies of some texts depend on their length; else absent.
+  Tensor rotations_;
   std::vector<Slot> slots_;
 
   // Of the pass.

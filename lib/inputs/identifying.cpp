@@ -59,7 +59,9 @@ ModelIdentity identify(const ModelInputs& model, const Ranks& ranks, Reading rea
                          .tied = model.stored.tied,
                          .commit = model.is_random() ? "" : model.repository->commit(),
                          .weights = weights_fingerprint(model, ranks, reading),
-                         .end_tokens = model.taught_ends};
+                         .end_tokens = model.taught_ends,
+                         .rope_scaling = model.config.rope_scaling,
+                         .context = model.config.path.empty() ? std::nullopt : model.config.shape.context};
   ranks.together([&] {
     if (model.adapter) identity.adapter = fingerprint_of(model.adapter->files());
     if (model.tokenizer) identity.tokenizer = fingerprint_of(*model.tokenizer);

@@ -8,6 +8,7 @@
 #include "data/tokenizer_source.h"
 #include "examples/end_tokens.h"
 #include "families/json_config.h"
+#include "families/positions_override.h"
 #include "inputs/identifying.h"
 #include "inputs/privacy_rules.h"
 #include "model/decoder.h"
@@ -128,6 +129,16 @@ void open_repository(ModelInputs& model, Fetch fetch) {
   if (adapter) model.description.architecture = model.adapter.emplace(*adapter, factors, model.stored).architecture();
 }
 
+/// An adapter keeps those that it was trained with, unless the config has its own.
+void adopt_positions(ModelInputs& model) {
+  ModelConfig& config = model.config;
+  if (model.adapter_base && !config.rope_scaling) config.rope_scaling = model.adapter_base->rope_scaling;
+  if (model.adapter_base && !config.shape.context) config.shape.context = model.adapter_base->context;
+  override_positions(model.description, config.rope_scaling, config.shape.context);
+  // A random base is saved as it is now.
+  if (model.is_random()) model.stored.rotaries = model.description.architecture.rotaries;
+}
+
 /// Whether two lists of targets mean the same modules, as all-linear and its spelling out do.
 bool adapt_alike(const Architecture& architecture, const LoraConfig& first, const LoraConfig& second) {
   const auto modules = [&](const LoraConfig& lora) {
@@ -149,6 +160,7 @@ ModelInputs open_model(const ModelConfig& config, Fetch fetch, Network network) 
   } else {
     open_repository(model, fetch);
   }
+  adopt_positions(model);
   int64_t& vocabulary = model.description.architecture.vocabulary;
   if (model.tokenizer && model.tokenizer->size() > vocabulary) {
     log::info("The vocabulary grows from {} to the tokenizer's {} tokens.", format_count(vocabulary),

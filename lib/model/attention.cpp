@@ -157,14 +157,15 @@ void SelfAttention::exchange(const Pass& pass, const Stages& stages, bool is_for
 void SelfAttention::rotate(const Pass& pass, const Stages& stages, float direction, const Tensor& k_bias) const {
   if (rotary.empty()) return;
   const auto run = [&](const Tensor& x, const Tensor& bias) {
-    pass.kernels.run(op::Rotate{{},
-                                x,
-                                pass.step.rotary_table.col_range(rotary),
-                                pass.batch.positions,
-                                static_cast<int>(x.cols / head_size),
-                                static_cast<int>(head_size),
-                                direction,
-                                bias});
+    pass.kernels.run(
+        op::Rotate{{},
+                   x,
+                   (pass.batch.rotary_table ? pass.batch.rotary_table : pass.step.rotary_table).col_range(rotary),
+                   pass.batch.positions,
+                   static_cast<int>(x.cols / head_size),
+                   static_cast<int>(head_size),
+                   direction,
+                   bias});
   };
   if (Tensor both = stages.q; append_columns(both, stages.k)) return run(both, k_bias);
   run(stages.q, {});

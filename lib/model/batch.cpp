@@ -97,23 +97,33 @@ void put_pairs(Batch& batch, Packer& packer, const Words& starts, const std::vec
                  packer.put(second_key_of_row)};
 }
 
+/// The two sides of a pair share their prompt's keys, so they are long together.
+void shift_long_positions(Words& positions, const Words& starts, const std::vector<Range>& shared,
+                          int32_t longest_short) {
+  for (size_t first = 0, end = 0; first + 1 < starts.size(); first = end) {
+    end = first + (first + 2 < starts.size() && !shared[first + 1].empty() ? 2 : 1);
+    const std::span own(positions.begin() + starts[first], positions.begin() + starts[end]);
+    if (std::ranges::max(own) < longest_short) continue;
+    for (int32_t& position : own) position += longest_short;
+  }
+}
+
 }  // namespace
 
 int64_t batch_words(int64_t tokens) { return 25 * (tokens + 1); }
 
 Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int64_t serial_step, TokenShare share,
-                 BatchMemory memory, ForwardHooks* hooks) {
+                 BatchMemory memory, ForwardHooks* hooks, int64_t longest_short) {
   Words ids, positions, serials, starts, scored, targets, scored_serials;
   Words records{0};
   Words spans;
   std::vector<Range> shared;
-  const auto past = static_cast<int32_t>(hooks != nullptr ? hooks->past() : 0);
   const auto append = [&](int32_t id, int32_t target, int64_t serial, bool starts_afresh) {
     const auto row = static_cast<int32_t>(ids.size());
     if (starts_afresh) starts.push_back(row);
     shared.resize(std::max(shared.size(), starts.size()));
     ids.push_back(id);
-    positions.push_back(past + static_cast<int32_t>(shared[starts.size() - 1].size()) + row - starts.back());
+    positions.push_back(static_cast<int32_t>(shared[starts.size() - 1].size()) + row - starts.back());
     serials.push_back(static_cast<int32_t>(serial));
     if (target < 0) return;
     scored.push_back(row);
@@ -137,6 +147,7 @@ Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int6
   // Ranks take equal shares of the tokens. A filler sees only itself and has no target, so it has no effect.
   while (std::ssize(ids) % (int64_t{share.ranks} * share.context.ranks) != 0) append(0, -1, 0, true);
   starts.push_back(static_cast<int32_t>(ids.size()));
+  if (longest_short > 0) shift_long_positions(positions, starts, shared, static_cast<int32_t>(longest_short));
 
   Packer packer(memory);
   const Range run = even_part(std::ssize(ids), share.context.ranks, share.context.rank);
@@ -154,9 +165,7 @@ Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int6
   batch.by_position = packer.put_grouped(positions);
   batch.positions = batch.by_position.indices;
   batch.serials = packer.put(serials);
-  batch.sequences = packer.put_boundaries(starts);
-  for (int32_t& end : std::span(starts).subspan(1)) end += past;
-  batch.keys = packer.put_boundaries(starts);
+  batch.keys = batch.sequences = packer.put_boundaries(starts);
   Words own = own_rows(share, batch.tokens);
   batch.records = packer.put_boundaries(records);
   batch.own_records = packer.put_boundaries(records, own);

@@ -11,18 +11,17 @@ namespace trainer {
 
 struct Batch;
 
-/// Where the caller of an evaluation takes part in the forward pass of one sequence.
+/// Where the caller of an evaluation takes part in the forward pass of one micro-batch.
 class ForwardHooks {
  public:
   virtual ~ForwardHooks() = default;
 
-  /// The sequence's tokens that came before the batch. Positions and `Batch::keys` count them.
-  virtual int64_t past() const = 0;
-  /// May point the packed batch at other indices.
+  /// May point the packed batch at other positions, keys and indices.
   virtual void on_batch(Batch& batch) = 0;
   /// May give a block's attention other keys and values than the batch's own.
   virtual void on_attention(const Batch& batch, int64_t block, Attention& attention) = 0;
-  /// Takes the loss's place. The logits are scratch, and last for the work that this call queues.
+  /// Takes the loss's place, for each chunk of rows in turn. The logits are scratch, and last for the work that this
+  /// call queues.
   virtual void on_logits(const op::Logits& logits) = 0;
 };
 
@@ -73,6 +72,7 @@ struct Batch {
   Boundaries whole_records, whole_scored_records;
 
   ForwardHooks* hooks = nullptr;
+  Tensor rotary_table;  ///< theirs, if `positions` are not rows of the step's
 
   /// Its preference pairs. Each side is one of `sequences`, and the rejected side's `keys` begin with the prompt's.
   struct Pairs {
@@ -101,7 +101,8 @@ struct BatchMemory {
 };
 
 /// Writes the batch into host memory. The tokens of `sequences[i]` are numbered from `first_serial + i * serial_step`.
+/// The positions of a sequence that is longer than `longest_short` start from there; see `rotary_table`.
 Batch pack_batch(std::span<const Sequence> sequences, int64_t first_serial, int64_t serial_step, TokenShare share,
-                 BatchMemory memory, ForwardHooks* hooks = nullptr);
+                 BatchMemory memory, ForwardHooks* hooks = nullptr, int64_t longest_short = 0);
 
 }  // namespace trainer

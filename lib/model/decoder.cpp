@@ -264,15 +264,4 @@ Decoder build_decoder(const Architecture& architecture, const Tuning& tuning, co
   return decoder;
 }
 
-std::vector<float> rotary_table(const Architecture& architecture, int64_t positions) {
-  std::vector<float> table;
-  for (int64_t position = 0; position < positions; ++position) {
-    for (const auto& [frequencies] : architecture.rotaries) {
-      for (const float frequency : frequencies) table.push_back(std::cos(static_cast<float>(position) * frequency));
-      for (const float frequency : frequencies) table.push_back(std::sin(static_cast<float>(position) * frequency));
-    }
-  }
-  return table;
-}
-
 }  // namespace trainer

@@ -53,7 +53,4 @@ inline int64_t active_size(const ParamSpec& spec, const Architecture& architectu
 /// Refuses a tensor degree that does not fit the heads, and globs or LoRA targets that match nothing.
 Decoder build_decoder(const Architecture& architecture, const Tuning& tuning, const Cut& cut = {});
 
-/// For each of the architecture's rotaries, side by side, op::Rotate's table of [positions, 2 * pairs].
-std::vector<float> rotary_table(const Architecture& architecture, int64_t positions);
-
 }  // namespace trainer

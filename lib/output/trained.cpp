@@ -1,5 +1,7 @@
 #include "output/trained.h"
 
+#include <utility>
+
 #include "base/folders.h"
 #include "base/log.h"
 #include "checkpoint/history.h"
@@ -140,7 +142,12 @@ Subject select_subject(RunConfig& config, const std::string& name) {
   const std::string revision = path == config.model.path ? config.model.revision : ModelConfig{}.revision;
   const bool is_adapter = Repository::open(path, revision).find("adapter_config.json").has_value();
   const std::optional<RunRecord> run = record_of_result(expand_home(path));
-  config.model = {.path = path, .revision = revision, .tokenizer = config.model.tokenizer};
+  const ModelConfig given =
+      std::exchange(config.model, {.path = path, .revision = revision, .tokenizer = config.model.tokenizer});
+  if (path == given.path) {
+    config.model.rope_scaling = given.rope_scaling;
+    config.model.shape.context = given.shape.context;
+  }
   // A result holds the tokenizer that its run named, as it was then.
   if (run && config.model.tokenizer == run->parsed_config().model.tokenizer) config.model.tokenizer.reset();
   config.train.freeze = config.train.unfreeze = {};

@@ -48,16 +48,26 @@ std::string usage(const ModelCard& card) {
   if (card.has_tokenizer) {
     std::string ends;
     for (const int64_t token : card.end_tokens) ends += format_text("{}{}", ends.empty() ? "" : ", ", token);
+    const char* ids = card.chats ? R"(messages = [{"role": "user", "content": "Hello"}]
+ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt").input_ids)"
+                                 : R"(ids = tokenizer("The", return_tensors="pt").input_ids)";
     code += format_text(R"(tokenizer = AutoTokenizer.from_pretrained(path)
-ids = tokenizer("The", return_tensors="pt").input_ids
-print(tokenizer.decode(model.generate(input_ids=ids, max_new_tokens=12{})[0]))
+{}
+print(tokenizer.decode(model.generate(input_ids=ids, max_new_tokens={}{})[0]))
 )",
-                        ends.empty() ? "" : format_text(", eos_token_id=[{}]", ends));
+                        ids, card.chats ? 64 : 12, ends.empty() ? "" : format_text(", eos_token_id=[{}]", ends));
   }
-  const char* remark =
+  std::string remark =
       card.has_nf4_base ? "\nThe adapter was trained on its base in NF4. For the same model, pass "
                           "`quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=\"nf4\")`.\n"
                         : "";
+  if (!card.rope_scaling.empty()) {
+    remark += format_text(
+        "\nThe adapter was trained with `\"rope_scaling\": {}` in its base's config.json. PEFT does not apply that, so "
+        "load the base with it, or merge the adapter with `trainer export --merge`.\n",
+        card.rope_scaling);
+  }
+  if (card.chats) remark += "\nTo talk to it on the terminal, run `trainer generate --model . --chat`.\n";
   return format_text("\n## Use\n\n```python\n{}```\n{}", code, remark);
 }
 

@@ -35,6 +35,8 @@ struct ModelCard {
   std::string training;                ///< a training section
   bool has_nf4_base = false;           ///< of an adapter
   std::vector<int64_t> end_tokens;     ///< of an adapter, if they are not its base's
+  std::string rope_scaling;            ///< of an adapter, as JSON, if it is not its base's
+  bool chats = false;                  ///< it was trained on conversations
 };
 
 std::string model_card(const ModelCard& card);
