@@ -74,4 +74,4 @@ def expected_seconds(job: Job) -> float:
     steps = job.steps()
     if case.task == "checkpoint":
         steps = 1 + job.samples if contender.rival else 2 * steps
-    return start + steps * step_seconds(case, contender) / (3 if case.task == "eval" else 1)
+    return start + steps * step_seconds(case, contender) / {"eval": 3, "prompts": 6}.get(case.task, 1)
