@@ -67,6 +67,7 @@ std::string ModelIdentity::to_json() const {
   json.set("adapter", adapter);
   json.set("tokenizer", tokenizer);
   json.set("end_tokens", std::vector<int64_t>(end_tokens.begin(), end_tokens.end()));
+  if (chats) json.set("chats", true);
   if (rope_scaling) json.set("rope_scaling", *rope_scaling);
   if (context) json.set("context", *context);
   return json.dump_compact();
@@ -85,6 +86,7 @@ ModelIdentity ModelIdentity::from_json(const std::string& text, const std::strin
           .adapter = word("adapter"),
           .tokenizer = word("tokenizer"),
           .end_tokens = {ends.begin(), ends.end()},
+          .chats = json.flag("chats").value_or(false),
           .rope_scaling = json.text("rope_scaling"),
           .context = json.integer("context", 2, INT32_MAX)};
 } catch (const SettingError& error) {

@@ -26,6 +26,7 @@ struct ModelIdentity {
   std::string adapter;  ///< that a run started from
   std::string tokenizer;
   std::vector<int32_t> end_tokens;  ///< that training taught
+  bool chats = false;               ///< training has met conversations
   // The run's settings of those names, which change the base's config.json.
   std::optional<std::string> rope_scaling;
   std::optional<int64_t> context;

@@ -106,7 +106,8 @@ void Engine::queue(Work work, std::span<const Sequence> sequences, Range part, F
     const BatchMemory memory{reinterpret_cast<int32_t*>(words.memory.get()) + i * each,
                              reinterpret_cast<int32_t*>(device_words_.get()) + i * each};
     batches.push_back(pack_batch(sequences.subspan(own.begin, own.size()), own.begin * length, length, share, memory,
-                                 own.empty() ? nullptr : hooks, longest_short(rank_plan_.recipe.architecture.rotaries)));
+                                 own.empty() ? nullptr : hooks,
+                                 longest_short(rank_plan_.recipe.architecture.rotaries)));
     ensure(batches.back().tokens <= rank_plan_.micro_batch_tokens, "a micro-batch has room for its tokens");
     note_pairs(sequences.subspan(own.begin, own.size()), batches.back(), memory);
   }

@@ -71,7 +71,17 @@ Generator::Generator(Worker& worker, GenerationRequest request)
                               request_.uses_generation_config ? model_.generation_config.value_or("{}") : "{}");
 }
 
-DataConfig Generator::trained_on() const { return subject_.run ? subject_.run->parsed_config().data : DataConfig{}; }
+DataConfig Generator::chat_settings() const {
+  DataConfig data;
+  if (!subject_.run) return data;
+  const DataConfig trained = subject_.run->parsed_config().data;
+  data.chat_variables = trained.chat_variables;
+  if (!subject_.checkpoint) return data;  // A result holds the template that it was trained with.
+  data.roles = trained.roles;
+  data.chat = trained.chat;
+  if (data.chat && data.chat->ends_with(".jinja")) data.chat = subject_.run->located(*data.chat);
+  return data;
+}
 
 ResolvedRun Generator::plan(Continuation::Size& size) const {
   const ResolvedRun bare = resolve(config_, nullptr, model_, worker_.hardware, false);

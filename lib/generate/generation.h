@@ -30,8 +30,8 @@ class Generator {
 
   const Tokenizer& tokenizer() const { return *model_.tokenizer; }
   int64_t context() const { return model_.description.architecture.context; }
-  /// The settings of the run that made the weights, if that is known; else the defaults.
-  DataConfig trained_on() const;
+  /// Those that write conversations as the run did that made the weights, if that is known; else the defaults.
+  DataConfig chat_settings() const;
   void stop_at(std::span<const int32_t> tokens) { stops_.insert(tokens.begin(), tokens.end()); }
 
   /// Loads the weights, with room for as many of these prompts at once as fit.

@@ -6,6 +6,7 @@
 #include "readers/characters.h"
 #include "readers/json_syntax.h"
 #include "readers/rows.h"
+#include "text/unicode.h"
 
 namespace trainer {
 namespace {
@@ -25,35 +26,77 @@ std::unique_ptr<RowReader> open_prompts(const fs::path& file, const std::vector<
 
 Prompt Prompter::checked(Prompt prompt) const {
   if (prompt.tokens.empty()) throw RowError("is empty, and the tokenizer has no token to begin with; give some text");
-  if (std::ssize(prompt.tokens) >= context_) {
+  if (std::ssize(prompt.tokens) >= setup_.context) {
     throw RowError("has {} tokens, which leaves no room in the model's context of {}; shorten it",
-                   format_count(std::ssize(prompt.tokens)), format_count(context_));
+                   format_count(std::ssize(prompt.tokens)), format_count(setup_.context));
   }
   return prompt;
 }
 
-Prompt Prompter::of_text(const std::string& text) { return checked(plain_prompt(tokenizer_, text)); }
+const ChatTemplate& Prompter::chat() try {
+  if (!chat_) chat_ = ChatTemplate::find(setup_.data, setup_.tokenizer);
+  if (chat_) return *chat_;
+  throw InputError("the model has no chat template; give --chat-template chatml, llama3 or a .jinja file");
+} catch (const SettingError& error) {
+  if (error.key() != "data.chat") throw;
+  throw InputError("--chat-template{}", error.what() + error.key().size());
+}
+
+Prompt Prompter::of_conversation(Conversation conversation) {
+  auto& messages = conversation.messages;
+  if (!messages.empty() && messages.back()["role"] == "assistant") messages.pop_back();
+  if (std::ranges::all_of(messages, [](const auto& message) { return message["role"] == "system"; }))
+    throw RowError("has no message for the model to answer");
+  if (setup_.system && messages.front()["role"] != "system") {
+    conversation.add("system", *setup_.system);
+    std::rotate(messages.begin(), messages.end() - 1, messages.end());
+  }
+  conversation.learnt.assign(messages.size(), false);
+  return {chat().prompt_ids(conversation), Piece::first};
+}
+
+Prompt Prompter::of_text(const std::string& text) {
+  if (!setup_.chats) return checked(plain_prompt(setup_.tokenizer, text));
+  Conversation conversation;
+  conversation.add("user", text);
+  return checked(of_conversation(std::move(conversation)));
+}
+
+Prompt Prompter::of_record(JsonValue row) {
+  if (auto conversation = find_conversation(row)) return checked(of_conversation(std::move(*conversation)));
+  const RowField field("prompt");
+  const JsonValue value = field.get(row, "a row needs that, or \"messages\"");
+  if (!value.is_string() && !value.is_array())
+    throw RowError("has {} in \"prompt\", which must be text or messages", kind_of(value));
+  Conversation conversation;
+  if (value.is_array()) {
+    add_messages(conversation, value, field);
+  } else if (const std::string_view text(value); is_blank(text)) {
+    throw RowError("has an empty prompt; fill it in or remove the row");
+  } else if (setup_.chats) {
+    conversation.add("user", std::string(text));
+  } else {
+    return of_text(std::string(text));
+  }
+  add_surroundings(conversation, row);
+  return checked(of_conversation(std::move(conversation)));
+}
 
 Prompt Prompter::of_flag(const std::string& text) try { return of_text(text); } catch (const RowError& error) {
   throw InputError("--prompt {}", error.what());
 }
 
 std::vector<Prompt> Prompter::of_file(const fs::path& file) {
-  const RowField field("prompt");
-  const auto reader = open_prompts(file, {field.name()});
+  std::vector<std::string> fields = surrounding_fields();
+  fields.insert(fields.end(), {"prompt", "messages", "conversations"});
+  const auto reader = open_prompts(file, fields);
   simdjson::dom::parser parser;
-  const auto of_record = [&](const Row& row) {
-    const JsonValue value = field.get(parse_json(parser, row.content), "a row needs that, or \"messages\"");
-    if (!value.is_string()) throw RowError("has {} in \"prompt\", which must be text or messages", kind_of(value));
-    if (is_blank(std::string_view(value))) throw RowError("has an empty prompt; fill it in or remove the row");
-    return of_text(std::string(std::string_view(value)));
-  };
   std::vector<Prompt> prompts;
   std::string line;
   while (const std::optional<Row> row = reader->next()) {
     try {
       if (row->kind == Row::Kind::record) {
-        prompts.push_back(of_record(*row));
+        prompts.push_back(of_record(parse_json(parser, row->content)));
       } else if (row->kind != Row::Kind::text) {
         throw RowError("holds token ids, but a prompt is text");
       } else if (std::ssize(line += row->content) > largest_row) {

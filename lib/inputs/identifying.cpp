@@ -60,6 +60,7 @@ ModelIdentity identify(const ModelInputs& model, const Ranks& ranks, Reading rea
                          .commit = model.is_random() ? "" : model.repository->commit(),
                          .weights = weights_fingerprint(model, ranks, reading),
                          .end_tokens = model.taught_ends,
+                         .chats = model.taught_chat,
                          .rope_scaling = model.config.rope_scaling,
                          .context = model.config.path.empty() ? std::nullopt : model.config.shape.context};
   ranks.together([&] {

@@ -116,6 +116,7 @@ void open_repository(ModelInputs& model, Fetch fetch) {
   const fs::path factors = adapter ? adapter_weights(model, named) : fs::path();
   if (adapter) model.adapter_base = recorded_base(factors);
   if (model.adapter_base) model.taught_ends = model.adapter_base->end_tokens;
+  model.taught_chat = model.adapter_base && model.adapter_base->chats;
 
   if (fetch >= Fetch::tokenizer && (config.tokenizer || has_tokenizer(named))) {
     model.tokenizer = open_tokenizer(config, model.network);
@@ -207,6 +208,7 @@ void teach_end_tokens(ModelInputs& model, const DataConfig& data, bool has_conve
     if (std::ranges::count(ends, earlier) == 0) ends.push_back(earlier);
   }
   model.taught_ends = ends;
+  model.taught_chat = model.taught_chat || has_conversations;
 }
 
 std::vector<int64_t> revised_end_tokens(const ModelInputs& model, const std::vector<int64_t>& named) {

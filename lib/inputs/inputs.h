@@ -29,6 +29,7 @@ struct ModelInputs {
   std::optional<ModelIdentity> adapter_base;     ///< what the adapter says that it was trained on
   std::optional<std::string> generation_config;  ///< its text
   std::vector<int32_t> taught_ends;              ///< the end tokens that the adapter, the checkpoint or this run taught
+  bool taught_chat = false;                      ///< whether one of those trained on conversations
   Network network = Network::allowed;
 
   bool is_random() const { return !repository || config.init == Init::random; }

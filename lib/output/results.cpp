@@ -105,6 +105,7 @@ std::string card_for(const ExportedModel& exported, bool is_adapter) {
   card.training = earlier.value_or("");
   card.has_nf4_base = is_adapter && exported.identity.storage == BaseStorage::nf4;
   if (is_adapter) card.end_tokens = adapter_end_tokens(model).value_or(std::vector<int64_t>{});
+  card.chats = model.taught_chat || (exported.origin == nullptr && shows_chat(exported.earlier_card));
   if (is_adapter) card.rope_scaling = model.config.rope_scaling.value_or("");
   bool is_pretrained = !model.is_random();
   if (const CheckpointInfo* origin = exported.origin) {

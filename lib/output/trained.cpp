@@ -177,6 +177,7 @@ ModelInputs open_subject(const RunConfig& config, const Subject& subject) {
   }
   if (const std::optional<ModelIdentity> identity = subject.run->identity()) {
     model.taught_ends = identity->end_tokens;
+    model.taught_chat = identity->chats;
   } else {
     teach_end_tokens(model, subject.run->parsed_config().data);
   }

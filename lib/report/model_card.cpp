@@ -15,6 +15,7 @@ namespace {
 constexpr std::string_view signature = "<!-- A model card written by trainer. -->";
 constexpr std::string_view training_heading = "\n## Training\n";
 constexpr std::string_view loss_opening = ", to a validation loss of ";
+constexpr std::string_view chat_command = "trainer generate --model . --chat";
 constexpr std::string_view privacy_heading = "\n## Privacy\n";
 
 bool is_shown(std::string_view key, bool is_private) {
@@ -67,7 +68,7 @@ print(tokenizer.decode(model.generate(input_ids=ids, max_new_tokens={}{})[0]))
         "load the base with it, or merge the adapter with `trainer export --merge`.\n",
         card.rope_scaling);
   }
-  if (card.chats) remark += "\nTo talk to it on the terminal, run `trainer generate --model . --chat`.\n";
+  if (card.chats) remark += format_text("\nTo talk to it on the terminal, run `{}`.\n", chat_command);
   return format_text("\n## Use\n\n```python\n{}```\n{}", code, remark);
 }
 
@@ -95,6 +96,8 @@ std::optional<std::string> training_section_of(const std::string& card) {
   std::erase(text, '\r');
   return text.substr(std::min(text.find(training_heading), text.size()));
 }
+
+bool shows_chat(const std::string& card) { return card.find(chat_command) != std::string::npos; }
 
 std::string without_validation_loss(std::string training_section) {
   const size_t at = training_section.find(loss_opening);

@@ -22,6 +22,9 @@ std::string training_section(const TrainingAccount& account);
 /// That part of a card which `model_card` wrote; empty if it has none, and absent for anyone else's card.
 std::optional<std::string> training_section_of(const std::string& card);
 
+/// Whether `model_card` wrote it for a model that chats.
+bool shows_chat(const std::string& card);
+
 /// For weights that are not the ones that were validated.
 std::string without_validation_loss(std::string training_section);
 

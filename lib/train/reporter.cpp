@@ -216,7 +216,9 @@ void announce_result(const Run& run, const Engine& engine, const fs::path& resul
   log::info("The {} is in {}.", result_name(config), result.string());
   if (const fs::path page = result.parent_path() / page_name; fs::exists(page) && !is_foreign_page(page))
     log::info("  Plots:      {}", page.string());
-  if (run.model.tokenizer) {
+  if (run.model.taught_chat) {
+    log::info("  Try it:     trainer generate --model {} --chat", word);
+  } else if (run.model.tokenizer) {
     const std::vector<std::string>& prompts = config.report.prompts;
     const bool suits = !prompts.empty() && prompts.front().size() <= 100 && !prompts.front().starts_with('-');
     log::info("  Try it:     trainer generate --model {} --prompt {}", word,
