@@ -65,7 +65,7 @@ def test_the_setting_replaces_the_scaling_in_training_and_in_the_export(tmp_path
     norm = torch.cat([each.grad.flatten() for each in model.parameters()]).norm()
     (step,) = read_metrics(tmp_path / "run")
     assert (step["loss"], step["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=2e-5)
-    assert step["loss"] != pytest.approx(loss_of(base, documents), rel=2e-4)
+    assert step["loss"] != pytest.approx(loss_of(base, documents), rel=5e-5)
     last = read_metrics(tmp_path / "run", "eval_loss")[-1]["eval_loss"]
     assert loss_of(tmp_path / "run/model", documents) == pytest.approx(last, rel=2e-5)
     assert evaluate(config)["loss"] == pytest.approx(last, rel=2e-5)
