@@ -17,8 +17,14 @@ struct EvalFlags {
 void print_score(Worker& worker, const RunConfig& config, const EvalFlags& flags) {
   const auto [subject, evaluation] = score(worker, config, flags.model);
   if (!worker.ranks.leads()) return;
-  const auto [loss, targets] = evaluation;
+  const auto& [loss, targets, terms, pairs, by_source] = evaluation;
   if (!std::isfinite(loss)) throw Error("the loss of {} is {}", subject.name, loss);
+  if (!flags.json && !pairs.empty()) {
+    std::cout << format_text("loss {:.6f}", loss);
+    for (const auto& [key, value] : pairs) std::cout << format_text("  {} {:.4f}", key, value);
+    std::cout << format_text("  pairs {}\n", terms);
+    return;
+  }
   if (!flags.json) {
     std::cout << format_text("loss {:.6f}  perplexity {:.4f}  tokens {}\n", loss, std::exp(loss), targets);
     return;
@@ -27,7 +33,9 @@ void print_score(Worker& worker, const RunConfig& config, const EvalFlags& flags
   json.set("model", subject.name);
   json.set("kind", subject.kind);
   json.set("loss", loss);
-  json.set("perplexity", std::exp(loss));
+  if (pairs.empty()) json.set("perplexity", std::exp(loss));
+  for (const auto& [key, value] : pairs) json.set(key, value);
+  if (!pairs.empty()) json.set("pairs", terms);
   json.set("tokens", targets);
   std::cout << json.dump_compact() << '\n';
 }

@@ -25,6 +25,7 @@ void print_json(const Dataset& data, const std::vector<int64_t>& indices) {
     const Sequence sequence = data.sequence(index);
     all["sequences"].push_back(
         {{"index", index}, {"tokens", sequence.tokens}, {"targets", sequence.targets}, {"starts", sequence.starts}});
+    if (!sequence.prompts.empty()) all["sequences"].back()["prompts"] = sequence.prompts;
   }
   std::cout << all << '\n';
 }

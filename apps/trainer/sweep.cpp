@@ -90,6 +90,7 @@ class Sweep {
   Json train(const LoadedConfig& loaded) {
     const RunConfig& config = loaded.config;
     Json row{{"output", config.output}};
+    if (config.preference) row["preference"] = true;  // whose loss has no perplexity
     const int status = is_told_to_stop_ ? exit_status::stopped_early : run_job(loaded);
     const std::optional<EarlierRun> recorded = read_record(config.output);
     if (status == exit_status::done) {
@@ -145,7 +146,7 @@ class Sweep {
   static std::vector<std::string> cells_of(const Json& run) {
     if (run["status"] != "ok") return {run["status"].get<std::string>(), "-", "-", run["reason"].get<std::string>()};
     const double loss = run["validation_loss"].get<double>();
-    return {format_text("{:.4f}", loss), format_text("{:.2f}", std::exp(loss)),
+    return {format_text("{:.4f}", loss), run.contains("preference") ? "-" : format_text("{:.2f}", std::exp(loss)),
             format_text("{} of {}", dumped(run["result_step"]), dumped(run["steps"])),
             run["result"].get<std::string>()};
   }

@@ -30,7 +30,10 @@ RunConfig read_values(const Settings& settings) {
   }
   share_chat_settings(config.data);
   if (config.train.steps) config.train.epochs.reset();
-  if (config.lora && !settings.contains("optimizer.lr")) config.optimizer.lr = OptimizerConfig::lora_lr;
+  config.data.has_pairs = config.preference.has_value();
+  config.data.labels_prompts = config.preference && config.preference->labels_prompt();
+  if (!settings.contains("optimizer.lr"))
+    config.optimizer.lr = OptimizerConfig::default_lr(config.lora.has_value(), config.preference.has_value());
   if (!config.model.shape.family.empty()) config.model.init = Init::random;
   return config;
 }

@@ -173,7 +173,7 @@ std::vector<Option> optimizer_options() {
   return {
     row("optimizer.name", FIELD(optimizer.name), choice<OptimizerKind>({{"adamw", OptimizerKind::adamw}, {"sgd", OptimizerKind::sgd}}), experiment,
         "The update rule."),
-    row("optimizer.lr", FIELD(optimizer.lr), non_negative(), experiment, "The peak learning rate. With LoRA the default is 2e-4."),
+    row("optimizer.lr", FIELD(optimizer.lr), non_negative(), experiment, "The peak learning rate. With LoRA the default is 2e-4. With preference it is 1e-6, or 1e-5 with LoRA."),
     row("optimizer.betas", FIELD(optimizer.betas), two_fractions(), experiment, "The decay rates of the two moments.", adamw),
     row("optimizer.eps", FIELD(optimizer.eps), positive(), experiment, "Added to the denominator.", adamw),
     row("optimizer.momentum", FIELD(optimizer.momentum), fraction(), experiment, "The decay rate of the velocity.", sgd),

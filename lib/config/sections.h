@@ -83,6 +83,8 @@ struct DataConfig {
   std::optional<DataFormat> format;
   std::string text_field = "text";
   bool is_text_only = false;  ///< of a source that names its text field, whose rows are then never conversations
+  bool has_pairs = false;     ///< this and the next follow from the preference section
+  bool labels_prompts = false;
   std::optional<std::string> prompt;  ///< templates over a row's fields
   std::optional<std::string> completion;
   std::optional<std::string> chat;            ///< "auto", "chatml", "llama3", or the path of a template
@@ -141,6 +143,13 @@ struct OptimizerConfig {
 
   /// The defaults of `lr`. Release 0.2.0 had the first with LoRA too.
   static constexpr double full_lr = 5e-5, lora_lr = 2e-4;
+  /// Preference losses ruin a model at those rates. These are TRL's.
+  static constexpr double full_preference_lr = 1e-6, lora_preference_lr = 1e-5;
+
+  static double default_lr(bool lora, bool preference) {
+    if (preference) return lora ? lora_preference_lr : full_preference_lr;
+    return lora ? lora_lr : full_lr;
+  }
 };
 
 /// What is gathered and reduced at once.

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "data/packing.h"
+#include "data/pairs.h"
 #include "data/subset.h"
 #include "token_cache/digest.h"
 
@@ -19,7 +20,9 @@ Dataset::Dataset(std::vector<Part> parts) : parts_(std::move(parts)) {
 Sequence Dataset::sequence(int64_t index) const {
   size_t part = 0;
   while (part + 1 < parts_.size() && index >= parts_[part].sequences->size()) index -= parts_[part++].sequences->size();
-  return parts_[part].sequences->sequence(index);
+  Sequence sequence = parts_[part].sequences->sequence(index);
+  if (!parts_[part].has_pairs) return sequence;
+  return split_pairs(std::move(sequence), parts_[part].labels_prompts);
 }
 
 std::string Dataset::fingerprint() const {

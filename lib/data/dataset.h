@@ -35,6 +35,8 @@ class Dataset {
     std::shared_ptr<const Subset> sequences;
     std::string name;
     std::optional<double> share;  ///< of the training tokens, if the sources have weights
+    bool has_pairs = false;       ///< as in DataConfig
+    bool labels_prompts = false;
   };
 
   explicit Dataset(std::vector<Part> parts);

@@ -26,7 +26,8 @@ struct Source {
   TokenStore store;
 
   Dataset::Part part(const Subset& sequences) const {
-    return {std::make_shared<const Subset>(sequences), files->source.name, files->source.weight};
+    return {std::make_shared<const Subset>(sequences), files->source.name, files->source.weight,
+            files->config.has_pairs, files->config.labels_prompts};
   }
 };
 
@@ -37,9 +38,16 @@ std::string label_of(const char* key, const std::string& name, size_t sources) {
 std::vector<Source> open_sources(const char* key, const std::vector<SourceFiles>& all, Encoding encoding) {
   std::vector<Source> sources;
   for (const SourceFiles& each : all) {
+    if (each.config.has_pairs && each.config.packing == Packing::concat) {
+      throw SettingError("data.packing", "is concat, which would cut preference pairs apart; use none or documents");
+    }
     encoding.config = each.config;
     sources.push_back({&each, label_of(key, each.source.name, all.size()), cached_tokens(each.files, encoding)});
     if (sources.back().store.summary().tokens > 0) continue;
+    if (sources.back().store.summary().remarks[Remark::long_prompt] > 0) {
+      throw SettingError("data.sequence_length", "is {}, which leaves no prompt of {} room for an answer; raise it",
+                         encoding.side_length, sources.back().label);
+    }
     const std::span entries(std::string_view(key) == train_key ? each.config.train : each.config.validation);
     throw SettingError(key, "{}: {} has no text, ids or completions",
                        all.size() == 1 ? "is empty" : "has an empty source",
@@ -53,6 +61,7 @@ Packing packing_for(const Source& source, int64_t length) {
   const DataConfig& config = source.files->config;
   const TokenStore::Summary& summary = source.store.summary();
   if (config.packing) return *config.packing;
+  if (config.has_pairs) return Packing::none;
   bool has_examples = config.prompt || summary.ignored > 0 || summary.remarks.has_found_examples();
   // Such a template may as well join the fields of an article, which must not lose its end.
   if (config.completion && !config.prompt) has_examples = summary.longest <= length;
@@ -142,7 +151,7 @@ std::optional<Packing> common_packing(const std::vector<Source>& sources, int64_
 
 DataSets data_sets_of(const std::vector<Source>& train, const std::vector<Source>& validation, const DataConfig& config,
                       const DataRequest& request) {
-  const int64_t length = request.sequence_length;
+  const int64_t length = (config.has_pairs ? 2 : 1) * request.sequence_length;
   DataSets sets;
   // Maps keep auto, which each source settles for itself. What private records hold must not be recorded.
   if (config.train_sources.empty() && config.validation_sources.empty()) {
@@ -187,7 +196,10 @@ std::string check(const std::string& label, const char* key, const Dataset& data
   for (int64_t i = 0; i < data.size(); ++i) {
     if (std::ranges::max(data.sequence(i).targets) < 0) continue;
     if (data.is_private()) return format_text("{}: {}, private", label, counted(data.size(), "record"));
-    return format_text("{}: {} in {}", label, counted(data.tokens(), "token"), counted(data.size(), "sequence"));
+    const bool is_one_pair =
+        data.parts().front().has_pairs && data.parts().front().sequences->corpus().form() == Packed::Form::single;
+    return format_text("{}: {} in {}", label, counted(data.tokens(), "token"),
+                       counted(data.size(), is_one_pair ? "pair" : "sequence"));
   }
   throw SettingError(key,
                      "{}has no token to predict among its {}; add data, or raise data.sequence_length so that "
@@ -248,7 +260,10 @@ DataSets open_data(const DataConfig& requested, const DataRequest& request) {
     if (!loaded.bos_dispute().empty()) log::warning("{}", loaded.bos_dispute());
     return loaded;
   });
-  Encoding encoding{config, tokenizer, request.vocabulary};
+  Encoding encoding{.config = config,
+                    .tokenizer = tokenizer,
+                    .vocabulary = request.vocabulary,
+                    .side_length = request.sequence_length};
   for (const SourceFiles& each : files.train) std::ranges::copy(each.files, std::back_inserter(encoding.related_files));
   const std::vector<Source> validation = open_sources(validation_key, files.validation, encoding);
   encoding.is_private = request.is_private;

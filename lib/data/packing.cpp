@@ -43,7 +43,8 @@ Packed::Packed(TokenStore store, Form form, int64_t length, const RowSplit& rows
   pieces_ = store_.derived(name + ".pieces", [store = store_, form, length, rows](CacheFileWriter& to) {
     write_pieces(to, store, form, length, rows);
   });
-  const int64_t blanks = form == Form::records ? store_.summary().remarks[Remark::unanswered] : 0;
+  const Remarks& remarks = store_.summary().remarks;
+  const int64_t blanks = form == Form::records ? remarks[Remark::unanswered] + remarks[Remark::long_prompt] : 0;
   starts_ = store_.derived(name + ".starts",
                            [pieces = *pieces_, blanks](CacheFileWriter& to) { write_starts(to, pieces, blanks); });
   size_ = starts_->count<Start>() - 1;

@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "base/format.h"
+#include "data/pairs.h"
 
 namespace trainer {
 namespace {
@@ -31,12 +32,9 @@ std::string spell(std::span<const int32_t> ids, const std::optional<Tokenizer>& 
   return text + " ";
 }
 
-}  // namespace
-
-std::string transcript(const Sequence& sequence, const std::optional<Tokenizer>& tokenizer, const Marks& marks) {
+std::string marked_text(const Sequence& sequence, const std::optional<Tokenizer>& tokenizer, const Marks& marks) {
   const std::span<const int32_t> tokens = sequence.tokens;
-  const auto targets = std::ranges::count_if(sequence.targets, [](int32_t target) { return target >= 0; });
-  std::string text = format_text("{} tokens, {} targets\n", tokens.size(), targets);
+  std::string text;
   for (size_t part = 0; part < sequence.starts.size(); ++part) {
     if (part > 0) text += "--- attention and positions start afresh\n";
     const size_t end = part + 1 < sequence.starts.size() ? sequence.starts[part + 1] : tokens.size();
@@ -47,6 +45,19 @@ std::string transcript(const Sequence& sequence, const std::optional<Tokenizer>&
       text += is_target(from) ? marks.open + run + marks.close : run;
     }
     text += '\n';
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string transcript(const Sequence& sequence, const std::optional<Tokenizer>& tokenizer, const Marks& marks) {
+  const auto targets = std::ranges::count_if(sequence.targets, [](int32_t target) { return target >= 0; });
+  std::string text = format_text("{} tokens, {} targets\n", sequence.tokens.size(), targets);
+  if (sequence.prompts.empty()) return text + marked_text(sequence, tokenizer, marks);
+  for (size_t pair = 0; pair < sequence.prompts.size(); ++pair) {
+    text += "--- chosen\n" + marked_text(side_of(sequence, pair, 0), tokenizer, marks);
+    text += "--- rejected\n" + marked_text(side_of(sequence, pair, 1), tokenizer, marks);
   }
   return text;
 }

@@ -17,6 +17,15 @@ int64_t tokens_in(std::span<const Sequence> sequences) {
 
 }  // namespace
 
+StepResult& StepResult::operator+=(const StepResult& other) {
+  tokens += other.tokens;
+  targets += other.targets;
+  pairs += other.pairs;
+  state.loss_sum += other.state.loss_sum;
+  for (int figure = 0; figure < op::pair_figures; ++figure) state.pair_sums[figure] += other.state.pair_sums[figure];
+  return *this;
+}
+
 Engine::Engine(RankPlan rank_plan, Device& device, Mesh mesh, const Kernels& kernels,
                const std::optional<SecretKey>& secret)
     : rank_plan_(std::move(rank_plan)),

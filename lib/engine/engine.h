@@ -13,6 +13,8 @@ struct StepResult {
   op::StepState state;
   std::optional<LoadSummary> load;  ///< of a training step of a mixture of experts
 
+  /// Adds the counts and the sums of losses.
+  StepResult& operator+=(const StepResult& other);
   /// What the loss is the mean over.
   int64_t terms() const { return pairs > 0 ? pairs : targets; }
   double loss() const { return terms() > 0 ? state.loss_sum / static_cast<double>(terms()) : 0; }

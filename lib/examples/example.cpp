@@ -179,11 +179,12 @@ class Instructions final : public RowLayout {
 };
 
 std::unique_ptr<RowLayout> layout_of(const DataConfig& config) {
+  named_template(config);  // for its faults
+  if (config.has_pairs) return pair_layout(config);
   if (config.prompt && !config.completion) {
     throw SettingError("data.prompt", "is set without data.completion; add one, such as \"{{output}}\"");
   }
   if (config.completion) return std::make_unique<Instructions>(config);
-  named_template(config);  // for its faults
   auto documents = std::make_unique<Documents>(config);
   const DataConfig defaults;
   const bool names_text = config.is_version_1() || (config.text_field != defaults.text_field &&

@@ -14,6 +14,7 @@
 namespace trainer {
 
 struct Conversation;
+struct Pair;
 
 /// Text that the model is given, and text that it learns to write after it.
 struct Turn {
@@ -21,12 +22,13 @@ struct Turn {
   std::string completion;
 };
 
-/// What a record says, before tokenizing. It holds text, turns, a conversation or ids; a record with nothing to learn
-/// holds none.
+/// What a record says, before tokenizing. It holds text, turns, a conversation, a pair or ids; a record with nothing to
+/// learn holds none.
 struct Example {
   std::string_view text;
   std::vector<Turn> turns;
   std::shared_ptr<Conversation> conversation;  ///< `turns` beside it stand in for it where there is no chat template
+  std::shared_ptr<Pair> pair;
   std::vector<int64_t> ids;
   std::vector<bool> ignored;  ///< for each id, whether `labels` or a mask excludes it; empty without either
   Remarks remarks;

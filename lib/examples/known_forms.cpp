@@ -1,5 +1,6 @@
 #include "chat/conversation.h"
 #include "examples/layout.h"
+#include "examples/pairs.h"
 #include "readers/characters.h"
 
 // The forms of rows that need no setting.
@@ -17,13 +18,6 @@ std::string text_in(JsonValue row, const RowField& field) {
 bool has_filled(JsonValue row, const RowField& field) {
   const std::optional<JsonValue> value = field.find(row);
   return value && is_filled(*value);
-}
-
-/// In a CSV cell, messages are written as JSON.
-bool holds_messages(JsonValue value) {
-  if (!value.is_string()) return value.is_array();
-  const std::string_view text = trimmed(std::string_view(value));
-  return (text.starts_with(R"([{"role")") || text.starts_with(R"([{"content")")) && text.ends_with("}]");
 }
 
 Example example_of(Conversation conversation, Remark form) {
@@ -55,6 +49,7 @@ class KnownForms final : public RowLayout {
       std::ranges::copy(field->roots(), std::back_inserter(others));
     }
     std::ranges::copy(surrounding_fields(), std::back_inserter(others));
+    others.insert(others.end(), side_names.begin(), side_names.end());
     if (text_comes_last_) wanted.streamed.clear();
     return wanted;
   }
@@ -74,6 +69,13 @@ class KnownForms final : public RowLayout {
       Example example = documents_->read(row);
       if (has_example && !example.text.empty()) example.remarks[Remark::text_beside_example] = 1;
       return example;
+    }
+    // Some sets of pairs repeat the chosen side in `messages`, which a config that speaks of conversations may learn.
+    const bool means_messages = has_messages && text_comes_last_ && &list == &messages_;
+    if (!means_messages && !has_prompt && !has_instruction && is_pair(row)) {
+      throw RowError(
+          "has \"chosen\" and \"rejected\"; to train on such pairs add preference: {{loss: dpo}}, or to learn one side "
+          "alone set data.prompt and data.completion");
     }
     if (has_messages) return read_messages(row, list);
     if (has_prompt) return read_completion(row);
@@ -174,6 +176,13 @@ class KnownForms final : public RowLayout {
 };
 
 }  // namespace
+
+bool holds_messages(JsonValue value) {
+  if (!value.is_string()) return value.is_array();
+  const std::string_view text = trimmed(std::string_view(value));
+  return (text.starts_with(R"([{"role")") || text.starts_with(R"([{"from")") || text.starts_with(R"([{"content")")) &&
+         text.ends_with("}]");
+}
 
 std::unique_ptr<RowLayout> known_forms(const DataConfig& config, std::unique_ptr<RowLayout> documents) {
   return std::make_unique<KnownForms>(config, std::move(documents));

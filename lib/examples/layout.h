@@ -20,4 +20,10 @@ class RowLayout {
 /// Tells conversations, prompts with completions and Alpaca's rows by their fields, and leaves others to `documents`.
 std::unique_ptr<RowLayout> known_forms(const DataConfig& config, std::unique_ptr<RowLayout> documents);
 
+/// Reads every row as a preference pair.
+std::unique_ptr<RowLayout> pair_layout(const DataConfig& config);
+
+/// Whether a value is a list, or is messages written as JSON, as they are in a CSV cell.
+bool holds_messages(JsonValue value);
+
 }  // namespace trainer

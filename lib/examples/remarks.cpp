@@ -31,6 +31,9 @@ constexpr auto wordings = std::to_array<Wording>({
     {Remark::trailing_messages, "in", "conversation", "the messages after the last answer are dropped"},
     {Remark::split_conversation, "made several examples of", "conversation",
      "since the template writes an answer differently once another follows", log::Level::info},
+    {Remark::equal_sides, "in", "pair", "the two sides are equal, and so show no preference"},
+    {Remark::truncated_pair, "truncated", "pair", "at an answer's end; raise data.sequence_length to keep more"},
+    {Remark::long_prompt, "skipped", "pair", "whose prompt leaves no room for an answer; raise data.sequence_length"},
 });
 
 }  // namespace

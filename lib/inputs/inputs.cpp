@@ -174,7 +174,8 @@ ModelInputs open_model(const ModelConfig& config, Fetch fetch, Network network) 
 void adopt_adapter(RunConfig& config, const ModelInputs& model) {
   if (!model.adapter) return;
   const LoraConfig& stored = model.adapter->config().lora;
-  if (!config.lora && !config.given.contains("optimizer.lr")) config.optimizer.lr = OptimizerConfig::lora_lr;
+  if (!config.lora && !config.given.contains("optimizer.lr"))
+    config.optimizer.lr = OptimizerConfig::default_lr(true, config.preference.has_value());
   if (!config.lora) config.lora = stored;
   LoraConfig& lora = *config.lora;
   const auto refuse_unless = [&](const char* key, const auto& agrees) {

@@ -2,6 +2,7 @@
 
 #include <cxxabi.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <utility>
 
@@ -74,7 +75,12 @@ void launch_attention(Stream& stream, const Backend& backend, AttentionBackward 
 }
 
 /// LibTorch's results, and their sums in fp32. Its memory-efficient kernel also copies the operands.
-int64_t gpu_attention_bytes(const Attention& a) { return a.q.size() * (a.q.type == DType::fp32 ? 48 : 16); }
+int64_t gpu_attention_bytes(const Attention& a) {
+  // Half of that is for the keys, of which shared prompts make up to twice as many. Decoding has no results for its
+  // own.
+  const int64_t keys = std::clamp(a.k.rows, a.q.rows, 2 * a.q.rows);
+  return (a.q.rows + keys) * a.q.cols * (a.q.type == DType::fp32 ? 24 : 8);
+}
 
 #ifndef TRAINER_CUDA
 const cudnn::Library no_library{};

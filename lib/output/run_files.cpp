@@ -29,7 +29,8 @@ std::string start_of(const fs::path& path) {
 bool is_own_metrics(const fs::path& path) {
   const std::string start = start_of(path);
   const auto has = [&](const char* key) { return start.find(format_text(",\"{}\":", key)) != std::string::npos; };
-  return start.starts_with("{\"step\":") && (has("step_seconds") || has("epsilon") || has("eval_perplexity"));
+  return start.starts_with("{\"step\":") &&
+         (has("step_seconds") || has("epsilon") || has("eval_perplexity") || has("eval_reward_accuracy"));
 }
 
 bool is_own_ledger(const fs::path& path) try {
@@ -142,6 +143,10 @@ bool has_foreign_profile(const fs::path& run) {
   return is_taken(run / profile_name) && !start_of(run / profile_name).starts_with("{\"traceEvents\":[\n");
 }
 
+bool has_foreign_reference(const fs::path& run) {
+  return is_taken(run / reference_name) && !start_of(run / reference_name).starts_with(reference_opening);
+}
+
 std::vector<std::string> foreign_files(const fs::path& run) {
   const std::optional<EarlierRun> recorded = read_record(run);
   std::vector<std::string> foreign;
@@ -183,6 +188,7 @@ std::vector<fs::path> own_files(const fs::path& run) {
   add(run / profile_name, !has_foreign_profile(run));
   for (const fs::path& path : entries_of(run / events_folder_name)) add(path, EventFile::is_one(path));
   for (const char* name : {samples_name, facts_name}) add(run / report_folder_name / name);
+  add(run / reference_name, !has_foreign_reference(run));
   add(run / metrics_name);
   for (const fs::path& path : entries_of(run)) add(path, is_earlier_result(path));
   for (const fs::path& path : entries_of(run / checkpoints_name)) add(path, is_own_checkpoint(path));
@@ -203,7 +209,7 @@ void remove_drafts(const fs::path& run) {
     }
   };
   // `trainer export` may be writing here too.
-  remove(run, {"model.", "adapter.", record_name, config_name, page_name, ledger_name, profile_name});
+  remove(run, {"model.", "adapter.", record_name, config_name, page_name, ledger_name, profile_name, reference_name});
   for (const char* name : {"model", "adapter", report_folder_name, checkpoints_name}) remove(run / name, {""});
 }
 

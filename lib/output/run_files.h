@@ -11,7 +11,11 @@ constexpr const char* config_name = "config.yaml";
 constexpr const char* metrics_name = "metrics.jsonl";
 constexpr const char* ledger_name = "privacy.json";
 constexpr const char* profile_name = "profile.json";
+constexpr const char* reference_name = "reference-scores.bin";
 constexpr const char* checkpoints_name = "checkpoints";
+
+/// What the file of DPO's reference scores begins with.
+constexpr const char* reference_opening = "trainer reference scores 1 ";
 
 /// The folder of `output` that a finished run's weights go to.
 inline std::string result_name(const RunConfig& config) { return config.lora ? "adapter" : "model"; }
@@ -49,9 +53,11 @@ bool is_whole_result(const fs::path& folder);
 /// What an export would have written of the folder's entries.
 std::vector<fs::path> exported_files(const fs::path& folder);
 
-/// Whether there is a config.yaml, or a profile.json, that the trainer did not write or that has been edited.
+/// Whether there is a config.yaml, a profile.json or a file of reference scores that the trainer did not write or that
+/// has been edited.
 bool has_foreign_config(const fs::path& run);
 bool has_foreign_profile(const fs::path& run);
+bool has_foreign_reference(const fs::path& run);
 
 /// The names under which a run would write, and finds something else.
 std::vector<std::string> foreign_files(const fs::path& run);

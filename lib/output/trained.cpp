@@ -7,6 +7,7 @@
 #include "checkpoint/history.h"
 #include "config/describe.h"
 #include "inputs/identifying.h"
+#include "output/reference_file.h"
 #include "output/results.h"
 #include "output/run_folder.h"
 #include "planner/recipe.h"
@@ -218,7 +219,12 @@ Score score(Worker& worker, const RunConfig& requested, const std::optional<std:
   if (run.model.adapter && !subject.checkpoint) subject.kind = "adapter";
   log::info("Evaluating the {} {}{}.", subject.kind, subject.name.empty() ? "that the config describes" : subject.name,
             subject.kind == "model" && run.model.is_random() ? ", with random weights" : "");
+  RunConfig start = requested;
+  if (record && record->parsed_config().model.path == start.model.path)
+    start = with_recorded_experiment(start, *record);
+  ReferenceScores reference = run.recipe.has_reference() ? score_validation(worker, start, run) : ReferenceScores{};
   Engine& engine = worker.start(run, weights_of(subject, run.model, run.parameters, worker.ranks));
+  engine.reference() = std::move(reference);
   return {subject, evaluate(engine, *run.data.validation)};
 }
 

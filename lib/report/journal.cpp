@@ -79,8 +79,8 @@ void Journal::add_step(const StepMetrics& metrics) {
 }
 
 void Journal::add_evaluation(int64_t step, std::optional<double> loss, const SourceLosses& by_source,
-                             const std::vector<Sample>& samples) {
-  if (loss) add(metrics_.add_evaluation(step, *loss, by_source));
+                             const PairMetrics& pairs, const std::vector<Sample>& samples) {
+  if (loss) add(metrics_.add_evaluation(step, *loss, by_source, pairs));
   for (const Sample& sample : samples) add(samples_.add_sample(step, sample));
   if (clocks_ == Clocks::ignored || page_is_older_than(1s)) refresh_page();
 }

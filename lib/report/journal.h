@@ -25,7 +25,7 @@ class Journal {
   Journal(const fs::path& metrics, RunSummary run, int64_t step, Clocks clocks);
 
   void add_step(const StepMetrics& metrics);
-  void add_evaluation(int64_t step, std::optional<double> loss, const SourceLosses& by_source,
+  void add_evaluation(int64_t step, std::optional<double> loss, const SourceLosses& by_source, const PairMetrics& pairs,
                       const std::vector<Sample>& samples);
   void refresh_page();
   /// Of the metrics and samples. Another thread may call this.

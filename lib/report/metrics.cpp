@@ -69,13 +69,17 @@ MetricsRow MetricsFile::add_step(const StepMetrics& metrics) {
            {"peak_memory_bytes", metrics.peak_memory}};
   if (const auto& of = metrics.experts)
     row.update({{"router_loss", of->router_loss}, {"busiest_expert", of->busiest}, {"unused_experts", of->unused}});
+  for (const auto& [key, value] : metrics.pairs) row[key] = value;
   if (metrics.loss_scale) row["loss_scale"] = *metrics.loss_scale;
   if (metrics.skipped) row["skipped"] = true;
   return append(row.dump());
 }
 
-MetricsRow MetricsFile::add_evaluation(int64_t step, double loss, const SourceLosses& by_source) {
-  Json row{{"step", step}, {"eval_loss", loss}, {"eval_perplexity", std::exp(loss)}};
+MetricsRow MetricsFile::add_evaluation(int64_t step, double loss, const SourceLosses& by_source,
+                                       const PairMetrics& pairs) {
+  Json row{{"step", step}, {"eval_loss", loss}};
+  if (pairs.empty()) row["eval_perplexity"] = std::exp(loss);
+  for (const auto& [key, value] : pairs) row["eval_" + key] = value;
   for (const auto& [name, part] : by_source) row["eval_losses"][name] = part;
   return append(row.dump(-1, ' ', false, Json::error_handler_t::replace));
 }

@@ -9,6 +9,9 @@
 
 namespace trainer {
 
+/// Means over preference pairs, by their keys among `measures`. Reward accuracy comes first, and then the margin.
+using PairMetrics = std::vector<std::pair<std::string, double>>;
+
 struct StepMetrics {
   int64_t step = 0;  ///< from 1
   double loss = 0;
@@ -24,6 +27,7 @@ struct StepMetrics {
     double router_loss, busiest, unused;
   };
   std::optional<Experts> experts;
+  PairMetrics pairs;
 };
 
 /// The model's completion of one of report.prompts.
@@ -53,6 +57,18 @@ constexpr std::array measures{
     Measure{"busiest_expert", "experts/busiest"},
     Measure{"unused_experts", "experts/unused"},
     Measure{"epsilon", "privacy/epsilon"},
+    Measure{"reward_accuracy", "train/rewards/accuracies"},
+    Measure{"reward_margin", "train/rewards/margins"},
+    Measure{"chosen_reward", "train/rewards/chosen"},
+    Measure{"rejected_reward", "train/rewards/rejected"},
+    Measure{"chosen_logp", "train/logps/chosen"},
+    Measure{"rejected_logp", "train/logps/rejected"},
+    Measure{"eval_reward_accuracy", "eval/rewards/accuracies"},
+    Measure{"eval_reward_margin", "eval/rewards/margins"},
+    Measure{"eval_chosen_reward", "eval/rewards/chosen"},
+    Measure{"eval_rejected_reward", "eval/rewards/rejected"},
+    Measure{"eval_chosen_logp", "eval/logps/chosen"},
+    Measure{"eval_rejected_logp", "eval/logps/rejected"},
 };
 
 /// A line of a MetricsFile, as it is read back.
@@ -76,7 +92,7 @@ class MetricsFile {
   double earlier_seconds() const { return earlier_seconds_; }
 
   MetricsRow add_step(const StepMetrics& metrics);
-  MetricsRow add_evaluation(int64_t step, double loss, const SourceLosses& by_source);
+  MetricsRow add_evaluation(int64_t step, double loss, const SourceLosses& by_source, const PairMetrics& pairs);
   MetricsRow add_sample(int64_t step, const Sample& sample);
   /// Another thread may call this.
   void sync() const { file_.sync(); }

@@ -21,7 +21,8 @@ constexpr std::string_view privacy_heading = "\n## Privacy\n";
 bool is_shown(std::string_view key, bool is_private) {
   constexpr std::array starts{
       "data.sequence_length", "model.dropout",  "train.batch_size", "train.precision", "train.seed",
-      "train.freeze",         "train.unfreeze", "optimizer.",       "lora.",           "privacy."};
+      "train.freeze",         "train.unfreeze", "optimizer.",       "lora.",           "privacy.",
+      "preference."};
   if (key == "data.packing" || key == "train.clip_norm") return !is_private;
   return std::ranges::any_of(starts, [&](const char* start) { return key.starts_with(start); });
 }
@@ -79,8 +80,9 @@ std::string training_section(const TrainingAccount& account) {
   std::string text = format_text("{}\nTrained for {} step{}", training_heading, format_count(account.steps),
                                  account.steps == 1 ? "" : "s");
   if (account.validation_loss && !is_private) {
-    text += format_text("{}{:.4f} (perplexity {:.2f})", loss_opening, *account.validation_loss,
-                        std::exp(*account.validation_loss));
+    text += format_text("{}{:.4f}", loss_opening, *account.validation_loss);
+    if (!account.config.contains("preference.loss"))
+      text += format_text(" (perplexity {:.2f})", std::exp(*account.validation_loss));
   }
   text += ", with these settings:\n\n```yaml\n";
   for (const auto& [key, value] : account.config) {

@@ -47,6 +47,7 @@ Figures figures_of(const RunSummary& run) {
     memory = std::max(memory, stretch.high);
   return {{"Last loss", latest("loss")},
           {"Validation perplexity", latest("eval_perplexity")},
+          {"Validation reward accuracy", latest("eval_reward_accuracy")},
           {"Epsilon", epsilon ? format_epsilon(*epsilon) : ""},
           {"Tokens", run.tokens > 0 ? rounded_count(static_cast<int64_t>(run.tokens)) : ""},
           {"Time in steps", run.seconds > 0 ? format_duration(run.seconds) : ""},

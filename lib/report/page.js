@@ -10,6 +10,12 @@ const PLOTS = [
   { title: "Validation perplexity", key: "eval_perplexity", marked: true },
   ...[...document.querySelectorAll("#sources li")].map((source, index) => (
     { title: `Validation loss on ${source.textContent}`, key: `source_${index}`, marked: true })),
+  ...Object.entries({
+    reward_accuracy: "Reward accuracy",
+    reward_margin: "Reward margin",
+    chosen_logp: "Log-probability of the chosen side",
+    rejected_logp: "Log-probability of the rejected side",
+  }).map(([key, title]) => ({ title, key, dots: `eval_${key}`, note: "circles: validation" })),
   { title: "Learning rate", key: "lr", fromZero: true },
   { title: "Gradient norm", key: "grad_norm", fromZero: true },
   { title: "Router loss", key: "router_loss" },

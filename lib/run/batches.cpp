@@ -53,6 +53,15 @@ Batches poisson_batches(const Run& run, double rate) {
   return drawn_from(records, PoissonSampler(records.size(), rate, key));
 }
 
+Batches batches_in_order(const Dataset& data, int64_t size) {
+  return [data, size](int64_t step) {
+    const Range part = piece_of(data.size(), step * size, size);
+    std::vector<Sequence> batch;
+    for (int64_t i = part.begin; i < part.end; ++i) batch.push_back(data.sequence(i));
+    return batch;
+  };
+}
+
 Batches made_up_batches(const Recipe& recipe) {
   return [recipe](int64_t step) { return made_up_batch(recipe, step); };
 }

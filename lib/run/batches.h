@@ -14,6 +14,9 @@ Batches epoch_batches(const Run& run);
 /// Each record of data.train with probability `rate`, under a fresh secret key. Collective.
 Batches poisson_batches(const Run& run, double rate);
 
+/// The data's sequences as they lie, `size` at a time. Batches past the end are empty.
+Batches batches_in_order(const Dataset& data, int64_t size);
+
 /// Random tokens of full length, for a run without data.
 Batches made_up_batches(const Recipe& recipe);
 

@@ -1,6 +1,7 @@
 #include "run/run.h"
 
 #include "base/log.h"
+#include "base/signals.h"
 #include "checkpoint/loading.h"
 #include "comm/binding.h"
 #include "config/describe.h"
@@ -8,6 +9,7 @@
 #include "engine/fast_paths.h"
 #include "inputs/agreement.h"
 #include "inputs/privacy_rules.h"
+#include "run/batches.h"
 #include "run/record.h"
 
 namespace trainer {
@@ -78,20 +80,39 @@ Run prepare_run(Worker& worker, RunConfig config, const RunRecord* recorded, Spl
   return {std::move(run), ranks, std::move(model), std::move(data)};
 }
 
+bool wants_to_stop(const TrainConfig& train, std::chrono::steady_clock::time_point began) {
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - began;
+  return stop_signals::received() || taken.count() >= train.time_limit.value_or(INFINITY);
+}
+
+PairMetrics pair_metrics(const StepResult& result) {
+  if (result.pairs == 0) return {};
+  const auto mean = [&](op::PairFigure figure) {
+    return result.state.pair_sums[figure] / static_cast<double>(result.pairs);
+  };
+  return {{"reward_accuracy", mean(op::is_correct)},
+          {"reward_margin", mean(op::chosen_reward) - mean(op::rejected_reward)},
+          {"chosen_reward", mean(op::chosen_reward)},
+          {"rejected_reward", mean(op::rejected_reward)},
+          {"chosen_logp", mean(op::chosen_log_probability)},
+          {"rejected_logp", mean(op::rejected_log_probability)}};
+}
+
 Evaluation evaluate(Engine& engine, const Dataset& data) {
-  const int64_t batch_size = engine.rank_plan().recipe.batch_size;
-  double sum = 0;
-  int64_t targets = 0;
-  for (int64_t first = 0; first < data.size() || engine.unfinished() > 0; first += batch_size) {
-    std::vector<Sequence> batch;
-    for (int64_t i = first; i < std::min(first + batch_size, data.size()); ++i) batch.push_back(data.sequence(i));
-    if (!batch.empty()) engine.evaluate(batch);
-    if (first == 0) continue;
-    const StepResult result = engine.finish();
-    sum += result.state.loss_sum;
-    targets += result.targets;
+  StepResult total;
+  SourceLosses by_source;
+  for (const Dataset& source : data.sources()) {
+    const Batches batches = batches_in_order(source, engine.rank_plan().recipe.batch_size);
+    StepResult own;
+    for (int64_t i = 0; i == 0 || engine.unfinished() > 0; ++i) {
+      if (const std::vector<Sequence> batch = batches(i); !batch.empty()) engine.evaluate(batch);
+      if (i > 0) own += engine.finish();
+    }
+    if (data.parts().size() > 1 && own.terms() > 0) by_source.emplace_back(source.name(), own.loss());
+    total += own;
   }
-  return {sum / static_cast<double>(targets), targets};
+  return {total.state.loss_sum / static_cast<double>(total.terms()), total.targets, total.terms(), pair_metrics(total),
+          by_source};
 }
 
 }  // namespace trainer

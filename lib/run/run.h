@@ -1,8 +1,11 @@
 #pragma once
 
+#include <chrono>
+
 #include "comm/watchdog.h"
 #include "device/profiler.h"
 #include "engine/engine.h"
+#include "report/metrics.h"
 #include "run/resolve.h"
 
 /// From a config to a running engine: `prepare_run`, then `Worker::start`. Every function is collective.
@@ -36,11 +39,19 @@ struct Run : ResolvedRun {
 /// Opens the device, the model and the data, and resolves the config. Allocates next to nothing.
 Run prepare_run(Worker& worker, RunConfig config, const RunRecord* recorded, Splits splits);
 
+/// Whether this rank has had a signal to stop, or train.time_limit has passed since the job `began`. Not collective.
+bool wants_to_stop(const TrainConfig& train, std::chrono::steady_clock::time_point began);
+
 struct Evaluation {
   double loss = 0;
   int64_t targets = 0;
+  int64_t terms = 0;  ///< that the loss is the mean of: those targets, or preference pairs
+  PairMetrics pairs;
+  SourceLosses by_source;
 };
-/// The exact mean over all of the data's targets.
+/// The means over a step's pairs. Empty if it has none.
+PairMetrics pair_metrics(const StepResult& result);
+/// The exact mean over all of the data.
 Evaluation evaluate(Engine& engine, const Dataset& data);
 
 }  // namespace trainer

@@ -18,6 +18,7 @@ struct Encoding {
   std::vector<fs::path> related_files;  ///< whose rows may have a field of the templates that all of these leave out
   bool add_bos = true;                  ///< where the tokenizer has one to add
   bool is_private = false;              ///< nothing that depends on the rows' content is logged
+  int64_t side_length = 0;              ///< to which each side of a preference pair is cut
 };
 
 /// Calls `load` the first time that the result is called, from any thread, and repeats its outcome from then on.

@@ -5,6 +5,7 @@
 #include "chat/token_labels.h"
 #include "readers/characters.h"
 #include "readers/fields.h"
+#include "token_cache/pair_tokens.h"
 
 namespace trainer {
 namespace {
@@ -31,6 +32,11 @@ RowEncoder::RowEncoder(const Encoding& encoding) : encoding_(&encoding), example
 
 void RowEncoder::append(const Row& row, Piece piece, TokenRun& run) {
   const size_t start = run.tokens.size();
+  if (encoding_->config.has_pairs && (row.kind == Row::Kind::ids || row.kind == Row::Kind::text)) {
+    throw RowError(
+        "is no pair; preference needs rows with \"chosen\" and \"rejected\", so remove that section to train on this "
+        "data");
+  }
   if (row.kind == Row::Kind::ids) {
     append_ids(row.ids, {}, run);
   } else if (row.kind == Row::Kind::text) {
@@ -40,7 +46,8 @@ void RowEncoder::append(const Row& row, Piece piece, TokenRun& run) {
     append_example(example, run);
     run.remarks += example.remarks;
     if (run.tokens.size() == start) {
-      if (row.kind == Row::Kind::record && example.remarks[Remark::unanswered] == 0) ++run.remarks[Remark::empty];
+      if (row.kind == Row::Kind::record && !example.pair && example.remarks[Remark::unanswered] == 0)
+        ++run.remarks[Remark::empty];
       return;
     }
   }
@@ -49,6 +56,7 @@ void RowEncoder::append(const Row& row, Piece piece, TokenRun& run) {
 }
 
 void RowEncoder::append_example(Example& example, TokenRun& run) {
+  if (example.pair) return append_pair(*example.pair, run);
   if (!example.text.empty()) append_text(example.text, Piece::first, true, run);
   append_ids(example.ids, example.ignored, run);
   if (example.conversation && (example.turns.empty() || has_chat())) {
@@ -94,6 +102,36 @@ void RowEncoder::append_conversation(Conversation conversation, Remarks& remarks
   remarks[Remark::trailing_messages] = ends_with_answer ? 0 : 1;
   remarks[Remark::split_conversation] = examples > 1 ? 1 : 0;
   remarks[Remark::further_example] = examples - 1;
+}
+
+void RowEncoder::append_pair(const Pair& pair, TokenRun& run) {
+  const auto* conversations = std::get_if<WithSides<Conversation>>(&pair.parts);
+  const bool adds_eos = encoding_->config.append_eos && (conversations == nullptr || chat().needs_eos());
+  WithSides<std::vector<int32_t>> ids;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    const bool is_side = i > 0;
+    std::string text;
+    if (conversations == nullptr) {
+      text = std::get<WithSides<std::string>>(pair.parts)[i];
+    } else {
+      const Conversation& conversation = (*conversations)[i];
+      const ChatTemplate::Ending& ending = chat().ending();
+      text = chat().render(conversation, !is_side);
+      if (is_side)
+        text += conversation.messages.back().contains("tool_calls") ? ending.after_call : ending.after_answer;
+    }
+    TokenRun own;
+    if (conversations == nullptr || chat().needs_bos()) open_document(own);
+    const size_t text_start = own.tokens.size();
+    encoder().append(text, own.tokens, Piece::first);
+    if (text_start > 0) drop_second_bos(0, own);
+    if (is_side && adds_eos) close_document(std::min(ids[0].size(), own.tokens.size() - 1), own);
+    ids[i] = std::move(own.tokens);
+  }
+  append_pair_tokens(std::move(ids), encoding_->side_length, run);
+  if (conversations == nullptr) return;
+  ++run.remarks[Remark::chat];
+  if (chat().asks_for_date()) ++run.remarks[Remark::dated];
 }
 
 // The text is tokenized whole, as apply_chat_template does it.

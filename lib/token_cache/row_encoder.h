@@ -23,6 +23,7 @@ class RowEncoder {
   void append_example(Example& example, TokenRun& run);
   void append_turns(const std::vector<Turn>& turns, bool adds_eos, TokenRun& run);
   void append_conversation(Conversation conversation, Remarks& remarks, TokenRun& run);
+  void append_pair(const Pair& pair, TokenRun& run);
   void append_labelled(const LabelledText& text, TokenRun& run);
   void open_document(TokenRun& run);
   void drop_second_bos(size_t start, TokenRun& run) const;

@@ -42,6 +42,7 @@ std::string key_of(const std::vector<fs::path>& files, const Encoding& encoding)
                            &config.roles.system, &config.roles.user, &config.roles.assistant, &config.roles.tool}) {
     key.add(form->value_or(""));
   }
+  if (config.has_pairs) key.add(encoding.side_length);
   key.add(static_cast<int64_t>(config.split_text)).add(config.format ? static_cast<int64_t>(*config.format) : -1);
   key.add(named_template(config).value_or(TemplateSource{}).text);
   key.add(config.version.value_or(DataConfig::newest_version));

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "base/log.h"
-#include "base/signals.h"
 #include "checkpoint/history.h"
 #include "checkpoint/saver.h"
 #include "diagnose/profiling.h"
@@ -96,7 +95,7 @@ class Loop {
     if (now_.step == last_step_) {
       const bool was_told = now_.validation_loss.has_value();
       const Verdict verdict = was_told ? judge(now_.validation_loss) : evaluate();
-      if (!was_told) reporter_.evaluation(now_.step, verdict.loss, source_losses_);
+      if (!was_told) reporter_.evaluation(now_.step, verdict.loss, source_losses_, pair_metrics_);
       if (!verdict.fault.empty()) give_up(verdict.fault);
     }
     last_save_ = Clock::now();
@@ -104,7 +103,7 @@ class Loop {
 
   void evaluate_start() {
     const std::optional<double> loss = validation_loss();
-    if (config_.train.eval_every) reporter_.evaluation(0, loss, source_losses_);
+    if (config_.train.eval_every) reporter_.evaluation(0, loss, source_losses_, pair_metrics_);
     const double start = loss ? *loss : sample_loss(run_, engine_, batches_);
     // A sound model may think little of made-up tokens.
     const bool is_made_up = !loss && account_;
@@ -210,7 +209,10 @@ class Loop {
   std::optional<double> validation_loss() {
     finish_steps(0);
     if (!run_.data.validation) return {};
-    return trainer::evaluate(engine_, *run_.data.validation).loss;
+    const Evaluation evaluation = trainer::evaluate(engine_, *run_.data.validation);
+    source_losses_ = evaluation.by_source;
+    pair_metrics_ = evaluation.pairs;
+    return evaluation.loss;
   }
 
   Verdict evaluate() {
@@ -254,7 +256,7 @@ class Loop {
       saver_.finish();
       account_.pay();
     }
-    reporter_.evaluation(now_.step, verdict.loss, source_losses_);
+    reporter_.evaluation(now_.step, verdict.loss, source_losses_, pair_metrics_);
     if (!account_ && verdict.is_finite) save_if_due(step, verdict.is_best ? Occasion::best_loss : Occasion::plain);
     if (!verdict.fault.empty()) give_up(verdict.fault);
   }
@@ -268,15 +270,11 @@ class Loop {
            (!saver_.is_busy() && seconds_since(last_save_) >= checkpoint.every_seconds.value_or(INFINITY));
   }
 
-  bool wants_to_stop() const {
-    return stop_signals::received() || seconds_since(began_) >= config_.train.time_limit.value_or(INFINITY);
-  }
-
   /// Also decides whether the run stops here. Signals and clocks differ between ranks, so what any of them wants, all
   /// do.
   void save_if_due(int64_t step, Occasion occasion) {
     const std::vector<int64_t> votes =
-        run_.ranks.largest({wants_to_stop() ? 1 : 0, wants_checkpoint(step, occasion) ? 1 : 0});
+        run_.ranks.largest({wants_to_stop(config_.train, began_) ? 1 : 0, wants_checkpoint(step, occasion) ? 1 : 0});
     stops_ = votes[0] != 0;
     if (stops_ || votes[1] != 0) save();
   }
@@ -314,7 +312,8 @@ class Loop {
   int64_t last_step_ = resume_plan_.last_step;  ///< or the one at which train.patience ran out
   double best_loss_ = INFINITY;                 ///< of the checkpoints
   SourceLosses source_losses_;                  ///< of the latest evaluation
-  int64_t high_steps_ = 0;                      ///< how many in a row have had a loss above the limit
+  PairMetrics pair_metrics_;
+  int64_t high_steps_ = 0;  ///< how many in a row have had a loss above the limit
   int64_t saved_step_ = resume_plan_.steps_done();
   bool stops_ = false;
   Clock::time_point began_, last_save_;

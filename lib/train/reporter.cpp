@@ -135,7 +135,8 @@ void Reporter::step(int64_t step, double lr, const StepResult& result) {
                   .tokens = result.tokens,
                   .seconds = std::chrono::duration<double>(end - std::exchange(outlets_->last_end, end)).count(),
                   .peak_memory = peak_memory,
-                  .skipped = result.state.skipped != 0};
+                  .skipped = result.state.skipped != 0,
+                  .pairs = pair_metrics(result)};
   if (run_.recipe.type == DType::fp16) row.loss_scale = result.state.loss_scale;
   if (const auto& load = result.load) row.experts = {load->router_loss, load->busiest, load->unused};
   folder_.check_lock();
@@ -147,10 +148,16 @@ void Reporter::private_step(int64_t step, double lr, double epsilon) {
   if (outlets_) outlets_->add({.step = step, .lr = lr, .epsilon = epsilon});
 }
 
-void Reporter::evaluation(int64_t step, std::optional<double> loss, const SourceLosses& by_source) {
-  if (loss) log::info("step {}  validation loss {:.4f}  perplexity {:.2f}", step, *loss, std::exp(*loss));
+void Reporter::evaluation(int64_t step, std::optional<double> loss, const SourceLosses& by_source,
+                          const PairMetrics& pairs) {
+  const auto perplexity = [&](double of) {
+    return pairs.empty() ? format_text("  perplexity {:.2f}", std::exp(of)) : "";
+  };
+  const std::string rewards =
+      pairs.empty() ? "" : format_text("  reward accuracy {:.3f}  margin {:.4f}", pairs[0].second, pairs[1].second);
+  if (loss) log::info("step {}  validation loss {:.4f}{}{}", step, *loss, perplexity(*loss), rewards);
   for (const auto& [name, part] : by_source) {
-    log::info("  {:.4f}  perplexity {:.2f}  on {}", part, std::exp(part), terminal::printable(name));
+    log::info("  {:.4f}{}  on {}", part, perplexity(part), terminal::printable(name));
   }
   if (loss && !std::isfinite(*loss)) return;
   if (!run_.config.report.prompts.empty()) terminal::show_status("Completing the prompts");
@@ -161,7 +168,7 @@ void Reporter::evaluation(int64_t step, std::optional<double> loss, const Source
   terminal::show_status(outlets_->bar);
   folder_.check_lock();
   // The metrics count steps from 1.
-  outlets_->journal.add_evaluation(step, step > 0 ? loss : std::nullopt, by_source, samples);
+  outlets_->journal.add_evaluation(step, step > 0 ? loss : std::nullopt, by_source, pairs, samples);
   outlets_->last_end = Clock::now();
 }
 
@@ -184,8 +191,11 @@ void announce_start(const Run& run, Engine& engine, int64_t steps) {
     log::info("model.dropout ({}) replaces the dropout rates of config.json.", config.model.dropout);
   }
   log_parameters(run, engine);
-  log::info("Steps: {}, each of {} {} of up to {} tokens", format_count(steps), run.recipe.batch_size,
-            config.privacy ? "records on average," : "sequences", run.recipe.sequence_length);
+  log::info("Steps: {}, each of {} {} of up to {} tokens{}", format_count(steps), run.recipe.batch_size,
+            config.privacy                                                   ? "records on average,"
+            : config.preference && config.data.packing != Packing::documents ? "pairs"
+                                                                             : "sequences",
+            run.recipe.sequence_length, config.preference ? " a side" : "");
   log::info("{}", summary_text(run, run.recipe, run.hardware));
   if (steps >= few_steps || config.train.steps) return;
   const bool packs = config.data.packing == Packing::documents && !config.privacy;

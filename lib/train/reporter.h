@@ -26,7 +26,7 @@ class Reporter {
 
   /// After `step` steps: tells the validation losses, if there are any, and the model's completions of report.prompts.
   /// The engine has no unfinished step.
-  void evaluation(int64_t step, std::optional<double> loss, const SourceLosses& by_source);
+  void evaluation(int64_t step, std::optional<double> loss, const SourceLosses& by_source, const PairMetrics& pairs);
 
   /// Makes the metrics so far durable. On the leader only, from any thread.
   void sync() const;

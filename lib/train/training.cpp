@@ -6,6 +6,7 @@
 #include "output/best.h"
 #include "output/budget.h"
 #include "output/disk_space.h"
+#include "output/reference_file.h"
 #include "output/results.h"
 #include "train/loop.h"
 #include "train/reporter.h"
@@ -46,6 +47,10 @@ Outcome train(Worker& worker, const RunConfig& config, Rerun rerun, bool profile
   announce_start(run, engine, resume_plan.last_step);
   stop_signals::defer();
   folder.begin(resume_plan.record);
+  if (!prepare_reference(run, engine, folder, resume_plan, initial, began)) {
+    log::info("Stopped while the pairs were being scored. Run the same command again to go on.");
+    return Outcome::stopped_early;
+  }
 
   const CheckpointInfo reached = run_steps(run, worker, folder, resume_plan, began);
   if (reached.step < resume_plan.last_step && !is_out_of_patience(run.config.train, reached.notes)) {

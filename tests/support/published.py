@@ -23,6 +23,7 @@ MODELS = {
         "llama", 30, 576, 9, 1536, 49152, num_key_value_heads=3, tie_word_embeddings=True
     ),
 }
+MODELS["HuggingFaceTB/SmolLM2-135M-Instruct"] = MODELS["HuggingFaceTB/SmolLM2-135M"]
 
 
 def offline_hub(folder):

@@ -158,6 +158,8 @@ constexpr std::array mixtures{
     Feature{"olmoe", "only the last experts trained",
             [](Recipe& recipe) { recipe.tuning = {.freeze = {"*"}, .unfreeze = {"*.2.mlp.experts.down_proj"}}; }},
     Feature{"qwen2_moe", "QLoRA", quantised_experts},
+    Feature{"mixtral", "DPO, auxiliary loss", pairs<PreferenceLoss::dpo, balanced>},
+    Feature{"qwen2_moe", "ORPO with QLoRA", pairs<PreferenceLoss::orpo, quantised_experts>},
 };
 
 const Placement zero1{};
