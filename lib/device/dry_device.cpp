@@ -53,8 +53,8 @@ class DryDevice::Timeline : public Stream {
   bool dry_run(const Effort& effort) override {
     const Speeds& speeds = device_.speeds_;
     launch_for(speeds.seconds_of(effort));
-    // On the CPU, the cores that compute also do all copying.
-    if (auto& compute = static_cast<Timeline&>(device_.compute());
+    // On the CPU, the cores that compute also do all copying. `compute()` may be a stream in front of theirs.
+    if (auto& compute = static_cast<Timeline&>(*device_.streams_[static_cast<size_t>(Lane::compute)]);
         device_.kind_ == DeviceKind::cpu && &compute != this) {
       compute.advance(over(effort.link_bytes, speeds.link) +
                       over(effort.memory_bytes + 2 * effort.offload_bytes, speeds.memory));
