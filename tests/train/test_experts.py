@@ -185,7 +185,7 @@ def test_a_new_model_loads_in_transformers_and_generates_as_it_does(tmp_path):
     found = json.loads(trainer("generate", "--model", folder, "--prompt", "the c", "--max-tokens", 12, "--json").stdout)
     ids = transformers.AutoTokenizer.from_pretrained(folder)("the c", return_tensors="pt").input_ids
     assert found["tokens"] == load_model(folder).generate(ids, max_new_tokens=12)[0, ids.shape[1] :].tolist()
-    sample = json.loads((tmp_path / "run/samples.jsonl").read_text().splitlines()[-1])
+    sample = json.loads((tmp_path / "run/report/samples.jsonl").read_text().splitlines()[-1])
     assert sample["completion"].encode().startswith(bytes(found["tokens"][:8]))
 
 
