@@ -58,7 +58,8 @@ def test_the_setting_replaces_the_scaling_in_training_and_in_the_export(tmp_path
     data = {"sequence_length": 30, "packing": "documents", "validation": str(tmp_path / "train.jsonl")}
     steps = {"steps": 1, "batch_size": 5, "clip_norm": 1e9}
     config = write_config(tmp_path, model={"rope_scaling": scaling}, data=data, train=steps, optimizer={"lr": 0.01})
-    train(config)
+    split = ("--set", "parallel={tensor: 2, context: 2}") if scaling["type"] == "longrope" else ()
+    train(config, *split, ranks=4 if split else 1)
     model = load_model(scaled_copy(base, tmp_path / "scaled", scaling))
     loss = mean_loss(model, documents)
     loss.backward()

@@ -120,6 +120,13 @@ void both(Recipe& recipe) {
 }
 
 /// What the later families brought. Those with fewer key heads than four share them among tensor ranks.
+void long_and_short(Recipe& recipe) {
+  Rotary& rotary = recipe.architecture.rotaries.front();
+  rotary.attention_factor = 1.2F;
+  rotary.longest_short = 4;
+  for (const float frequency : rotary.frequencies) rotary.long_frequencies.push_back(frequency / 3);
+}
+
 constexpr std::array mechanisms{
     Feature{"gemma2", "soft caps, norms after the sublayers", capped},
     Feature{"gemma3", "rotary settings by block, one normed key head", two_rotaries},
@@ -128,6 +135,7 @@ constexpr std::array mechanisms{
     Feature{"stablelm", "a norm for each head", norms_by_head},
     Feature{"phi3", "LoRA on a fused gate and shared key heads", both<two_key_heads, lora>},
     Feature{"falcon", "QLoRA on grouped QKV", both<two_key_heads, quantised>},
+    Feature{"llama", "longrope, on examples of both lengths", long_and_short},
 };
 
 void balanced(Recipe& recipe) {
