@@ -101,7 +101,11 @@ Value Interpreter::evaluate_call(const Expression& expression, Text* out) {
       arguments.insert(arguments.end(), {string(keyword), value});
     } else {
       for (const Value& pair : pairs_of(heap_, value)) {
-        arguments.insert(arguments.end(), {string(as_text(pair.items[0])), pair.items[1]});
+        const Value name = string(as_text(pair.items[0]));
+        if (find_key(heap_, std::span(arguments).subspan(positional), name)) {
+          throw Fault("the argument '{:.60}' is given twice", name.view());
+        }
+        arguments.insert(arguments.end(), {name, pair.items[1]});
       }
     }
   }
