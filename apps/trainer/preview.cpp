@@ -8,7 +8,7 @@
 #include "config_command.h"
 #include "data/sampler.h"
 #include "data/transcript.h"
-#include "inputs/inputs.h"
+#include "inputs/new_tokens.h"
 
 namespace trainer {
 namespace {
@@ -30,7 +30,8 @@ void print_json(const Dataset& data, const std::vector<int64_t>& indices) {
   std::cout << all << '\n';
 }
 
-void preview(const RunConfig& config, const PreviewFlags& flags) {
+void preview(RunConfig config, const PreviewFlags& flags) {
+  add_missing_markers(config);
   ModelInputs model = open_model(config.model, Fetch::tokenizer);
   // A new model's byte tokenizer is only a default, which says nothing about rows of ids.
   if (config.model.path.empty() && !config.model.tokenizer) model.tokenizer.reset();

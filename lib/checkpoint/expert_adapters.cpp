@@ -46,7 +46,7 @@ struct Factor {
 std::vector<std::string> exact_targets(std::span<const ParamSpec> parameters) {
   std::set<std::string> adapted, plain, targets;
   for (const ParamSpec& spec : parameters) {
-    if (spec.adapter) adapted.insert(spec.tensor.substr(0, spec.tensor.find(".lora_")));
+    if (spec.adapter && spec.tokens.empty()) adapted.insert(spec.tensor.substr(0, spec.tensor.find(".lora_")));
     if (!spec.adapter) plain.insert(spec.experts > 0 ? spec.tensor : spec.tensor.substr(0, spec.tensor.rfind('.')));
   }
   for (const std::string& module : adapted) {

@@ -60,6 +60,8 @@ std::vector<Option> model_options() {
         "random reads only config.json. A new model is always random."),
     row("model.tokenizer", FIELD(model.tokenizer), or_auto(text(), "null"), experiment,
         "A file, a folder, a hub id, or bytes. By default the model's own."),
+    row("model.add_tokens", FIELD(model.add_tokens), texts(), experiment,
+        "New special tokens. The embedding and head grow, and their rows train, with LoRA too."),
     row("model.dropout", FIELD(model.dropout), fraction(), experiment,
         "Embedding and residual dropout. It replaces every rate in config.json."),
     row("model.router_loss", FIELD(model.router_loss), or_auto(non_negative()), experiment,
@@ -253,6 +255,8 @@ std::vector<Option> lora_options() {
     row("lora.targets", FIELD(lora->targets), texts(), experiment, "Names of the modules to adapt, or all-linear.", present),
     row("lora.base", FIELD(lora->base), choice<BaseStorage>({{"native", BaseStorage::native}, {"nf4", BaseStorage::nf4}}), experiment,
         "How the frozen weights are stored: nf4 takes four bits each.", present),
+    row("lora.tokens", FIELD(lora->tokens), or_auto(token_ids()), experiment,
+        "Tokens whose rows of the embedding and head train too. auto takes those that are new, and those of the chat template that the model never learnt.", present),
   };
 }
 

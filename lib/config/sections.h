@@ -50,6 +50,7 @@ struct ModelConfig {
   std::string revision = "main";
   Init init = Init::pretrained;
   std::optional<std::string> tokenizer;
+  std::vector<std::string> add_tokens;
   double dropout = 0;
   NewModelConfig shape;                     ///< its context also raises that of a model that is read
   std::optional<std::string> rope_scaling;  ///< a JSON object
@@ -198,6 +199,22 @@ struct LoraConfig {
   double dropout = 0;
   std::vector<std::string> targets{"all-linear"};
   BaseStorage base = BaseStorage::native;
+  std::optional<std::vector<int64_t>> tokens;  ///< whose rows of the embedding and head train too
+
+  struct Shape {
+    int64_t rank;
+    double alpha;
+
+    float scale() const { return static_cast<float>(alpha / static_cast<double>(rank)); }
+  };
+
+  /// These three are no options: they come from the adapter that the run starts from.
+  std::map<std::string, Shape> shapes;  ///< of the modules that differ from `rank` and `alpha`
+  std::vector<int64_t> embedding_tokens, head_tokens;
+
+  Shape shape_of(const std::string& module) const {
+    return shapes.contains(module) ? shapes.at(module) : Shape{rank, alpha};
+  }
 };
 
 struct PrivacyConfig {

@@ -149,6 +149,22 @@ Type<std::vector<std::string>> texts() {
           write, Absence::allowed};
 }
 
+Type<std::vector<int64_t>> token_ids() {
+  const Type<int64_t> id = whole(0, std::numeric_limits<int32_t>::max());
+  const auto read = [id](const Yaml& value, std::vector<int64_t>& field) {
+    field.clear();
+    const auto add = [&](const Yaml& each) { return id.read(each, field.emplace_back()); };
+    return value.kind == Yaml::Kind::list && std::ranges::all_of(value.items, add);
+  };
+  const auto write = [](const std::vector<int64_t>& field) {
+    std::string items;
+    for (const int64_t item : field) items += (items.empty() ? "" : ", ") + std::to_string(item);
+    return "[" + items + "]";
+  };
+  return {"a list of token ids", format_text(R"({{"type": "array", "items": {{"anyOf": [{}]}}}})", id.schema), read,
+          write};
+}
+
 Type<UnitSize> unit_size() {
   using Kind = UnitSize::Kind;
   const auto parse = [](std::string_view text) -> std::optional<UnitSize> {

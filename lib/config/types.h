@@ -95,6 +95,7 @@ Type<std::string> text();      ///< not empty; an empty field is written as null
 Type<std::string> any_text();  ///< may be empty
 Type<std::string> word(const std::vector<std::string>& words);
 Type<std::vector<std::string>> texts();  ///< a list, or one text
+Type<std::vector<int64_t>> token_ids();
 
 Type<UnitSize> unit_size();
 Type<Interval> interval();

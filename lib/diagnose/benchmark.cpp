@@ -4,6 +4,7 @@
 
 #include "config/describe.h"
 #include "diagnose/profiling.h"
+#include "inputs/new_tokens.h"
 #include "inputs/privacy_rules.h"
 #include "planner/plan_text.h"
 #include "run/batches.h"
@@ -87,8 +88,10 @@ BenchmarkResult too_large(const Worker& worker, const RunConfig& requested, bool
 }  // namespace
 
 void fill_caches(const RunConfig& config, const BenchmarkOptions& options) {
-  ModelInputs model = open_model(config.model, Fetch::everything);
-  if (!options.made_up_data && !config.privacy) open_data(config, model, Splits::both);
+  RunConfig run = config;
+  add_missing_markers(run);
+  ModelInputs model = open_model(run.model, Fetch::everything);
+  if (!options.made_up_data && !run.privacy) open_data(run, model, Splits::both);
 }
 
 BenchmarkResult benchmark(Worker& worker, const RunConfig& requested, const BenchmarkOptions& options) {

@@ -5,11 +5,13 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "checkpoint/token_sources.h"
 #include "data/tokenizer_source.h"
 #include "examples/end_tokens.h"
 #include "families/json_config.h"
 #include "families/positions_override.h"
 #include "inputs/identifying.h"
+#include "inputs/new_tokens.h"
 #include "inputs/privacy_rules.h"
 #include "model/decoder.h"
 #include "report/model_card.h"
@@ -140,6 +142,13 @@ void adopt_positions(ModelInputs& model) {
   if (model.is_random()) model.stored.rotaries = model.description.architecture.rotaries;
 }
 
+void add_tokens(ModelInputs& model) {
+  if (!model.tokenizer)
+    throw SettingError("model.add_tokens", "is set, but the model has no tokenizer; name one in model.tokenizer");
+  model.first_added_token = model.tokenizer->size();
+  model.tokenizer = model.tokenizer->with_tokens(model.config.add_tokens);
+}
+
 /// Whether two lists of targets mean the same modules, as all-linear and its spelling out do.
 bool adapt_alike(const Architecture& architecture, const LoraConfig& first, const LoraConfig& second) {
   const auto modules = [&](const LoraConfig& lora) {
@@ -162,6 +171,7 @@ ModelInputs open_model(const ModelConfig& config, Fetch fetch, Network network) 
     open_repository(model, fetch);
   }
   adopt_positions(model);
+  if (!config.add_tokens.empty() && (fetch >= Fetch::tokenizer || config.path.empty())) add_tokens(model);
   int64_t& vocabulary = model.description.architecture.vocabulary;
   if (model.tokenizer && model.tokenizer->size() > vocabulary) {
     log::info("The vocabulary grows from {} to the tokenizer's {} tokens.", format_count(vocabulary),
@@ -191,6 +201,9 @@ void adopt_adapter(RunConfig& config, const ModelInputs& model) {
   lora.rank = stored.rank;
   lora.alpha = stored.alpha;
   lora.targets = stored.targets;
+  lora.shapes = stored.shapes;
+  lora.embedding_tokens = stored.embedding_tokens;
+  lora.head_tokens = stored.head_tokens;
   if (model.adapter_base && !config.given.contains("lora.base")) lora.base = model.adapter_base->storage;
 
   TrainConfig& train = config.train;
@@ -246,11 +259,11 @@ void remark_on_tuning(const ModelInputs& model, std::span<const ParamSpec> param
         "LoRA adapts a base with random weights here. The adapter fits no other, so that base will be saved "
         "in its folder.");
   }
-  const int64_t known = (model.adapter ? model.adapter->architecture() : model.stored).vocabulary;
-  if (model.description.architecture.vocabulary <= known) return;
+  const Architecture& known = model.adapter ? model.adapter->architecture() : model.stored;
+  if (model.description.architecture.vocabulary <= known.vocabulary) return;
   std::vector<std::string> frozen;
   for (const ParamSpec& spec : parameters) {
-    if (spec.per_token && !spec.tuned) frozen.push_back(spec.tensor);
+    if (!spec.tuned && !spec.is_vector() && is_resized(spec, parameters, known)) frozen.push_back(spec.tensor);
   }
   if (frozen.empty()) return;
   log::warning("The new tokens will all stay alike in {}; list that in train.unfreeze for the model to learn them.",
@@ -259,12 +272,13 @@ void remark_on_tuning(const ModelInputs& model, std::span<const ParamSpec> param
 
 ParamSource initial_weights(const ModelInputs& model, std::span<const ParamSpec> parameters, uint64_t seed) {
   ParamSource fresh = random_source(seed);
-  if (model.is_random()) return fresh;
+  if (model.is_random()) return with_rows_from_tables(fresh, parameters);
   const ParamSource stored = model_source(model.weights, model.stored, parameters);
-  if (model.adapter) return model.adapter->over(stored, parameters);
-  return [fresh, stored](const ParamSpec& spec, Range elements, float* out) {
+  if (model.adapter) return with_rows_from_tables(model.adapter->over(stored, parameters), parameters);
+  const auto either = [fresh, stored](const ParamSpec& spec, Range elements, float* out) {
     (spec.adapter ? fresh : stored)(spec, elements, out);
   };
+  return with_rows_from_tables(either, parameters);
 }
 
 DataSets open_data(const RunConfig& config, ModelInputs& model, Splits splits) {
@@ -298,6 +312,7 @@ void prepare_inputs(RunConfig config) {
   };
   // What config.json alone can refute is refused before the weights are downloaded.
   check_privacy(config);
+  add_missing_markers(config);
   const ModelInputs described = open_model(config.model, Fetch::description);
   decoder_of(described);
   ModelInputs model = open_model(described.config, Fetch::everything);

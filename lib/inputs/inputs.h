@@ -17,10 +17,11 @@ constexpr const char* own_base_folder = "base";
 
 /// A model's description and tokenizer, and where its weights are.
 struct ModelInputs {
-  ModelConfig config;                  ///< with the hub's commit as its revision
-  ModelDescription description;        ///< with a vocabulary that has grown to the tokenizer's, if need be
-  Architecture stored;                 ///< as the files of `repository` have it
-  std::optional<Tokenizer> tokenizer;  ///< absent if none is named and the model has none
+  ModelConfig config;                     ///< with the hub's commit as its revision
+  ModelDescription description;           ///< with a vocabulary that has grown to the tokenizer's, if need be
+  Architecture stored;                    ///< as the files of `repository` have it
+  std::optional<Tokenizer> tokenizer;     ///< absent if none is named and the model has none
+  int64_t first_added_token = INT64_MAX;  ///< the ids from here on are new, from model.add_tokens
   std::optional<Repository> repository;
   std::string location;  ///< the repository's hub id, or its absolute path
   /// Those of `repository`. They stay open, so that new files under their names do not reach a run.

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <compare>
+#include <utility>
 #include "base/utf8.h"
 #include "jinja/builtins.h"
 #include "jinja/characters.h"

@@ -14,14 +14,15 @@
 #include "kernels/formulas/optimizer.h"
 #include "kernels/formulas/pairs.h"
 #include "kernels/formulas/preference.h"
+#include "kernels/formulas/renumber.h"
 #include "kernels/formulas/softmax.h"
 
 namespace trainer {
 
 /// Every fused kernel. A back end visits this list, so a new formula needs no code in any of them.
 using Op =
-    std::variant<op::Combine, op::Activate, op::ActivateBackward, op::Rotate, op::Gather, op::Scatter, op::Normalize,
-                 op::NormalizeBackward, op::SumColumns, op::SummarizeLogits, op::JoinSummaries,
+    std::variant<op::Combine, op::Activate, op::ActivateBackward, op::Rotate, op::Gather, op::Scatter, op::Renumber,
+                 op::Normalize, op::NormalizeBackward, op::SumColumns, op::SummarizeLogits, op::JoinSummaries,
                  op::CrossEntropyBackward, op::Sum, op::Decide, op::CopyMaster, op::Update, op::WidenNf4,
                  op::FindNf4Scales, op::QuantiseNf4, op::Amax, op::CastFp8, op::ListPairTiles, op::ListTileAddresses,
                  op::SumPairs, op::SumPairTiles, op::PickColumns, op::GatherFromRecords, op::MultiplyRecords,

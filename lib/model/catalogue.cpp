@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "base/error.h"
@@ -109,6 +110,28 @@ int Catalogue::attach(Linear& linear, const Projection& projection) {
   return add(narrows ? replicated(projection.module + ".bias", {hidden}) : split_rows(projection, ".bias", 0));
 }
 
+TokenRows Catalogue::token_rows(int table, bool is_head) {
+  if (!tuning_.lora) return {};
+  const ParamSpec whole = (*this)[table];
+  std::vector<int64_t> tokens = is_head ? tuning_.lora->head_tokens : tuning_.lora->embedding_tokens;
+  std::set<int64_t> sorted(tokens.begin(), tokens.end());
+  for (const int64_t token : tuning_.lora->tokens.value_or(std::vector<int64_t>{})) {
+    if (sorted.insert(token).second) tokens.push_back(token);
+  }
+  const auto thaws = [&](const std::string& glob) { return fnmatch(glob.c_str(), whole.tensor.c_str(), 0) == 0; };
+  if (tokens.empty() || std::ranges::any_of(tuning_.unfreeze, thaws)) return {};
+  if (*sorted.rbegin() >= whole.rows) {
+    throw SettingError("lora.tokens", "has {}, but the model's ids end at {}", *sorted.rbegin(), whole.rows - 1);
+  }
+  ParamSpec spec =
+      replicated(whole.tensor.substr(0, whole.tensor.rfind('.')) + TokenRows::suffix, {std::ssize(tokens), whole.cols});
+  spec.adapter = true;
+  spec.fill = whole.fill;
+  spec.fill_scale = whole.fill_scale;
+  spec.tokens = tokens;
+  return {table, add(spec), whole.local.begin, runs_of(spec.tokens, whole.local)};
+}
+
 bool Catalogue::is_target(const Projection& projection) {
   linear_modules_.push_back(projection.module);
   return tuning_.lora && std::ranges::any_of(tuning_.lora->targets, [&](const std::string& target) {
@@ -119,6 +142,7 @@ bool Catalogue::is_target(const Projection& projection) {
 // The factor that touches the split side is split like the weight; the other is whole on every tensor rank.
 void Catalogue::adapt(Linear& linear, const Projection& projection) {
   const LoraConfig& lora = *tuning_.lora;
+  const LoraConfig::Shape shape = lora.shape_of(projection.module);
   const int64_t hidden = architecture_.hidden;
   const bool narrows = linear.way == Linear::Way::narrows;
   const Range wide = linear.segments.back().span;
@@ -126,8 +150,8 @@ void Catalogue::adapt(Linear& linear, const Projection& projection) {
   auto& adapted = decoder_.adapted_modules;
   if (adapted.empty() || adapted.back() != projection.module) {
     adapted.push_back(projection.module);
-    ParamSpec a = narrows ? split_rows(projection, ".lora_A.weight", lora.rank)
-                          : replicated(projection.module + ".lora_A.weight", {lora.rank, hidden});
+    ParamSpec a = narrows ? split_rows(projection, ".lora_A.weight", shape.rank)
+                          : replicated(projection.module + ".lora_A.weight", {shape.rank, hidden});
     if (narrows) transpose_source(a);
     a.adapter = true;
     a.input_down_rows = narrows;
@@ -135,14 +159,14 @@ void Catalogue::adapt(Linear& linear, const Projection& projection) {
     a.fill_scale = 1 / std::sqrt(static_cast<float>(narrows ? projection.width : hidden));
     linear.adapters.push_back({.a = add(a),
                                .span = narrows ? wide : Range{0, hidden},
-                               .scale = static_cast<float>(lora.alpha / static_cast<double>(lora.rank)),
+                               .scale = shape.scale(),
                                .dropout = static_cast<float>(lora.dropout),
                                .dropout_site = Random(0, Purpose::dropout).fork(projection.module).bits(0),
                                .first_column = static_cast<uint32_t>(narrows ? a.local.begin : 0),
-                               .ranks = Range{0, lora.rank}.shifted(linear.ranks())});
+                               .ranks = Range{0, shape.rank}.shifted(linear.ranks())});
   }
-  ParamSpec b = narrows ? replicated(projection.module + ".lora_B.weight", {hidden, lora.rank})
-                        : split_rows(projection, ".lora_B.weight", lora.rank);
+  ParamSpec b = narrows ? replicated(projection.module + ".lora_B.weight", {hidden, shape.rank})
+                        : split_rows(projection, ".lora_B.weight", shape.rank);
   b.adapter = true;
   b.input_down_rows = narrows;
   linear.adapters.back().b.push_back({add(b), narrows ? Range{0, hidden} : wide});

@@ -3,6 +3,7 @@
 #include "model/decoder.h"
 #include "model/linear.h"
 #include "model/normalizer.h"
+#include "model/token_rows.h"
 
 namespace trainer {
 
@@ -36,6 +37,9 @@ class Catalogue {
   int attach(Linear& linear, const Projection& projection);
   /// All of the layer but its norm. `block` begins the names.
   void declare_experts(MixtureLayer& layer, const std::string& block, op::Curve curve);
+
+  /// The rows of `table` that LoRA trains, unless all of it is trained.
+  TokenRows token_rows(int table, bool is_head);
 
   const ParamSpec& operator[](int param) const { return decoder_.parameters[param]; }
 

@@ -68,6 +68,7 @@ class Builder {
     layer->tokens = table(names_.embedding, model_.vocabulary, true);
     if (model_.positions == Positions::learned) layer->positions = table(names_.positions, model_.context, false);
     const int tokens = layer->tokens.weight;
+    embedding_rows_ = layer->token_rows = catalogue_.token_rows(tokens, false);
     catalogue_.finish_layer(std::move(layer));
     return tokens;
   }
@@ -235,6 +236,8 @@ class Builder {
                                                       .has_bias = model_.head_bias,
                                                       .shared_weight = model_.tied ? embedding : -1,
                                                       .is_head = true});
+    head->token_rows = model_.tied ? embedding_rows_ : catalogue_.token_rows(head->projection.segments[0].weight, true);
+    if (model_.tied) catalogue_.share(embedding_rows_.rows);
     catalogue_.finish_layer(std::move(head));
   }
 
@@ -245,6 +248,7 @@ class Builder {
   Cut cut_;
   Catalogue catalogue_;
   std::string prefix_;
+  TokenRows embedding_rows_;
 };
 
 }  // namespace

@@ -11,6 +11,7 @@ constexpr uint64_t embedding_site = 0;
 
 void Embedding::forward(const Pass& pass, const Tensor& /*x*/, const Tensor& y) const {
   if (!y) return;
+  token_rows.put_in_table(pass);
   const Tensor term = pass.room_for_all(y);
   pass.sum_terms(y, term, [&](Range rows) {
     const auto look_up = [&](const Table& table, const Tensor& indices, bool accumulate) {
@@ -34,6 +35,7 @@ void Embedding::backward(const Pass& pass, const Tensor& /*x*/, const Tensor& d_
   const Tensor d_sum = pass.all_tokens(d_own);
   pass.sink.cover(pass.batch.records);
   pass.sink.add(tokens.weight, op::Scatter{.x = d_sum, .groups = pass.batch.by_id, .first = tokens.first});
+  token_rows.add_lookups(pass, d_sum);
   pass.sink.add(positions.weight, op::Scatter{.x = d_sum, .groups = pass.batch.by_position, .first = positions.first});
 }
 
@@ -61,6 +63,7 @@ Tensor Head::score(const Pass& pass, const Tensor& normed, Goal goal) const {
   const Tensor hidden = pass.scratch.take(type, count, norm.width);
   const Tensor d_hidden = goal == Goal::all_gradients ? pass.scratch.take(type, count, norm.width) : Tensor{};
   pass.kernels.run(op::Gather{{}, hidden, normed, batch.scored});
+  token_rows.put_in_table(pass);
 
   // Rows begin on cache lines, which GEMM libraries need for their fastest kernels.
   const int64_t stride = round_up(ceil_div(vocabulary, pass.tensor_group.size()), 64);
@@ -140,6 +143,7 @@ Tensor Head::score(const Pass& pass, const Tensor& normed, Goal goal) const {
       pass.sink.cover(batch.scored_records, waiting.begin);
       projection.backward(pass, {hidden, waiting, kept}, batch.scored_serials.col_range(waiting), {d_logits},
                           d_hidden.row_range(waiting));
+      token_rows.add_logits(pass, d_logits, hidden.row_range(waiting));
       pass.add_bias_gradients(d_logits, {{bias, {0, d_logits.cols}}});
       pass.sink.flush(pass.kernels, pass.views);
     }

@@ -3,6 +3,7 @@
 #include "model/linear.h"
 #include "model/loss.h"
 #include "model/normalizer.h"
+#include "model/token_rows.h"
 
 /// The model's first and last layers.
 namespace trainer {
@@ -20,6 +21,7 @@ class Embedding : public Layer {
 
   Table tokens, positions;
   float scale = 1;
+  TokenRows token_rows;
   float dropout = 0;
 };
 
@@ -32,6 +34,7 @@ class Head : public Layer {
 
   Normalizer norm;
   Linear projection;
+  TokenRows token_rows;
   std::unique_ptr<Loss> loss;
   int bias = -1;
   float logit_scale = 1, logit_cap = 0;  ///< see op::SoftCap

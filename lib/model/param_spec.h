@@ -59,6 +59,8 @@ struct ParamSpec {
   bool input_down_rows = false;  ///< a projection's input runs along the rows
   int64_t padding = 0;           ///< unused columns after each row of a frozen weight on the device; see Linear
 
+  std::vector<int64_t> tokens;  ///< of trained rows of an embedding or head; see TokenRows
+
   std::string name() const { return part.empty() ? tensor : tensor + ":" + part; }
   bool is_vector() const { return stored_shape.size() == 1; }
   int64_t size() const { return rows * cols; }

@@ -14,6 +14,7 @@
 #include "families/json_config.h"
 #include "inputs/identifying.h"
 #include "report/model_card.h"
+#include "run/record.h"
 
 namespace trainer {
 namespace {
@@ -49,6 +50,18 @@ std::string with_end_tokens(const ModelInputs& model, const std::string& config)
   return revised.dump();
 }
 
+/// A base without a generation_config.json has its special tokens in config.json.
+std::string generation_config_of(const ModelInputs& model) {
+  if (model.generation_config) return with_end_tokens(model, *model.generation_config);
+  const JsonConfig base(model.description.config_json);
+  JsonConfig generation;
+  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+    const std::vector<int64_t> ids = base.integers(key).value_or(std::vector<int64_t>{});
+    if (!ids.empty()) generation.set(key, ids.size() == 1 ? JsonConfig::Value(ids.front()) : ids);
+  }
+  return with_end_tokens(model, generation.dump());
+}
+
 /// What PEFT would stop at are the base's end tokens.
 std::optional<std::vector<int64_t>> adapter_end_tokens(const ModelInputs& model) {
   return new_end_tokens(model, model.generation_config.value_or(model.description.config_json));
@@ -61,7 +74,10 @@ void save_tokenizer(const ExportedModel& exported, const fs::path& to) {
   if (!tokenizer || exported.origin == nullptr) return;
   const DataConfig data = parse_config(exported.origin->config, "the config that the run recorded").data;
   const std::optional<int32_t> bos = tokenizer->bos();
-  const auto trained = named_template(data, bos ? tokenizer->decode({&*bos, 1}) : "");
+  const auto& notes = exported.origin->notes;
+  const auto trained = notes.contains(chat_template_note)
+                           ? TemplateSource{notes.at(chat_template_note)}
+                           : named_template(data, bos ? tokenizer->decode({&*bos, 1}) : "");
   if (!trained) return;
   write_atomically(to / "chat_template.jinja", trained->text);
   fs::remove_all(to / "additional_chat_templates");
@@ -73,10 +89,10 @@ void save_tokenizer(const ExportedModel& exported, const fs::path& to) {
 
 AdapterContents contents_of(const ExportedModel& exported, bool for_peft_0_18 = false) {
   const ModelInputs& model = exported.model;
-  const bool resized = !model.is_random() && model.description.architecture.vocabulary != model.stored.vocabulary;
   AdapterContents contents = adapter_contents(
       *exported.config.lora, model.stored, exported.parameters, exported.weights, [&](const ParamSpec& spec) {
-        return (resized && spec.per_token) || (model.adapter && model.adapter->holds(spec.tensor));
+        const bool resized = !model.is_random() && is_resized(spec, exported.parameters, model.stored);
+        return resized || (model.adapter && model.adapter->holds(spec.tensor));
       });
   contents.config.swaps_expert_factors = for_peft_0_18;
   convert_expert_factors(contents, exported.parameters);
@@ -147,8 +163,9 @@ void write_model(const fs::path& folder, const ExportedModel& exported, DType ty
     write_atomically(to / "config.json",
                      with_end_tokens(model, exported_config(description, type, config.model.dropout)));
     write_atomically(to / "README.md", card_for(exported, false));
-    if (model.generation_config)
-      write_atomically(to / "generation_config.json", with_end_tokens(model, *model.generation_config));
+    if (model.generation_config || !model.taught_ends.empty()) {
+      write_atomically(to / "generation_config.json", generation_config_of(model));
+    }
     save_tokenizer(exported, to);
   });
 }
@@ -170,11 +187,7 @@ void write_adapter(const fs::path& folder, const ExportedModel& exported, DType 
   write_folder(folder, {"adapter_config.json"}, [&](const fs::path& to) {
     write_tensors(to, files, contents.parameters, type, contents.source);
     refuse_overwritten(exported);
-    if (const auto ends = adapter_end_tokens(model)) {
-      JsonConfig generation(model.generation_config.value_or("{}"));
-      generation.set("eos_token_id", *ends);
-      write_atomically(to / "generation_config.json", generation.dump());
-    }
+    if (adapter_end_tokens(model)) write_atomically(to / "generation_config.json", generation_config_of(model));
     write_atomically(to / "adapter_config.json", exported_adapter_config(adapter, model.stored));
     write_atomically(to / "README.md", card_for(exported, true));
     save_tokenizer(exported, to);

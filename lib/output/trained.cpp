@@ -7,6 +7,7 @@
 #include "checkpoint/history.h"
 #include "config/describe.h"
 #include "inputs/identifying.h"
+#include "inputs/new_tokens.h"
 #include "output/reference_file.h"
 #include "output/results.h"
 #include "output/run_folder.h"
@@ -212,6 +213,7 @@ Score score(Worker& worker, const RunConfig& requested, const std::optional<std:
     if (record && record->parsed_config().data.train == config.data.train)
       adopt_data(config.data, record->parsed_config().data);
   });
+  if (chosen.empty()) add_missing_markers(config, worker.ranks);
   const Run run = prepare_run(worker, config, nullptr, Splits::validation);
   worker.ranks.together([&] {
     if (record && worker.ranks.leads()) refuse_trained_data(run, subject, *record);

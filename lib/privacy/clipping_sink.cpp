@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "model/ends.h"
 
 namespace trainer {
 namespace {
@@ -43,6 +44,7 @@ ClippingPlan::ClippingPlan(const Decoder& decoder, std::span<const Unit> units, 
   const auto uses = [&](int64_t layer, int param) {
     return std::ranges::count(decoder.layers[layer]->parameters, param) > 0;
   };
+  token_rows = static_cast<const Embedding&>(*decoder.layers.front()).token_rows;
   // In the units' order, so that segments which multiply as one are neighbours here too.
   for (const Unit& unit : units) {
     for (const auto& [param, span] : unit.parts[Part::trained].members) {
@@ -75,6 +77,8 @@ ClippingSink::ClippingSink(const Setup& setup, const Batch& batch)
   if (plan.tied >= 0) {
     tied_rows_ = lease_.take(DType::fp32, batch.tokens, plan.parameters[plan.tied].cols);
     tied_squares_ = lease_.take(DType::fp32, 1, batch.tokens);
+    tied_ids_ =
+        plan.tied == plan.token_rows.rows ? plan.token_rows.renumber(setup.kernels, lease_, batch.ids) : batch.ids;
   }
   for (size_t i = 0; i < formed_.size(); ++i)
     formed_[i] = lease_.take(DType::fp32, batch.records.count(), plan.widths[i]);
@@ -172,7 +176,7 @@ void ClippingSink::sum_pairs(const Operands& operands, Lease& scratch) {
 void ClippingSink::gather_tied_rows() {
   const int tied = setup_.plan.tied;
   setup_.kernels.run(op::GatherFromRecords{
-      {}, tied_rows_, formed(tied), batch_.ids, batch_.records.on_device, setup_.plan.parameters[tied].local.begin});
+      {}, tied_rows_, formed(tied), tied_ids_, batch_.records.on_device, setup_.plan.parameters[tied].local.begin});
 }
 
 // A tied parameter's gradient is the head's plus the embedding's, which is zero but at the record's token ids. So the

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "comm/group.h"
+#include "model/token_rows.h"
 #include "privacy/pair_sums.h"
 #include "state/units.h"
 
@@ -21,8 +22,9 @@ struct ClippingPlan {
   /// With `defer` in bf16, a record's scaled operands are rounded. Squared norms then carry a bound on that error, and
   /// are multiplied by 1 + margin, so that the rounded gradient keeps within the clip norm.
   float margin = 0;
-  int head;       ///< layer
-  int tied = -1;  ///< a trained parameter that is both embedding and head, if this stage has either
+  int head;              ///< layer
+  int tied = -1;         ///< a trained parameter that is both embedding and head, if this stage has either
+  TokenRows token_rows;  ///< the embedding's, which may be that parameter
 };
 
 /// The sink of one micro-batch under DP-SGD. It takes the gradients of its records' summed losses, finds each record's
@@ -87,6 +89,7 @@ class ClippingSink : public GradientSink {
   std::vector<bool> written_;     ///< by parameter
   PairSums of_all_, of_scored_;   ///< for operands that have all rows, and the scored ones
   Tensor tied_rows_, tied_squares_;
+  Tensor tied_ids_;                         ///< each token's row of the tied parameter
   std::map<int, std::vector<Entry>> held_;  ///< by layer
   std::vector<bool> applied_;               ///< by parameter
 };

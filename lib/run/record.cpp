@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "chat/template_source.h"
 #include "config/describe.h"
 #include "config/load.h"
 #include "inputs/identifying.h"
@@ -63,15 +64,19 @@ std::vector<std::string> changed_parts(const RunRecord& record, const ModelInput
 
 RunRecord record_of(const Run& run, const RunConfig& requested, const ModelIdentity& identity, int64_t steps) {
   const Dataset& train = *run.data.train;
-  return {to_yaml(run.config),
-          {{ModelIdentity::key, identity.to_json()},
-           {"directory", fs::current_path()},
-           {"data.train", train.is_private() ? format_text("{} records", train.size()) : train.fingerprint()},
-           {"data.validation", run.data.validation ? run.data.validation->fingerprint() : ""},
-           {"steps", std::to_string(steps)},
-           {"ranks", std::to_string(run.ranks.size())},
-           {"optimizer.lr", requested.given.contains("optimizer.lr") ? "given" : "default"},
-           {"requested_config", to_yaml(requested)}}};
+  RunRecord record{to_yaml(run.config),
+                   {{ModelIdentity::key, identity.to_json()},
+                    {"directory", fs::current_path()},
+                    {"data.train", train.is_private() ? format_text("{} records", train.size()) : train.fingerprint()},
+                    {"data.validation", run.data.validation ? run.data.validation->fingerprint() : ""},
+                    {"steps", std::to_string(steps)},
+                    {"ranks", std::to_string(run.ranks.size())},
+                    {"optimizer.lr", requested.given.contains("optimizer.lr") ? "given" : "default"},
+                    {"requested_config", to_yaml(requested)}}};
+  if (const auto named = named_template(run.config.data); named && !uses_roles(run.config.data)) {
+    record.notes[chat_template_note] = named->text;
+  }
+  return record;
 }
 
 RunConfig with_recorded_experiment(RunConfig config, const RunRecord& record) {
@@ -94,6 +99,8 @@ RunConfig with_recorded_experiment(RunConfig config, const RunRecord& record) {
   const bool had_default = record.note("optimizer.lr").empty() ? recorded.optimizer.lr == OptimizerConfig::full_lr
                                                                : record.note("optimizer.lr") == "default";
   if (had_default && !config.given.contains("optimizer.lr")) config.optimizer.lr = recorded.optimizer.lr;
+  // The run began by adding the markers of its chat template.
+  if (config.model.add_tokens == requested.model.add_tokens) config.model.add_tokens = recorded.model.add_tokens;
   // An adapter that the run started from has filled these in.
   if (recorded.lora && lora_settings(config) == lora_settings(requested)) {
     const BaseStorage base = config.given.contains("lora.base") ? config.lora->base : recorded.lora->base;
@@ -101,6 +108,7 @@ RunConfig with_recorded_experiment(RunConfig config, const RunRecord& record) {
     config.lora->base = base;
     config.given.insert("lora.base");
   }
+  if (config.lora && recorded.lora && !config.lora->tokens) config.lora->tokens = recorded.lora->tokens;
   return config;
 }
 

@@ -6,6 +6,9 @@
 
 namespace trainer {
 
+/// The text of the file that data.chat names, as it was trained on. The file may be gone by the time of an export.
+constexpr const char* chat_template_note = "chat_template";
+
 /// Which experiment a run folder or a checkpoint belongs to, and how it was run.
 struct RunRecord {
   std::string config;  ///< resolved, as YAML

@@ -8,6 +8,7 @@
 #include "config/load.h"
 #include "engine/fast_paths.h"
 #include "inputs/agreement.h"
+#include "inputs/new_tokens.h"
 #include "inputs/privacy_rules.h"
 #include "run/batches.h"
 #include "run/record.h"
@@ -48,6 +49,8 @@ Run prepare_run(Worker& worker, RunConfig config, const RunRecord* recorded, Spl
   if (recorded != nullptr) config = with_recorded_experiment(config, *recorded);
   if (trains) ranks.together([&] { check_privacy(config); });
   worker.open_hardware(config.device);
+  const bool begins = trains && recorded == nullptr;
+  if (begins) add_missing_markers(config, ranks);
   // The run is planned before anything large is downloaded or tokenized.
   ModelInputs model;
   std::string planned;
@@ -68,6 +71,7 @@ Run prepare_run(Worker& worker, RunConfig config, const RunRecord* recorded, Spl
   });
   agree_on_inputs(ranks, model, data);
   resolve_data(config.data, data);
+  if (begins) choose_trained_tokens(config, model, data.has_conversations, ranks);
   // The plan stands, unless the tokenizer has grown the vocabulary or the weights have untied the head.
   planned = ranks.broadcast(planned_shape == fingerprint_of(model.description.architecture) ? planned : "");
   if (!planned.empty()) copy_layout(config, parse_config(planned, "the plan"));

@@ -44,6 +44,8 @@ void embeddings(Bench& b) {
   const auto words = [&](const std::vector<int32_t>& values) { return b.upload(values, DType::int32); };
   const op::Grouping groups{words({4, 2, 4, 9, 0}), words({4, 1, 0, 2, 3}), words({0, 1, 2, 4, 5})};
   b.kernels.run(op::Scatter{{}, b.floats(4, b.cols), b.random(b.type, 5, b.cols), groups, 1});
+  for (const bool keeps : {false, true})
+    b.kernels.run(op::Renumber{{}, words({7, 7, 7, 7, 7}), groups.indices, 2, 9, 1, keeps});
 }
 
 void norms(Bench& b) {

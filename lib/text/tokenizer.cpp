@@ -1,6 +1,7 @@
 #include "text/tokenizer.h"
 
 #include <algorithm>
+#include <set>
 
 #include "text/codec.h"
 #include "text/tokenizer_files.h"
@@ -141,6 +142,21 @@ size_t Tokenizer::safe_cut(std::string_view text) const {
     if (loaded_->codec->can_cut({window, offset}, loaded_->verbatim)) return at;
   }
   return 0;
+}
+
+Tokenizer Tokenizer::with_tokens(std::span<const std::string> tokens) const {
+  std::vector<AddedToken> added;
+  std::set<std::string_view> seen;
+  int64_t next = size();
+  for (const std::string& token : tokens) {
+    if (loaded_->added.find(token) || !seen.insert(token).second) continue;
+    const std::optional<int32_t> id = find(token);
+    added.push_back({.content = token, .id = id ? *id : next++});
+  }
+  if (added.empty()) return *this;
+  text::TokenizerFiles files = loaded_->files;
+  files.add_special(added);
+  return Tokenizer(std::make_shared<const Loaded>(std::move(files)));
 }
 
 int32_t Tokenizer::size() const { return loaded_->size(); }

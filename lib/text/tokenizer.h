@@ -60,6 +60,9 @@ class Tokenizer {
   /// The files of a model repository that belong to its tokenizer. No repository has them all.
   static std::span<const std::string_view> file_names();
 
+  /// With each of `tokens` a special token. Those that the vocabulary lacks get the next ids, in order.
+  Tokenizer with_tokens(std::span<const std::string> tokens) const;
+
   /// The ids of a whole document, with neither BOS nor EOS.
   std::vector<int32_t> encode(std::string_view text) const;
 

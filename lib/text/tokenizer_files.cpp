@@ -174,6 +174,37 @@ Definition TokenizerFiles::definition(const Settings& settings) const {
   return read_sentencepiece(content, settings);
 }
 
+void TokenizerFiles::add_special(std::span<const AddedToken> tokens) {
+  const auto edit = [&](const char* name, const auto& add) {
+    json root = contents_.contains(name) ? json::parse(contents_.at(name)) : json::object();
+    for (const AddedToken& token : tokens) {
+      add(root, token.id,
+          json{{"content", token.content},
+               {"special", true},
+               {"normalized", false},
+               {"single_word", false},
+               {"lstrip", false},
+               {"rstrip", false}});
+    }
+    contents_[name] = root.dump(2) + "\n";
+  };
+  if (main_ == json_name) {
+    edit(json_name, [](json& root, int64_t id, json token) {
+      token["id"] = id;
+      root["added_tokens"].push_back(token);
+    });
+  }
+  if (contents_.contains(config_name) && parse_object(contents_.at(config_name)).contains("added_tokens_decoder")) {
+    edit(config_name,
+         [](json& root, int64_t id, const json& token) { root["added_tokens_decoder"][std::to_string(id)] = token; });
+  } else if (main_ != json_name) {
+    edit(added_name, [](json& root, int64_t id, const json& token) { root[token["content"].get<std::string>()] = id; });
+    edit(roles_name, [](json& root, int64_t /*id*/, const json& token) {
+      root["additional_special_tokens"].push_back(token["content"]);
+    });
+  }
+}
+
 std::string TokenizerFiles::fingerprint() const {
   std::string summary;
   const auto hash = [](std::string_view content) {

@@ -31,6 +31,9 @@ class TokenizerFiles {
   /// Errors name no file.
   Definition definition(const Settings& settings) const;
 
+  /// Writes special tokens into each file in which Transformers looks for them.
+  void add_special(std::span<const AddedToken> tokens);
+
   std::string fingerprint() const;
 
   /// Writes the files as they are, but for a tokenizer_config.json that names no class: Transformers would choose

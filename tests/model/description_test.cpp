@@ -136,10 +136,10 @@ TEST_CASE("options beyond plain LoRA are refused by name") {
       {"task_type", R"("SEQ_CLS")"},
       {"use_dora", "true"},
       {"bias", R"("all")"},
-      {"rank_pattern", R"({"q_proj": 2})"},
+      {"trainable_token_indices", "[3, 3]"},
       {"layers_to_transform", "0"},
       {"init_lora_weights", R"("pissa")"},
-      {"target_modules", R"(".*_proj")"},
+      {"target_modules", "[]"},
       {"a_later_option", "[1]"},
       {"r", "0"},
   }));

@@ -57,6 +57,13 @@ void pairs(Recipe& recipe) {
   recipe.tuning.preference = {.loss = loss, .beta = 0.5};
 }
 
+/// Rows that lie on either side of a tensor rank's end, and none for some ranks.
+template <void (*apply)(Recipe&)>
+void trained_rows(Recipe& recipe) {
+  apply(recipe);
+  recipe.tuning.lora->tokens = {{3, 24, 25, 26, 27, 28, 30}};
+}
+
 constexpr std::array features{
     Feature{"gptj", "plain", plain},
     Feature{"neox", "dropout", dropout},
@@ -74,6 +81,8 @@ constexpr std::array features{
     Feature{"neox", "ORPO with LoRA", pairs<PreferenceLoss::orpo, lora>},
     Feature{"gpt2", "DPO with LoRA beside other tensors", pairs<PreferenceLoss::dpo, lora_beside_others>},
     Feature{"gptj", "DPO with QLoRA", pairs<PreferenceLoss::dpo, quantised>},
+    Feature{"gpt2", "LoRA with trained rows, tied", trained_rows<lora>},
+    Feature{"gptj", "QLoRA with trained rows", trained_rows<quantised>},
 };
 
 void capped(Recipe& recipe) {

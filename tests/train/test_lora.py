@@ -64,10 +64,18 @@ def test_gradients_with_frozen_tensors(tmp_path, family, freeze, unfreeze, ranks
     assert_stepped(before, load_model(tmp_path / "run/model"), blocks)
 
 
+PATTERNS = {"rank_pattern": {"0.mlp.dense_4h_to_h": 1, "dense.*": 4}, "alpha_pattern": {"query_key_value": 2.5}}
 ADAPTERS = [(family, {}, {}) for family in FAMILIES if family not in ("gpt2-untied", "llama3")] + [
     ("gptj", {"target_modules": ["q_proj", "lm_head", "no_such_module"], "use_rslora": True}, {"sharding": "zero3"}),
     ("neox", {"target_modules": ["query_key_value", "dense"], "modules_to_save": ["lm_head"]}, {"tensor": 2}),
     ("llama", {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens", "lm_head", "norm"]}, {"pipeline": 2}),
+    (
+        "llama",
+        {"trainable_token_indices": [40, 3, 4, 60, 29, 31, 30], "target_modules": r".*\.1\..*(q|down)_proj"},
+        {"tensor": 2},
+    ),
+    ("neox", {"trainable_token_indices": {"embed_in": [9, 55, 2], "lm_head": [17, 49]}} | PATTERNS, {"pipeline": 2}),
+    ("gpt2", {"trainable_token_indices": [55, 49], "rank_pattern": {"c_attn": 1}, "use_rslora": True}, {}),
 ]
 
 

@@ -26,6 +26,7 @@ CHANGES = {
         "model.path": "other",
         "model.init": "random",
         "model.tokenizer": "merges",
+        "model.add_tokens": "[has]",
         "model.dropout": 0.1,
         "data.train": "other.jsonl",
         "data.validation": "other.jsonl",
@@ -77,7 +78,8 @@ CHANGES = {
     SGD: {"optimizer.momentum": 0.5},
     "train.precision=bf16": {"optimizer.state": "bf16"},
     FROZEN: {"train.unfreeze": "[transformer.h.0.ln_1.bias]"},
-    LORA: {"lora.rank": 3, "lora.alpha": 8, "lora.dropout": 0.1, "lora.targets": "[q_proj]", "lora.base": "nf4"},
+    LORA: {"lora.rank": 3, "lora.alpha": 8, "lora.dropout": 0.1, "lora.targets": "[q_proj]", "lora.base": "nf4"}
+    | {"lora.tokens": "[97]"},
 }
 # These leave the losses as they are. The hub's, the data's, the layouts' and the stopping tests cover them.
 OTHERS = {"model.revision", "model.context", "data.cache", "train.micro_batch_size", "train.time_limit"}

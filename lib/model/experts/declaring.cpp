@@ -54,14 +54,15 @@ StackedLinear Catalogue::stack(const std::string& block, const Stack& of) {
                        lora.dropout);
   }
   decoder_.adapted_modules.push_back(module);
-  ParamSpec a = stacked(module + ".lora_A.weight", lora.rank, of.inputs);
-  ParamSpec b = stacked(module + ".lora_B.weight", of.outputs, lora.rank);
+  const LoraConfig::Shape shape = lora.shape_of(module);
+  ParamSpec a = stacked(module + ".lora_A.weight", shape.rank, of.inputs);
+  ParamSpec b = stacked(module + ".lora_B.weight", of.outputs, shape.rank);
   a.adapter = b.adapter = true;
   a.fill = Fill::uniform;
   a.fill_scale = 1 / std::sqrt(static_cast<float>(of.inputs));
   linear.a = add(a);
   linear.b = add(b);
-  linear.scale = static_cast<float>(lora.alpha / static_cast<double>(lora.rank));
+  linear.scale = shape.scale();
   return linear;
 }
 
