@@ -1,6 +1,8 @@
 #include <cmath>
 #include <iostream>
 
+#include "base/log.h"
+#include "base/terminal.h"
 #include "commands.h"
 #include "families/json_config.h"
 #include "output/trained.h"
@@ -19,6 +21,11 @@ void print_score(Worker& worker, const RunConfig& config, const EvalFlags& flags
   if (!worker.ranks.leads()) return;
   const auto& [loss, targets, terms, pairs, by_source] = evaluation;
   if (!std::isfinite(loss)) throw Error("the loss of {} is {}", subject.name, loss);
+  JsonConfig losses;
+  for (const auto& [source, part] : by_source) {
+    if (!flags.json) log::info("loss {:.6f} on {}", part, terminal::printable(source));
+    losses.set(source, part);
+  }
   if (!flags.json && !pairs.empty()) {
     std::cout << format_text("loss {:.6f}", loss);
     for (const auto& [key, value] : pairs) std::cout << format_text("  {} {:.4f}", key, value);
@@ -37,6 +44,7 @@ void print_score(Worker& worker, const RunConfig& config, const EvalFlags& flags
   for (const auto& [key, value] : pairs) json.set(key, value);
   if (!pairs.empty()) json.set("pairs", terms);
   json.set("tokens", targets);
+  if (!by_source.empty()) json.set("losses", losses);
   std::cout << json.dump_compact() << '\n';
 }
 

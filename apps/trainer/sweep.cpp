@@ -119,7 +119,8 @@ class Sweep {
 
   Json result_of(const fs::path& folder, const EarlierRun& finished) {
     const RunRecord& record = finished.record;
-    validation_sets_.insert(record.note("data.validation"));
+    validation_sets_.insert(record.note("data.validation") +
+                            to_yaml(RunConfig{.preference = record.parsed_config().preference}));
     if (record.note(result_loss_note).empty()) throw Error("{} does not record its validation loss", folder.string());
     return {{"status", "ok"},
             {"validation_loss", std::stod(record.note(result_loss_note))},
@@ -144,17 +145,18 @@ class Sweep {
   }
 
   static std::vector<std::string> cells_of(const Json& run) {
-    if (run["status"] != "ok") return {run["status"].get<std::string>(), "-", "-", run["reason"].get<std::string>()};
+    if (run["status"] != "ok") return {run["status"].get<std::string>(), "-", run["reason"].get<std::string>()};
     const double loss = run["validation_loss"].get<double>();
-    return {format_text("{:.4f}", loss), run.contains("preference") ? "-" : format_text("{:.2f}", std::exp(loss)),
-            format_text("{} of {}", dumped(run["result_step"]), dumped(run["steps"])),
-            run["result"].get<std::string>()};
+    return {
+        format_text("{:.4f}", loss),
+        run.contains("preference") ? "-" : format_text("{} of {}", dumped(run["result_step"]), dumped(run["steps"])),
+        run["result"].get<std::string>()};
   }
 
   static std::string text_of(const Json& summary) {
-    std::string text = table_of(summary["runs"], {"validation loss", "perplexity", "step", "result"}, cells_of);
+    std::string text = table_of(summary["runs"], {"validation loss", "step", "result"}, cells_of);
     if (summary["same_validation_data"] == false) {
-      text += "The runs were validated on different tokens, so their losses may not compare.\n";
+      text += "The runs were validated on different tokens or by different losses, so their ranking may mislead.\n";
     }
     if (const Json& privacy = summary["privacy"]; !privacy.is_null() && privacy["epsilon"].is_null()) {
       text += "Privacy: a run has none, so the sweep as a whole has no guarantee.\n";
@@ -177,7 +179,7 @@ class Sweep {
   std::vector<RunConfig> configs_;
   fs::path page_;
   std::vector<RunSummary> summaries_;
-  std::set<std::string> validation_sets_;  ///< their fingerprints
+  std::set<std::string> validation_sets_;  ///< their fingerprints, each with the loss that was measured
   bool is_told_to_stop_ = false;
 };
 

@@ -27,7 +27,10 @@ constexpr auto verdicts = std::to_array<Verdicts>({
     {"loraplus_* embedding_lr* lr_groups", "all parameters have one learning rate", ""},
     {"lr_quadratic_warmup cosine_constant_lr_ratio lr_div_factor", "the schedules are constant, linear and cosine, after a linear warm-up", "false"},
     {"adam_beta3 adam_epsilon2 dion_* qgalore_*", "the optimizers are plain AdamW and SGD", ""},
-    {"rl", "for dpo or orpo, add a preference section; no other objective is trained here", "false"},
+    {"dpo_loss_type", "DPO has its sigmoid loss", "sigmoid"},
+    {"dpo_use_weighting dpo_label_smoothing dpo_ld_alpha dpo_loss_weights dpo_norm_loss rpo_alpha", "DPO has its plain loss", "false"},
+    {"max_prompt_len", "a pair keeps its whole prompt", ""},
+    {"precompute_ref_log_probs dpo_padding_free dpo_use_logits_to_keep", "the reference scores all pairs before the first step"},
     {"trl.* vllm.* ebft.* reward_model process_reward_model use_eaft use_dft diffusion_lm.* kto_* simpo_* cpo_*",
      "that objective is not trained here", "false"},
     {"excess_length_strategy", "an example that is too long is truncated", "truncate"},
@@ -44,7 +47,7 @@ constexpr auto verdicts = std::to_array<Verdicts>({
      "experts_implementation torch_compile_* deepcompile heads_k_stride ring_attn_func fp8_* fp32_norm*",
      "the kernels are the trainer's own"},
     {"sample_packing_* eval_sample_packing pad_to_* multipack_real_batches batch_flattening pretrain_multipack_* "
-     "streaming_multipack_* special_tokens.pad_token padding_free", "sequences are never padded"},
+     "streaming_multipack_* padding_free", "sequences are never padded"},
     {"dataset_processes dataset_num_proc dataset_keep_in_memory skip_prepare_dataset num_dataset_shards_to_save "
      "shuffle_before_merging_datasets preprocess_iterable", "the token cache serves the data"},
     {"--model_type type_of_model tokenizer_type tokenizer_use_fast tokenizer_legacy tokenizer_save_jinja_files "
@@ -147,8 +150,33 @@ void translate_schedule(Translation& t) {
   t.not_needed("cosine_min_lr_ratio", "the schedule is not cosine");
 }
 
+void translate_model(Translation& t) {
+  t.has_any("adapter") ? carry(t, "model.path") : t.copy("model.path", "base_model");
+  if (t.has_any("base_model_config") && t.text("base_model_config") == t.text("base_model")) {
+    t.not_needed("base_model_config", "it is base_model");
+  }
+  if (t.has_any("adapter") && t.has_any("lora_model_dir")) {
+    t.not_needed(names_for("model.revision"), "the adapter names its base");
+  } else {
+    carry(t, "model.revision");
+  }
+  carry(t, "model.tokenizer");
+  carry(t, "model.router_loss");
+  t.copy_map("model.rope_scaling", "*model_config.rope_scaling");
+}
+
+void translate_preference(Translation& t) {
+  const std::string loss = t.word("rl");
+  if (loss != "dpo" && loss != "orpo") return t.only("rl", "false", "the preference losses are dpo and orpo");
+  t.set("preference.loss", loss, "rl");
+  carry(t, "preference.beta");
+  if (const Yaml* type = t.find("dpo_loss_type"); type != nullptr && yaml_line(*type) == "[sigmoid]") {
+    t.not_needed("dpo_loss_type", "it is so here already");
+  }
+}
+
 void translate_layout(Translation& t) {
-  carry(t, "parallel.tensor");
+  for (const char* key : {"parallel.tensor", "parallel.context", "parallel.expert"}) carry(t, key);
   if (t.count("dp_shard_size") > 1 && t.count("dp_replicate_size") > 1) carry(t, "parallel.shard_group");
   t.not_needed("dp_shard_size", "all data-parallel ranks share one copy");
 }
@@ -186,16 +214,8 @@ void add_axolotl_settings(Translation& t, const Yaml& root, const std::string& s
 void translate_axolotl(Translation& t, std::optional<int> ranks) {
   t.tool = "axolotl";
   translate_adapter(t);
-  t.has_any("adapter") ? carry(t, "model.path") : t.copy("model.path", "base_model");
-  if (t.has_any("base_model_config") && t.text("base_model_config") == t.text("base_model")) {
-    t.not_needed("base_model_config", "it is base_model");
-  }
-  if (t.has_any("adapter") && t.has_any("lora_model_dir")) {
-    t.not_needed(names_for("model.revision"), "the adapter names its base");
-  } else {
-    carry(t, "model.revision");
-  }
-  carry(t, "model.tokenizer");
+  translate_model(t);
+  translate_preference(t);
   translate_precision(t);
   translate_training_arguments(t, ranks);
   carry(t, "output", "model-out");
@@ -209,7 +229,11 @@ void translate_axolotl(Translation& t, std::optional<int> ranks) {
   t.not_needed(names_for("train.eval_every"), "there is no validation data");
   translate_best_result(t);
 
+  // The table refuses the neighbours of these.
   t.not_needed("special_tokens.pad_token", "sequences are never padded");
+  for (const char* key : {"model.rope_scaling", "model.router_loss", "preference.beta"}) {
+    t.not_needed(names_for(key), "it has no effect in this config");
+  }
   for (const Verdicts& row : verdicts) t.judge(row);
   for (const Verdicts& row : run_clm_verdicts()) t.judge(row);
 }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "config/describe.h"
@@ -99,12 +100,15 @@ void read_conversations(Translation& t, DataSet& data) {
   if (name == "chatml" || name == "llama3") {
     data.reading["chat"] = {name, chosen};
   } else if (name.starts_with("tokenizer_default")) {
-    t.not_needed(chosen, "the model's own template is the default");
+    data.reading["chat"] = {"auto", chosen + " " + at + "type"};
   } else {
     t.unsupported(format_text("{0} {0}_jinja", chosen),
                   "this config uses the model's own template; for another, name a .jinja file in data.chat");
   }
-  if (const std::string field = t.text(at + "field_messages"); !field.empty()) {
+  if (t.config().preference) {
+    t.only(at + "field_messages", "prompt conversations",
+           "a pair's prompt is in prompt or conversations; rename that field");
+  } else if (const std::string field = t.text(at + "field_messages"); !field.empty()) {
     data.reading["messages_field"] = {field, at + "field_messages"};
   }
   t.only(format_text("{0}message_field_role {0}message_property_mappings.role", at), "role from",
@@ -127,8 +131,23 @@ void read_conversations(Translation& t, DataSet& data) {
   }
 }
 
+/// A type is a template's name and a form of rows, as in chatml.intel.
+void read_pairs(Translation& t, DataSet& data) {
+  const std::string setting = data.prefix + "type";
+  const std::string type = t.has_any(setting + ".*") ? "" : t.word(setting);
+  const std::string chat = type.substr(0, type.find('.'));
+  if (chat == "chat_template") read_conversations(t, data);
+  if (chat == "chatml" || chat == "llama3") data.reading["chat"] = {chat, setting};
+  if (data.reading.contains("chat") && !type.ends_with(".intel")) t.not_needed(setting, "the rows' form is recognised");
+  t.only(data.prefix + "field_chosen", "chosen", "a pair's answers are in chosen and rejected");
+  t.only(data.prefix + "field_rejected", "rejected", "a pair's answers are in chosen and rejected");
+  t.unsupported(format_text("{0} {0}.*", setting),
+                "rows need chosen and rejected; data.prompt builds a prompt from other fields");
+}
+
 void find_reading(Translation& t, DataSet& data, const char* otherwise) {
   const std::string setting = data.prefix + "type";
+  if (t.config().preference) return read_pairs(t, data);
   if (t.has_any(setting + ".*")) return read_own_prompt(t, data);
   const std::string type = t.word(setting, otherwise);
   if (type == "completion" || type == "pretrain") {
@@ -137,7 +156,8 @@ void find_reading(Translation& t, DataSet& data, const char* otherwise) {
   } else if (type == "chat_template" || type == "sharegpt") {
     read_conversations(t, data);
   } else if (type == "alpaca") {
-    t.unsupported(setting, "Alpaca's rows are recognised, but their prompt is not axolotl's; trainer preview shows it");
+    t.not_needed(setting,
+                 "its rows are recognised, and get Alpaca's prompt, or the model's chat template if it has one");
   } else if (!type.empty()) {
     t.unsupported(setting, "write that prompt in data.prompt and data.completion");
   }
@@ -191,8 +211,18 @@ void set_files(Translation& t, const std::string& key, const std::vector<DataSet
 bool translate_axolotl_data(Translation& t) {
   const bool pretrains = t.has_any("pretraining_dataset.*");
   if (pretrains) t.not_needed("datasets.*", "overridden by pretraining_dataset");
-  const std::vector<DataSet> train = read_data_sets(t, pretrains ? "pretraining_dataset" : "datasets");
-  const std::vector<DataSet> test = read_data_sets(t, "test_datasets");
+  std::vector<DataSet> train = read_data_sets(t, pretrains ? "pretraining_dataset" : "datasets");
+  std::vector<DataSet> test = read_data_sets(t, "test_datasets");
+  std::string chat;
+  for (std::vector<DataSet>* sets : {&train, &test}) {
+    for (DataSet& data : *sets) {
+      const auto own = data.reading.find("chat");
+      if (own == data.reading.end()) continue;
+      if (chat.empty()) chat = own->second.first;
+      if (std::exchange(own->second.first, chat) != chat)
+        t.unsupported(own->second.second, "a run has one chat template");
+    }
+  }
   std::vector<DataSet> all = train;
   all.insert(all.end(), test.begin(), test.end());
   const bool alike = std::ranges::all_of(all, [&](const DataSet& data) { return read_alike(data, all.front()); });
@@ -207,6 +237,7 @@ bool translate_axolotl_data(Translation& t) {
 
   carry(t, "data.sequence_length", "512");
   carry(t, "data.cache");
+  t.copy_map("data.chat_variables", "chat_template_kwargs");
   const bool packs = t.is_on("sample_packing") == true;
   t.set("data.packing", packs ? "documents" : pretrains ? "concat" : "none", "sample_packing");
   if (const auto in_order = t.is_on("curriculum_sampling")) {

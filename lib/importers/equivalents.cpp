@@ -19,11 +19,14 @@ constexpr auto table = std::to_array<Equivalent>({
     {"model.revision", "--model_revision revision_of_model"},
     {"model.init", "--config_name", "random"},
     {"model.tokenizer", "--tokenizer_name tokenizer_config"},
+    {"model.rope_scaling", "*model_config.rope_scaling.* rope_parameters"},
+    {"model.router_loss", "*model_config.router_aux_loss_coef router_aux_loss_coef"},
     {"data.train", "--dataset_name --dataset_config_name --train_file datasets pretraining_dataset train_dataset data_files"},
     {"data.validation", "--validation_file --validation_split_percentage --do_eval test_datasets val_set_size eval_dataset"},
     {"data.sequence_length", "--block_size sequence_len max_seq_length max_length"},
     {"data.text_field", "field text_column dataset_text_field"},
-    {"data.chat", "chat_template chat_template_path"},
+    {"data.chat", "chat_template chat_template_jinja chat_template_path"},
+    {"data.chat_variables", "chat_template_kwargs*"},
     {"data.messages_field", "field_messages"},
     {"data.packing", "sample_packing", "documents"},
     {"data.shuffle", "--train_sampling_strategy curriculum_sampling"},
@@ -52,7 +55,8 @@ constexpr auto table = std::to_array<Equivalent>({
     {"parallel.shard_group", "dp_shard_size"},
     {"parallel.unit", "--fsdp_min_num_params --fsdp_transformer_layer_cls_to_wrap"},
     {"parallel.tensor", "tensor_parallel_size"},
-    {"parallel.context", "context_parallel_size"},
+    {"parallel.context", "context_parallel_size sequence_parallel_degree"},
+    {"parallel.expert", "expert_parallel_size"},
     {"parallel.timeout", "--ddp_timeout"},
     {"memory.recompute", "--gradient_checkpointing", "full"},
     {"checkpoint.every", "--save_steps --save_strategy saves_per_epoch"},
@@ -62,7 +66,9 @@ constexpr auto table = std::to_array<Equivalent>({
     {"lora.alpha", "lora_alpha"},
     {"lora.dropout", "lora_dropout"},
     {"lora.targets", "lora_target_linear lora_target_modules target_modules"},
-    {"lora.base", "load_in_4bit", "nf4"}});
+    {"lora.base", "load_in_4bit", "nf4"},
+    {"preference.loss", "rl loss_type"},
+    {"preference.beta", "trl.beta rl_beta dpo_beta orpo_alpha"}});
 // clang-format on
 
 bool is_among(const std::string& name, const char* globs) {

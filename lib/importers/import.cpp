@@ -124,6 +124,7 @@ std::string import_config(const ImportRequest& request) {
   if (from_neox) translate_neox(translation);
   const bool on_transformers = from_run_clm || from_axolotl;
   translate_deepspeed(translation, on_transformers ? HostTool::run_clm : from_neox ? HostTool::neox : HostTool::none);
+  if (on_transformers) translation.tool = from_axolotl ? "axolotl" : "run_clm.py";
   translate_batch(translation, request.ranks, on_transformers ? std::optional(from_axolotl ? 1 : 8) : std::nullopt);
   if (translation.config().model.shape.family.empty()) translation.require("model.path", "a hub id or a folder");
   return without_credentials(translation.finish());

@@ -169,6 +169,7 @@ std::optional<bool> Translation::is_on(std::string_view name) const {
 }
 
 void Translation::set(const std::string& key, const Yaml& value, std::string_view names, const std::string& remark) {
+  ensure(find_option(key) != nullptr, "an importer sets only keys that exist");
   const Option& option = *find_option(key);
   Line line{.sources = matching(names), .remark = remark};
   RunConfig scratch{.lora = LoraConfig{}, .preference = PreferenceConfig{}};
@@ -208,6 +209,18 @@ void Translation::copy(const std::string& key, std::string_view names, const std
   } else if (!otherwise.empty()) {
     set(key, otherwise, "");
   }
+}
+
+void Translation::copy_map(const std::string& key, const std::string& name) {
+  Yaml map{.kind = Yaml::Kind::map};
+  unsupported(name + ".*.*", format_text("a map within it is not imported; add it to {}", key));
+  for (const size_t index : matching(name + ".*")) {
+    const Setting& setting = settings_[index];
+    if (setting.verdict != Verdict::open) continue;
+    map.items.push_back(setting.value);
+    map.items.back().key = setting.name.substr(setting.name.rfind('.') + 1);
+  }
+  if (!map.items.empty()) set(key, map, name + ".*");
 }
 
 RunConfig Translation::config() const {

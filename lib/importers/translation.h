@@ -47,6 +47,8 @@ class Translation {
   void set(const std::string& key, const std::string& value, std::string_view names, const std::string& remark = "");
   /// Sets `key` to the first of `names`; if there is none, to `otherwise` unless that is empty.
   void copy(const std::string& key, std::string_view names, const std::string& otherwise = "");
+  /// Sets `key` to the map of the settings below `name`, if there are any.
+  void copy_map(const std::string& key, const std::string& name);
   /// The keys that are set so far.
   RunConfig config() const;
 

@@ -127,6 +127,28 @@ CASES = [
         "",
     ),
     ({"test_datasets": [{"path": "v.jsonl", "type": "completion"}]}, {"data.validation": ["v.jsonl"]}, ""),
+    (
+        {"datasets": [{"path": "a.json", "type": "alpaca"}, {"path": "b.csv", "type": "completion", "field": "body"}]},
+        {"data.train": [{"files": ["a.json"]}, {"files": ["b.csv"], "text_field": "body"}]},
+        "",
+    ),
+    (
+        {"datasets": [{"path": "a.json", "type": "chat_template"}], "chat_template_kwargs": {"enable_thinking": False}},
+        {"data.chat": "auto", "data.chat_variables.enable_thinking": False},
+        "",
+    ),
+    (
+        {"overrides_of_model_config": {"rope_scaling": {"type": "yarn", "factor": 4}}},
+        {"model.rope_scaling.type": "yarn", "model.rope_scaling.factor": 4},
+        "",
+    ),
+    ({"expert_parallel_size": 2}, {"parallel.expert": 2, "train.batch_size": 4}, ""),
+    (
+        {"rl": "dpo", "rl_beta": 0.3, "datasets": [{"path": "a.json", "type": "chatml.default"}]},
+        {"preference.loss": "dpo", "preference.beta": 0.3, "data.chat": "chatml", "data.packing": "none"},
+        "",
+    ),
+    ({"rl": "grpo"}, {"preference.loss": None}, "rl"),
     ({"pretraining_dataset": "org/set"}, {"data.packing": "concat"}, ""),
 ]
 
@@ -141,7 +163,6 @@ def test_settings(tmp_path, settings, expected, unsupported):
 def test_no_setting_is_lost_whatever_its_company(tmp_path):
     draw = random.Random(0)
     pool = [*yaml.safe_load(QLORA).items(), *(item for settings, _, _ in CASES for item in settings.items())]
-    pool = [item for item in pool if item[0] != "test_datasets"]
     for _ in range(25):
         found = imported(tmp_path, LEAST | dict(draw.sample(pool, 25)), "--ranks", 4)
         assert not found.translated & set(found.needless)

@@ -35,7 +35,7 @@ def test_the_card_credits_the_hub_and_its_example_runs(tmp_path, monkeypatch, lo
         assert commit in card.text and f"2 steps, to a validation loss of {loss:.4f}" in card.text
         assert str(tmp_path) not in card.content
         shown = yaml.safe_load(re.search(r"```yaml\n(.*?)```", card.text, re.DOTALL)[1])
-        assert shown["optimizer.lr"] == 5e-5 and shown.get("lora.rank") == (2 if lora else None)
+        assert (shown["optimizer.lr"], shown.get("lora.rank")) == ((2e-4, 2) if lora else (5e-5, None))
     card = ModelCard.load(result / "README.md")
     assert card.data.datasets == ["owner/data"]
 

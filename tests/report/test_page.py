@@ -124,3 +124,12 @@ def test_the_command_replaces_nothing_but_a_report(runs, tmp_path):
     assert "is not a report" in trainer("report", runs[0], cwd=tmp_path, status=2).stderr
     assert (tmp_path / "report.html").read_text() == "mine"
     assert "metrics.jsonl" in trainer("report", tmp_path, "-o", tmp_path / "new.html", status=2).stderr
+
+
+def test_each_validation_source_has_a_plot_and_its_name_stays_text(browser, tmp_path):
+    rows = [{"step": step, "eval_loss": 2, "eval_losses": {"<i>a": 3 / step, "b": step}} for step in (1, 2)]
+    trainer("report", write_run(tmp_path / "run", rows), cwd=tmp_path)
+    show(browser, tmp_path / "report.html")
+    assert each(browser, ".plot h3") == ["Validation loss on <i>a", "Validation loss on b"]
+    (falling,), (rising,) = (heights(browser, f"#source_{index} .mean") for index in (0, 1))
+    assert falling[0] < falling[1] and rising[0] > rising[1]

@@ -6,10 +6,20 @@ import shutil
 import pytest
 import yaml
 from support.adapters import load_adapter
-from support.experiments import load_model, make_blocks, make_model, mean_loss, read_metrics, train, write_config
+from support.experiments import (
+    evaluate,
+    load_model,
+    make_blocks,
+    make_model,
+    mean_loss,
+    read_metrics,
+    train,
+    write_config,
+)
 from support.private_runs import ledger, private_config
 from support.programs import ON_GPU
 from support.reruns import ONE_STEP, settings
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 STEPS = 60
 
@@ -148,3 +158,22 @@ def test_loras_default_rate_and_the_warning_of_few_steps(experiment, tmp_path):
     for epochs in (2, 3):
         assert "Resuming" in train(experiment[0], *flags, *old, *settings(f"train.epochs={epochs}")).stderr
     assert rate("old") == 5e-5
+
+
+def test_each_validation_source_has_a_loss(experiment, tmp_path):
+    config, blocks = experiment
+    parts = {"<b>news": blocks, "other.jsonl": make_blocks(tmp_path / "other.jsonl", 16 * 3 + 5, seed=2)}
+    sources = "data.validation=[{files: validation.jsonl, name: '<b>news'}, other.jsonl]"
+    flags = settings(sources, "train={steps: 2, eval_every: 1}")
+    assert "on <b>news" in train(config, *flags, ranks=2, cwd=tmp_path).stderr
+    run = tmp_path / "run"
+    model = load_model(run / "model")
+    expected = pytest.approx({name: mean_loss(model, part).item() for name, part in parts.items()}, rel=1e-5)
+    last = read_metrics(run, "eval_loss")[-1]
+    assert last["eval_losses"] == expected
+    assert last["eval_loss"] == pytest.approx(mean_loss(model, sum(parts.values(), [])).item(), rel=1e-5)
+    assert evaluate(config, *flags, cwd=tmp_path)["losses"] == expected
+    events = EventAccumulator(str(run / "tensorboard")).Reload()
+    assert {name: events.Scalars(f"eval/loss_{name}")[-1].value for name in parts} == expected
+    page = (run / "report.html").read_text()
+    assert '"source_1":[[1,1,' in page and "<b>news" not in page

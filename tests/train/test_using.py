@@ -225,7 +225,7 @@ def test_a_prepared_run_needs_no_network(tmp_path, monkeypatch):
         assert not (tmp_path / "run/config.yaml").exists()
         hub.requests.clear()
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-        assert "warning" not in train(config, ranks=2).stderr
+        assert "warning" not in train(config, "--set", "train.steps=1", ranks=2).stderr
         assert hub.requests == []
     finally:
         hub.stop()
