@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "model/context.h"
+#include "model/mixers/context.h"
 #include "self_test/kernel_checks.h"
 
 namespace trainer {

@@ -29,7 +29,7 @@ class ForwardHooks {
 struct ContextShare {
   int rank = 0;
   int ranks = 1;
-  int head_groups = 1;  ///< the most in which a rank's heads travel; see model/context.h
+  int head_groups = 1;  ///< the most in which a rank's heads travel; see model/mixers/context.h
 };
 
 /// How tensor ranks share their context rank's tokens between layers. The tokens are cut into pieces, each of which is

@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "model/attention.h"
 #include "model/catalogue.h"
-#include "model/chunked_mlp.h"
 #include "model/ends.h"
 #include "model/experts/mixture_layer.h"
-#include "model/mlp.h"
+#include "model/mixers/attention.h"
+#include "model/mixers/chunked_mlp.h"
+#include "model/mixers/mlp.h"
 #include "model/sublayer.h"
 
 namespace trainer {

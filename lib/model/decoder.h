@@ -23,7 +23,7 @@ struct Cut {
   int tensor_rank = 0;
   int tensor_degree = 1;
   bool halve_parallel_blocks = false;
-  int64_t chunked_blocks = 0;  ///< the first ones; see model/chunked_mlp.h
+  int64_t chunked_blocks = 0;  ///< the first ones; see model/mixers/chunked_mlp.h
   int mlp_chunks = 1;
   int expert_rank = 0;
   int expert_degree = 1;

@@ -1,7 +1,7 @@
 #include "model/loss.h"
 
 #include "base/error.h"
-#include "model/context.h"
+#include "model/mixers/context.h"
 
 namespace trainer {
 namespace {

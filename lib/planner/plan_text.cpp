@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "config/describe.h"
-#include "model/context.h"
+#include "model/mixers/context.h"
 #include "planner/recipe.h"
 
 namespace trainer {

@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "data/dataset.h"
 #include "inputs/privacy_rules.h"
-#include "model/context.h"
+#include "model/mixers/context.h"
 
 namespace trainer {
 namespace {

@@ -1,4 +1,4 @@
-#include "model/shared_prompts.h"
+#include "model/mixers/shared_prompts.h"
 
 namespace trainer {
 

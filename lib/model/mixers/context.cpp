@@ -1,4 +1,4 @@
-#include "model/context.h"
+#include "model/mixers/context.h"
 
 #include <numeric>
 

@@ -1,7 +1,7 @@
-#include "model/attention.h"
+#include "model/mixers/attention.h"
 
-#include "model/context.h"
-#include "model/shared_prompts.h"
+#include "model/mixers/context.h"
+#include "model/mixers/shared_prompts.h"
 
 namespace trainer {
 namespace {

@@ -1,10 +1,10 @@
-#include "model/chunked_mlp.h"
+#include "model/mixers/chunked_mlp.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "base/error.h"
-#include "model/mlp.h"
+#include "model/mixers/mlp.h"
 #include "model/sublayer.h"
 
 namespace trainer {

@@ -1,4 +1,4 @@
-#include "model/mlp.h"
+#include "model/mixers/mlp.h"
 
 namespace trainer {
 
