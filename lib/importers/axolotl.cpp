@@ -163,6 +163,12 @@ void translate_model(Translation& t) {
   carry(t, "model.tokenizer");
   carry(t, "model.router_loss");
   t.copy_map("model.rope_scaling", "*model_config.rope_scaling");
+  Yaml tokens{.kind = Yaml::Kind::list};
+  for (const std::string& name : words_of(names_for("model.add_tokens"))) {
+    if (const Yaml* list = t.find(name))
+      tokens.items.insert(tokens.items.end(), list->items.begin(), list->items.end());
+  }
+  if (!tokens.items.empty()) t.set("model.add_tokens", tokens, names_for("model.add_tokens"));
 }
 
 void translate_preference(Translation& t) {
@@ -231,7 +237,7 @@ void translate_axolotl(Translation& t, std::optional<int> ranks) {
 
   // The table refuses the neighbours of these.
   t.not_needed("special_tokens.pad_token", "sequences are never padded");
-  for (const char* key : {"model.rope_scaling", "model.router_loss", "preference.beta"}) {
+  for (const char* key : {"model.add_tokens", "model.rope_scaling", "model.router_loss", "preference.beta"}) {
     t.not_needed(names_for(key), "it has no effect in this config");
   }
   for (const Verdicts& row : verdicts) t.judge(row);

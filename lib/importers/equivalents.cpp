@@ -19,6 +19,7 @@ constexpr auto table = std::to_array<Equivalent>({
     {"model.revision", "--model_revision revision_of_model"},
     {"model.init", "--config_name", "random"},
     {"model.tokenizer", "--tokenizer_name tokenizer_config"},
+    {"model.add_tokens", "tokens special_tokens.additional_special_tokens additional_special_tokens"},
     {"model.rope_scaling", "*model_config.rope_scaling.* rope_parameters"},
     {"model.router_loss", "*model_config.router_aux_loss_coef router_aux_loss_coef"},
     {"data.train", "--dataset_name --dataset_config_name --train_file datasets pretraining_dataset train_dataset data_files"},

@@ -138,6 +138,11 @@ CASES = [
         "",
     ),
     (
+        {"tokens": ["<a>"], "special_tokens": {"additional_special_tokens": ["<b>"], "eos_token": "<a>"}},
+        {"model.add_tokens": ["<a>", "<b>"]},
+        "special_tokens.eos_token",
+    ),
+    (
         {"overrides_of_model_config": {"rope_scaling": {"type": "yarn", "factor": 4}}},
         {"model.rope_scaling.type": "yarn", "model.rope_scaling.factor": 4},
         "",
