@@ -180,7 +180,8 @@ def test_a_new_model_loads_in_transformers_and_generates_as_it_does(tmp_path):
     (tmp_path / "train.jsonl").write_text(json.dumps({"text": "the cat sat on the mat. " * 40}) + "\n")
     shape = dict(family="qwen2_moe", layers=2, hidden=32, heads=2, experts=6, active_experts=2, tokenizer="bytes")
     run = dict(train={"steps": 30}, optimizer={"lr": 0.01}, parallel={"expert": 2}, report={"prompts": ["the c"]})
-    train(write_config(tmp_path, model={"path": None} | shape, **run), ranks=2)
+    data = {"validation": str(tmp_path / "train.jsonl")}
+    train(write_config(tmp_path, model={"path": None} | shape, data=data, **run), ranks=2)
     folder = tmp_path / "run/model"
     found = json.loads(trainer("generate", "--model", folder, "--prompt", "the c", "--max-tokens", 12, "--json").stdout)
     ids = transformers.AutoTokenizer.from_pretrained(folder)("the c", return_tensors="pt").input_ids
