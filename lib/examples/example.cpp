@@ -180,6 +180,10 @@ class Instructions final : public RowLayout {
 
 std::unique_ptr<RowLayout> layout_of(const DataConfig& config) {
   named_template(config);  // for its faults
+  if (config.is_version_1() && config.chat && !uses_roles(config)) {
+    throw SettingError("data.chat", "is {}, but data.version 1 has only chatml, llama3 and the roles' templates",
+                       *config.chat);
+  }
   if (config.has_pairs) return pair_layout(config);
   if (config.prompt && !config.completion) {
     throw SettingError("data.prompt", "is set without data.completion; add one, such as \"{{output}}\"");

@@ -51,6 +51,7 @@ class KnownForms final : public RowLayout {
     std::ranges::copy(surrounding_fields(), std::back_inserter(others));
     others.insert(others.end(), side_names.begin(), side_names.end());
     if (text_comes_last_) wanted.streamed.clear();
+    wanted.has_exact_objects = text_.roots().back() == text_.name();
     return wanted;
   }
 

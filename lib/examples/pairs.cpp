@@ -75,6 +75,7 @@ WantedFields Pairs::wanted() const {
   want(sides_);
   want(form_ ? form_->fields() : prompts_);
   if (!form_) want(other_prompts_);
+  wanted.has_exact_objects = !form_;
   return wanted;
 }
 

@@ -40,6 +40,9 @@ struct WantedFields {
   std::vector<std::string> names;  ///< top-level fields; a reader may give null for the others
   std::string streamed;            ///< the field, if any, that may be handed over as pieces of text when it is long
   std::vector<std::string> without_text;  ///< more fields, which a table gives only if it has no column `streamed`
+  /// Whether Parquet's structs are given as JSON would have them: with numbers and booleans rather than their text, and
+  /// without the null members that each has for the keys of the others. A message keeps a null content.
+  bool has_exact_objects = false;
 
   std::vector<std::string> all_names() const {
     std::vector<std::string> all = names;

@@ -10,6 +10,7 @@ cache, and Transformers' is that of parsing the rows and one batched call. Both 
 import argparse
 import itertools
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -57,9 +58,9 @@ def time_ours(program: str, path: Path) -> tuple[float, Any]:
         data = {"train": str(path), "cache": folder, "packing": "none", "sequence_length": 1 << 20, "shuffle": False}
         config = Path(folder, "run.yaml")
         config.write_text(json.dumps({"model": model, "data": data, "output": "unused"}))
-        start = time.perf_counter()
         command = [program, "preview", "--config", str(config), "--json", "--count", "1"]
-        done = subprocess.run(command, check=True, capture_output=True)
+        start = time.perf_counter()
+        done = subprocess.run(command, check=True, capture_output=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
         return time.perf_counter() - start, json.loads(done.stdout)
 
 
@@ -75,7 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path)
     parser.add_argument("--turns", type=int, nargs="+", default=[10, 1000], help="in a conversation")
-    parser.add_argument("--total", type=int, default=40_000, help="turns in all conversations together")
+    parser.add_argument("--total", type=int, default=20_000, help="turns in all conversations together")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--program", default="trainer")
     options = parser.parse_args()

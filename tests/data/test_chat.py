@@ -234,6 +234,18 @@ def test_forms_need_no_setting_in_any_format(name, tmp_path, examples, run_previ
     assert name in run_preview("a.jsonl", tokenizer="t").stderr
 
 
+@pytest.mark.skipif(not (BIN / "libtrainer_parquet.so").exists(), reason="built without Parquet")
+def test_parquet_keeps_the_keys_and_types_of_arguments(tmp_path, examples):
+    chat_tokenizer(tmp_path / "t", PLAIN)
+    answers = [
+        {"role": "assistant", "content": None, "tool_calls": [call(each)]} for each in ({"a": 1.0}, {"b": [True]})
+    ]
+    rows = [{"messages": [CHAT[1], answer], "id": 1} for answer in answers]
+    write_rows(tmp_path / "a.jsonl", rows)
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert examples("a.parquet", tokenizer="t") == examples("a.jsonl", tokenizer="t")
+
+
 def test_rows_that_need_no_template(tmp_path, run_preview, refusal):
     rows = [
         {"prompt": "2+2=", "completion": "4"},

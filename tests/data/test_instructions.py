@@ -136,6 +136,7 @@ def test_nested_parquet_equals_json(tmp_path, examples):
         ({"completion": "{q}", "chat": "chatml"}, "cannot be combined"),
         ({"completion": "{messages.0.text}"}, 'a.jsonl:1: row 1 has no field "messages.0.text": "0" has "role" and'),
         ({"completion": "{messages.9}"}, '"messages" is a list of 5'),
+        ({"chat": "auto", "version": 1}, "data.version 1 has only chatml"),
         ({"user_template": "{content}"}, "data.assistant_template is missing"),
         ({"assistant_template": "{text}"}, "must hold {content} once"),
         ({"assistant_template": "{content}"}, 'has the role "system", but there are templates only for assistant'),

@@ -26,7 +26,10 @@ T checked(arrow::Result<T> result) {
   return std::move(result).ValueUnsafe();
 }
 
-void append_json(std::string& json, const arrow::Array& array, int64_t i);
+/// `exact_objects` is outside any struct that is to be exact, and `exact` is inside one.
+enum class Style { plain, exact_objects, exact };
+
+void append_json(std::string& json, const arrow::Array& array, int64_t i, Style style);
 
 template <class Array>
 void append_string(std::string& json, const arrow::Array& array, int64_t i) {
@@ -41,28 +44,44 @@ void append_integer(std::string& json, const arrow::Array& array, int64_t i) {
 }
 
 template <class Array>
-void append_list(std::string& json, const arrow::Array& array, int64_t i) {
+void append_list(std::string& json, const arrow::Array& array, int64_t i, Style style) {
   const auto& list = static_cast<const Array&>(array);
   json += '[';
   for (int64_t k = 0; k < list.value_length(i); ++k) {
     if (k > 0) json += ',';
-    append_json(json, *list.values(), list.value_offset(i) + k);
+    append_json(json, *list.values(), list.value_offset(i) + k, style);
   }
   json += ']';
 }
 
-void append_struct(std::string& json, const arrow::StructArray& array, int64_t i) {
+void append_struct(std::string& json, const arrow::StructArray& array, int64_t i, Style style) {
+  const arrow::StructType& type = *array.struct_type();
   json += '{';
+  const size_t first = json.size();
   for (int k = 0; k < array.num_fields(); ++k) {
-    if (k > 0) json += ',';
-    append_json_string(json, array.type()->field(k)->name());
+    const std::string& name = type.field(k)->name();
+    if (style != Style::plain && array.field(k)->IsNull(i)) {
+      const bool is_content = (name == "content" && type.GetFieldIndex("role") >= 0) ||
+                              (name == "value" && type.GetFieldIndex("from") >= 0);
+      if (!is_content) continue;
+    }
+    if (json.size() > first) json += ',';
+    append_json_string(json, name);
     json += ':';
-    append_json(json, *array.field(k), i);
+    append_json(json, *array.field(k), i, style == Style::plain ? style : Style::exact);
   }
   json += '}';
 }
 
-void append_json(std::string& json, const arrow::Array& array, int64_t i) {
+void append_other(std::string& json, const arrow::Array& array, int64_t i, Style style) {
+  const std::string text = checked(array.GetScalar(i))->ToString();
+  const bool is_number = arrow::is_floating(array.type_id()) && text.find('n') == std::string::npos;  // nan, inf
+  if (style != Style::exact || !(is_number || array.type_id() == arrow::Type::BOOL))
+    return append_json_string(json, text);
+  json += is_number && text.find_first_of(".e") == std::string::npos ? text + ".0" : text;
+}
+
+void append_json(std::string& json, const arrow::Array& array, int64_t i, Style style) {
   using arrow::Type;
   if (array.IsNull(i)) {
     json += "null";
@@ -80,15 +99,15 @@ void append_json(std::string& json, const arrow::Array& array, int64_t i) {
     case Type::UINT16: return append_integer<arrow::UInt16Array>(json, array, i);
     case Type::UINT32: return append_integer<arrow::UInt32Array>(json, array, i);
     case Type::UINT64: return append_integer<arrow::UInt64Array>(json, array, i);
-    case Type::LIST: case Type::MAP: return append_list<arrow::ListArray>(json, array, i);
-    case Type::LARGE_LIST: return append_list<arrow::LargeListArray>(json, array, i);
-    case Type::FIXED_SIZE_LIST: return append_list<arrow::FixedSizeListArray>(json, array, i);
-    case Type::STRUCT: return append_struct(json, static_cast<const arrow::StructArray&>(array), i);
+    case Type::LIST: case Type::MAP: return append_list<arrow::ListArray>(json, array, i, style);
+    case Type::LARGE_LIST: return append_list<arrow::LargeListArray>(json, array, i, style);
+    case Type::FIXED_SIZE_LIST: return append_list<arrow::FixedSizeListArray>(json, array, i, style);
+    case Type::STRUCT: return append_struct(json, static_cast<const arrow::StructArray&>(array), i, style);
     case Type::DICTIONARY: {
       const auto& encoded = static_cast<const arrow::DictionaryArray&>(array);
-      return append_json(json, *encoded.dictionary(), encoded.GetValueIndex(i));
+      return append_json(json, *encoded.dictionary(), encoded.GetValueIndex(i), style);
     }
-    default: return append_json_string(json, checked(array.GetScalar(i))->ToString());
+    default: return append_other(json, array, i, style);
   }
   // clang-format on
 }
@@ -101,7 +120,8 @@ void collect_leaves(const parquet::arrow::SchemaField& field, std::vector<int>& 
 /// Decodes only the wanted columns, a few rows at a time, however large the row groups are.
 class ArrowReader final : public RowReader {
  public:
-  ArrowReader(const fs::path& path, const WantedFields& wanted) {
+  ArrowReader(const fs::path& path, const WantedFields& wanted)
+      : style_(wanted.has_exact_objects ? Style::exact_objects : Style::plain) {
     // Arrow's default allocator keeps freed memory for each thread that has taken a turn at reading.
     arrow::MemoryPool* pool = arrow::system_memory_pool();
     parquet::ReaderProperties reading(pool);
@@ -141,7 +161,7 @@ class ArrowReader final : public RowReader {
     for (int k = 0; k < batch_->num_columns(); ++k) {
       append_json_string(row.content, batch_->column_name(k));
       row.content += ':';
-      append_json(row.content, *batch_->column(k), at_);
+      append_json(row.content, *batch_->column(k), at_, style_);
       row.content += ',';
     }
     row.content.back() = '}';
@@ -150,6 +170,7 @@ class ArrowReader final : public RowReader {
   }
 
  private:
+  Style style_;
   std::unique_ptr<parquet::arrow::FileReader> file_;
   std::vector<int> leaves_;
   std::string unwanted_;  ///< the other columns' names, kept for the message about a missing one
