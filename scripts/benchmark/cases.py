@@ -154,7 +154,7 @@ CASES = {
     "gptj-178m": Case(GPTJ_178M, 2048, peer_micro_batch=1),
     "pythia-160m": Case(PYTHIA_160M, 1024),
     "smollm2-135m": Case(SMOLLM2_135M, 512),
-    **{f"{name}-200m": Case(model, 512, shared_weights=False) for name, model in FAMILIES_200M.items()},
+    **{f"{name}-200m": Case(model, 512) for name, model in FAMILIES_200M.items()},
     "small-job": Case(PYTHIA_160M, 128),
     "instructions": Case(SMOLLM2_135M, 512, peer_micro_batch=8, uneven=True),
     **{
