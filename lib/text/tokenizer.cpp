@@ -32,6 +32,7 @@ struct Tokenizer::Loaded {
         if (token.content.empty() || added.find(token.content)) continue;
         token.id = codec->vocabulary().find(token.content).value_or(std::max<int64_t>(token.id, size()));
         added.add(token.content, token.id);
+        if (token.id >= codec->vocabulary().size()) beyond_vocabulary.push_back(token);
         if (!token.normalized || !codec->add_normalized(token)) verbatim.add(std::move(token));
       }
     }
@@ -71,6 +72,7 @@ struct Tokenizer::Loaded {
   text::TokenizerFiles files;
   std::unique_ptr<text::Codec> codec;
   text::Vocabulary added;
+  std::vector<AddedToken> beyond_vocabulary;
   text::AddedTokens verbatim;
   std::optional<int32_t> bos;
   std::optional<int32_t> eos;
@@ -145,7 +147,8 @@ size_t Tokenizer::safe_cut(std::string_view text) const {
 }
 
 Tokenizer Tokenizer::with_tokens(std::span<const std::string> tokens) const {
-  std::vector<AddedToken> added;
+  // One that the files only imply would otherwise get its id after the new ones.
+  std::vector<AddedToken> added = loaded_->beyond_vocabulary;
   std::set<std::string_view> seen;
   int64_t next = size();
   for (const std::string& token : tokens) {
@@ -153,9 +156,9 @@ Tokenizer Tokenizer::with_tokens(std::span<const std::string> tokens) const {
     const std::optional<int32_t> id = find(token);
     added.push_back({.content = token, .id = id ? *id : next++});
   }
-  if (added.empty()) return *this;
+  if (seen.empty()) return *this;
   text::TokenizerFiles files = loaded_->files;
-  files.add_special(added);
+  files.list_added(added);
   return Tokenizer(std::make_shared<const Loaded>(std::move(files)));
 }
 

@@ -174,33 +174,37 @@ Definition TokenizerFiles::definition(const Settings& settings) const {
   return read_sentencepiece(content, settings);
 }
 
-void TokenizerFiles::add_special(std::span<const AddedToken> tokens) {
+void TokenizerFiles::list_added(std::span<const AddedToken> tokens) {
   const auto edit = [&](const char* name, const auto& add) {
     json root = contents_.contains(name) ? json::parse(contents_.at(name)) : json::object();
     for (const AddedToken& token : tokens) {
-      add(root, token.id,
+      add(root, token,
           json{{"content", token.content},
-               {"special", true},
-               {"normalized", false},
-               {"single_word", false},
-               {"lstrip", false},
-               {"rstrip", false}});
+               {"special", !token.normalized},
+               {"normalized", token.normalized},
+               {"single_word", token.single_word},
+               {"lstrip", token.lstrip},
+               {"rstrip", token.rstrip}});
     }
     contents_[name] = root.dump(2) + "\n";
   };
   if (main_ == json_name) {
-    edit(json_name, [](json& root, int64_t id, json token) {
-      token["id"] = id;
-      root["added_tokens"].push_back(token);
+    edit(json_name, [](json& root, const AddedToken& token, json entry) {
+      json& listed = root["added_tokens"];
+      const auto is_same = [&](const json& other) { return other.at("content") == token.content; };
+      entry["id"] = token.id;
+      if (std::none_of(listed.begin(), listed.end(), is_same)) listed.push_back(entry);
     });
   }
   if (contents_.contains(config_name) && parse_object(contents_.at(config_name)).contains("added_tokens_decoder")) {
-    edit(config_name,
-         [](json& root, int64_t id, const json& token) { root["added_tokens_decoder"][std::to_string(id)] = token; });
+    edit(config_name, [](json& root, const AddedToken& token, const json& entry) {
+      root["added_tokens_decoder"].emplace(std::to_string(token.id), entry);
+    });
   } else if (main_ != json_name) {
-    edit(added_name, [](json& root, int64_t id, const json& token) { root[token["content"].get<std::string>()] = id; });
-    edit(roles_name, [](json& root, int64_t /*id*/, const json& token) {
-      root["additional_special_tokens"].push_back(token["content"]);
+    edit(added_name,
+         [](json& root, const AddedToken& token, const json& /*entry*/) { root[token.content] = token.id; });
+    edit(config_name, [](json& root, const AddedToken& token, const json& /*entry*/) {
+      if (!token.normalized) root["additional_special_tokens"].push_back(token.content);
     });
   }
 }

@@ -31,8 +31,9 @@ class TokenizerFiles {
   /// Errors name no file.
   Definition definition(const Settings& settings) const;
 
-  /// Writes special tokens into each file in which Transformers looks for them.
-  void add_special(std::span<const AddedToken> tokens);
+  /// Writes added tokens into each file in which Transformers looks for them, unless they are there. One that is not
+  /// `normalized` is special.
+  void list_added(std::span<const AddedToken> tokens);
 
   std::string fingerprint() const;
 

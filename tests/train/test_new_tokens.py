@@ -76,7 +76,9 @@ def test_a_model_gains_the_markers_and_stops_at_them(tmp_path):
 )
 def test_an_adapter_holds_only_the_rows_of_new_markers(tmp_path, family, indices):
     make_base(tmp_path / "base", family)
-    config = chat_config(tmp_path, lora={"rank": 4}, checkpoint={"every": 20})
+    config = chat_config(
+        tmp_path, lora={"rank": 4}, checkpoint={"every": 20}, optimizer={"lr": 0.01 if family == "llama" else 0.03}
+    )
     train(config)
     adapter = tmp_path / "run/adapter"
     assert adapter_config(adapter)["trainable_token_indices"] == indices
@@ -127,6 +129,7 @@ def test_older_kinds_of_tokenizer_gain_tokens_too(tmp_path, kind):
     ours = json.loads(run("text_driver", tmp_path / "run/model", "check", input='["<tool></tool>"]').stdout)
     first, second = tokenizer.encode("<tool></tool>", add_special_tokens=False)
     assert ours["ids"] == [[first, second]] == [[ours["size"] - 2, ours["size"] - 1]]
+    assert ours["eos"] == tokenizer.eos_token_id < first
     assert tokenizer.decode([first], skip_special_tokens=True) == ""
 
 
