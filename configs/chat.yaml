@@ -17,5 +17,5 @@ train:
   epochs: 2
 
 optimizer:
-  lr: 1e-4
+  lr: 1e-4  # with a lora section, 1e-3
   warmup: 0.1
