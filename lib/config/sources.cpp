@@ -211,7 +211,8 @@ Type<std::string> chat_template() {
 }  // namespace option_types
 
 void share_chat_settings(DataConfig& data) {
-  RunConfig config{.data = data};
+  RunConfig config;
+  config.data = data;
   const auto share = [&](const char* key, const DataSource& source) {
     for (const auto& [setting, value] : source.settings) {
       if (std::ranges::count(chat_keys, setting) == 0) continue;
@@ -246,7 +247,8 @@ std::vector<DataSource> all_sources(const std::vector<std::string>& entries, con
 
 DataConfig source_config(const DataConfig& data, const DataSource& source) {
   const auto sets = [&](std::string_view setting) { return source.settings.contains(std::string(setting)); };
-  RunConfig config{.data = data};
+  RunConfig config;
+  config.data = data;
   const bool holds_conversations = sets("messages_field") || std::ranges::any_of(chat_keys, sets);
   if (holds_conversations || sets("text_field")) {
     config.data.prompt = config.data.completion = std::nullopt;
