@@ -212,7 +212,6 @@ Type<std::string> chat_template() {
 
 void share_chat_settings(DataConfig& data) {
   RunConfig config;
-  config.data = data;
   const auto share = [&](const char* key, const DataSource& source) {
     for (const auto& [setting, value] : source.settings) {
       if (std::ranges::count(chat_keys, setting) == 0) continue;
@@ -247,11 +246,11 @@ std::vector<DataSource> all_sources(const std::vector<std::string>& entries, con
 
 DataConfig source_config(const DataConfig& data, const DataSource& source) {
   const auto sets = [&](std::string_view setting) { return source.settings.contains(std::string(setting)); };
-  RunConfig config;
-  config.data = data;
+  RunConfig config{.data = data};
   const bool holds_conversations = sets("messages_field") || std::ranges::any_of(chat_keys, sets);
   if (holds_conversations || sets("text_field")) {
-    config.data.prompt = config.data.completion = std::nullopt;
+    config.data.prompt.reset();
+    config.data.completion.reset();
     config.data.text_field = DataConfig{}.text_field;
   }
   config.data.is_text_only = sets("text_field") && !holds_conversations;
