@@ -211,7 +211,7 @@ Type<std::string> chat_template() {
 }  // namespace option_types
 
 void share_chat_settings(DataConfig& data) {
-  RunConfig config;
+  RunConfig config{.data = data};
   const auto share = [&](const char* key, const DataSource& source) {
     for (const auto& [setting, value] : source.settings) {
       if (std::ranges::count(chat_keys, setting) == 0) continue;
