@@ -66,7 +66,7 @@ CHANGES = {
         "model.tied": "true",
         "model.parallel_residual": "false",
     },
-    LLAMA: {"model.kv_heads": 1},
+    LLAMA: {"model.kv_heads": 1, "model.rope_scaling": "{type: linear, factor: 4}"},
     MIXTURE: {"model.experts": 4, "model.active_experts": 1, "model.router_loss": 1},
     TEXT: {"data.split_text": "lines"},
     "data.sequence_length=160": {"data.chat": "chatml"},

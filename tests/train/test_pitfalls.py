@@ -32,8 +32,8 @@ def test_a_vocabulary_grows_in_the_embedding_the_head_and_its_bias(tmp_path):
     base = load_model(make_model(tmp_path / "base", "gptj")).state_dict()
     make_blocks(tmp_path / "train.jsonl", LENGTH)
     config = write_config(tmp_path, model={"tokenizer": "bytes"}, parallel={"sharding": "zero3"}, **STILL)
-    warning = train(config, "--set", "train.freeze=[lm_head.bias]", ranks=2).stderr
-    assert "new tokens will all stay alike in lm_head.bias;" in warning
+    warning = train(config, "--set", "train.freeze=[lm_head.weight]", ranks=2).stderr
+    assert "new tokens will all stay alike in lm_head.weight;" in warning
     grown = load_model(tmp_path / "run/model").state_dict()
     for name in ("transformer.wte.weight", "lm_head.weight", "lm_head.bias"):
         assert len(grown[name]) == 257
