@@ -60,6 +60,8 @@ def desk(tmp_path_factory):
     trainer("--config=tiny.yaml", **options)
     lora = ["--set=model={family: null, layers: null, hidden: null, heads: null, context: null, path: runs/tiny/model}"]
     trainer("--config=tiny.yaml", *lora, "--set=output=runs/lora", "--set=lora={}", **options)
+    template = "{% for message in messages %}{{ message.content }}{{ eos_token }}{% endfor %}"
+    (folder / "runs/tiny/model/chat_template.jinja").write_text(template)
     return options
 
 

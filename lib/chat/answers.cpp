@@ -192,7 +192,8 @@ class ConversationWriter {
     for (const size_t answer : answers_) {
       if (!conversation_->learnt[answer]) continue;
       turn_.write(first(answer + 1), std::exchange(checked, answer + 1));
-      if ((bytes += std::ssize(turn_.prompt())) > most_bytes) {
+      bytes += std::ssize(turn_.prompt());
+      if (bytes > most_bytes) {
         throw RowError("has answers whose contexts the chat template writes anew, over {} in all; cut it into parts",
                        format_bytes(most_bytes));
       }

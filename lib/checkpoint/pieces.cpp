@@ -19,6 +19,7 @@ ParamSpec piece_of(const ParamSpec& spec, int64_t index) {
 std::vector<ParamSpec> pieces_of(const ParamSpec& spec) {
   if (spec.pieces.empty()) return {spec};
   std::vector<ParamSpec> pieces;
+  pieces.reserve(count_pieces(spec));
   for (int64_t index = 0; index < count_pieces(spec); ++index) pieces.push_back(piece_of(spec, index));
   return pieces;
 }

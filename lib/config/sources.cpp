@@ -124,7 +124,7 @@ std::string json_string(std::string_view text) {
 std::string as_json(const Yaml& value) {
   if (value.kind == Yaml::Kind::null) return "null";
   if (value.kind == Yaml::Kind::scalar) {
-    const std::string word = lower_case(value.text);
+    std::string word = lower_case(value.text);
     const std::optional<double> number = parse_number(word);
     if (value.quoted || (!number && word != "true" && word != "false")) return json_string(value.text);
     if (!number) return word;

@@ -12,7 +12,7 @@ std::string to_bytes(std::span<const PairScores> scores) {
 
 std::vector<PairScores> scores_in(std::string_view bytes) {
   std::vector<PairScores> scores(bytes.size() / sizeof(PairScores));
-  std::copy_n(bytes.data(), scores.size() * sizeof(PairScores), reinterpret_cast<char*>(scores.data()));
+  std::copy_n(bytes.begin(), scores.size() * sizeof(PairScores), reinterpret_cast<char*>(scores.data()));
   return scores;
 }
 

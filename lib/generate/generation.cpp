@@ -91,7 +91,7 @@ ResolvedRun Generator::plan(Continuation::Size& size) const {
     hardware.memory -= worker_.ranks.largest({Continuation::bytes(own, {slots, size.length})}).front();
     return resolve(config_, nullptr, model_, hardware, false);
   };
-  const ResolvedRun least = with_slots(1);
+  ResolvedRun least = with_slots(1);
   const char* remedy = request_.nf4 ? "spread it over more GPUs with mpirun"
                                     : "store it in 4 bits with --nf4, or spread it over more GPUs with mpirun";
   if (!least.fits) {

@@ -99,7 +99,7 @@ std::vector<Prompt> Prompter::of_file(const fs::path& file) {
         prompts.push_back(of_record(parse_json(parser, row->content)));
       } else if (row->kind != Row::Kind::text) {
         throw RowError("holds token ids, but a prompt is text");
-      } else if (std::ssize(line += row->content) > largest_row) {
+      } else if (std::ssize(line.append(row->content)) > largest_row) {
         throw RowError("is longer than the limit of {}", format_bytes(largest_row));
       } else if (row->last) {
         prompts.push_back(of_text(std::exchange(line, {})));

@@ -136,10 +136,10 @@ inline Value real(double number) { return {.kind = Kind::real, .real = number}; 
 
 /// These two do not copy the text.
 inline Value string(std::string_view text) {
-  return {.kind = Kind::string, .size = static_cast<uint32_t>(text.size()), .chars = text.data()};
+  return {.kind = Kind::string, .size = static_cast<uint32_t>(text.size()), .chars = std::to_address(text.begin())};
 }
 inline Value undefined(std::string_view name = "") {
-  return {.kind = Kind::undefined, .size = static_cast<uint32_t>(name.size()), .chars = name.data()};
+  return {.kind = Kind::undefined, .size = static_cast<uint32_t>(name.size()), .chars = std::to_address(name.begin())};
 }
 
 /// "a string", "an undefined value ('tools')" and so on, for messages.

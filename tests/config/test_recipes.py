@@ -79,5 +79,5 @@ def test_they_agree_on_every_type_of_key_with_every_kind_of_value(validator, tmp
         runs = json.loads(trainer("compare", *arguments, status=2, env=offline).stdout)["runs"]
         for value, run in zip(values, runs, strict=True):
             # Other complaints are about combinations, which the schema leaves to the parser.
-            refused = f"it must be {takes.rstrip('.')}" in run["reason"]
+            refused = f"it must be {takes.rstrip('.')}" in run["reason"] or "has a source" in run["reason"]
             assert validator.is_valid({key: yaml.safe_load(value)}) != refused, (key, value)

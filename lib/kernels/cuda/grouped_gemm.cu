@@ -2,8 +2,12 @@
 // LibTorch's does neither on most GPUs.
 
 #include <cuda_runtime.h>
+
+// CUTLASS turns warnings into errors, and leaves them so.
+#pragma GCC diagnostic push
 #include <cutlass/gemm/device/gemm_grouped.h>
 #include <cutlass/gemm/kernel/default_gemm_grouped.h>
+#pragma GCC diagnostic pop
 
 #include "base/error.h"
 #include "device/cuda/cuda_device.h"
