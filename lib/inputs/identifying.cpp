@@ -90,10 +90,11 @@ std::string checksum_of_files(const ModelInputs& model, const Ranks& ranks) {
   });
   uint64_t sum = 0;
   for (const std::string& share : ranks.gather(std::to_string(mine))) sum += std::stoull(share);
+  if (!model.config.path.empty()) return checksum(model.description.config_json + std::to_string(sum));
   // The release that recorded these wrote a new model's config without this key.
-  JsonConfig config(model.description.config_json);
-  if (model.config.path.empty()) config.erase("pad_token_id");
-  return checksum(config.dump() + std::to_string(sum));
+  JsonConfig made(model.description.config_json);
+  made.erase("pad_token_id");
+  return checksum(made.dump() + std::to_string(sum));
 }
 
 }  // namespace trainer

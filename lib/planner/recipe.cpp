@@ -83,6 +83,7 @@ int data_groups(const ParallelConfig& parallel, const Architecture& model, const
   const std::vector<int> degrees = context_choices(parallel, model, hardware);
   if (std::ranges::count(degrees, parallel.context) > 0) return data / static_cast<int>(parallel.context);
   std::vector<std::string> choices;
+  choices.reserve(degrees.size());
   for (const int degree : degrees) choices.push_back(std::to_string(degree));
   const int64_t heads = model.heads / parallel.tensor;
   throw SettingError("parallel.context",

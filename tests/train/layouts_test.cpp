@@ -163,12 +163,12 @@ void quantised_experts(Recipe& recipe) {
   recipe.architecture.mixture.width = recipe.architecture.mixture.shared_width = 64;
 }
 
-constexpr std::string_view skewed = "every token picks the same experts";
+constexpr const char* skewed = "every token picks the same experts";
 
 constexpr std::array mixtures{
     Feature{"mixtral", "plain", plain},
     Feature{"qwen2_moe", "auxiliary loss, beside a dense block", beside_a_dense_block},
-    Feature{"olmoe", skewed.data(), [](Recipe& recipe) { recipe.tuning.freeze = {"*.gate.weight"}; }},
+    Feature{"olmoe", skewed, [](Recipe& recipe) { recipe.tuning.freeze = {"*.gate.weight"}; }},
     Feature{"qwen3_moe", "auxiliary loss, frozen experts",
             [](Recipe& recipe) { balanced(recipe), recipe.tuning.freeze = {"*.[02].mlp.experts.*", "*embed*"}; }},
     Feature{"qwen2_moe", "LoRA", [](Recipe& recipe) { recipe.tuning.lora = {.rank = 3, .alpha = 5}; }},
@@ -453,7 +453,7 @@ TEST_CASE("mixtures of experts reproduce one rank, however the experts are split
     for (const Feature& feature : mixtures) {
       CAPTURE(feature.family, feature.name, layout.mesh.expert);
       check_layout(recipe_for(feature), layout, pacings[turn++ % pacings.size()], 1e-4,
-                   {.blank_routers = feature.name == skewed});
+                   {.blank_routers = std::string_view(feature.name) == skewed});
     }
   }
   skip_without_all_ranks();
