@@ -196,11 +196,13 @@ TEST_CASE("oversized YAML is refused, and a long list of files is not") {
 }
 
 TEST_CASE("every option changes a field of its own, and survives config.yaml") {
-  const Strings candidates{"3", "2", "0.25", "1e-6", "true", "false", "7m", "3GiB", "[0.5, 0.25]", "[a, b]", "{a: 1}"};
+  const Strings candidates{"3",  "2",    "0.25",        "1e-6",   "true",   "false",
+                           "7m", "3GiB", "[0.5, 0.25]", "[a, b]", "{a: 1}", "[1, 2]"};
   const std::vector<Strings> bases{{"lora={}"},
                                    {new_model},
                                    {"optimizer.name=sgd"},
                                    {"privacy={epsilon: 8}"},
+                                   {"preference={loss: orpo}", "optimizer.lr=1e-5"},
                                    {"data.validation=0.1", "train.eval_every=1"}};
   for (const Option& option : all_options()) {
     CAPTURE(option.key);
