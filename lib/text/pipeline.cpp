@@ -20,7 +20,9 @@ template <class Visit>
 void split_runs(std::string_view text, const step::Runs& runs, const Visit& visit) {
   size_t done = 0;
   bool held_last = false;
+  const bool seeks_digits = runs.holds == is_numeric;
   for (size_t at = 0; at < text.size(); at += runs.of_bytes ? 1 : char_size(text[at])) {
+    while (seeks_digits && !held_last && at + 1 < text.size() && is_ascii(text[at]) && !is_ascii_digit(text[at])) ++at;
     const bool holds = holds_at(runs, text, at);
     if ((holds != held_last || (holds && runs.individual)) && at > 0) {
       visit(text.substr(done, at - done));
